@@ -1,0 +1,1 @@
+"""What is a faster kernel worth in the whole model?"""

@@ -1,0 +1,38 @@
+"""The sizes of one op call: all that its cost depends on, apart from the values."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    dims: tuple[tuple[str, int], ...]
+    """Sizes and switches that the model fixes, such as head counts."""
+    tokens: int
+    lengths: tuple[int, ...] = ()
+    """New tokens of each sequence; empty for ops that treat all tokens alike."""
+    prefixes: tuple[int, ...] = ()
+    """Tokens of each sequence that earlier chunks have handled; empty for ops whose cost ignores them."""
+
+    @classmethod
+    def of(
+        cls, tokens: int, lengths: tuple[int, ...] = (), prefixes: tuple[int, ...] = (), **dims: int
+    ) -> "Shape":
+        return cls(tuple((name, int(size)) for name, size in dims.items()), tokens, lengths, prefixes)
+
+    def __getitem__(self, name: str) -> int:
+        return dict(self.dims)[name]
+
+    def __str__(self) -> str:
+        parts = [f"tokens={self.tokens}"]
+        if len(self.lengths) > 1:
+            parts.append(f"sequences={len(self.lengths)}")
+        if any(self.prefixes):
+            parts.append(f"prefix={max(self.prefixes)}")
+        return " ".join(parts + [f"{name}={size}" for name, size in self.dims])
+
+
+@dataclass(frozen=True)
+class Call:
+    block: str
+    op: str
+    shape: Shape

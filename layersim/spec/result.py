@@ -1,0 +1,116 @@
+"""What a run returns. `Result.to_dict()` is the JSON that scripts rely on."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+UNATTRIBUTED = "unattributed"
+
+RowSource = Literal["measured", "interpolated", "extrapolated"]
+
+
+@dataclass(frozen=True)
+class KernelRow:
+    name: str
+    calls: float
+    ms: float
+
+
+@dataclass(frozen=True)
+class OpRow:
+    """All calls of one op in one named block, over the whole model and step."""
+
+    op: str
+    block: str
+    backend: str
+    phase: str
+    calls: int
+    ms: float
+    source: RowSource
+    roofline_ms: float | None = None
+    """The least time that the card's peak arithmetic and bandwidth allow; None for collectives and CPUs."""
+    collective: bool = False
+    kernels: tuple[KernelRow, ...] = ()
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One rank of the whole model, in GiB. `peak` is the sum of the others."""
+
+    weights: float
+    state: float
+    kv: float
+    activations: float
+    peak: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """How hard the card ran: a step that reaches the power limit lowers the clock for every kernel."""
+
+    clock_mhz: float | None = None
+    power_w: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    gpu: str
+    """`h100`, `h200`, another card's name in lower case with hyphens, or `cpu`."""
+    mode: str
+    tp: int
+    ep: bool
+    dtype: str
+    seqlens: tuple[int, ...]
+    chunk: int | None
+    gates: str | None
+    """None when the model has no gated mixer, as `routing` is when it has no experts."""
+    routing: str | None
+    preset: str
+    source: Literal["measured", "estimated"]
+    layers: int
+    layers_built: int
+    """The layers that ran, or whose calls were recorded; their times are scaled to `layers`."""
+    ops: tuple[OpRow, ...]
+    launches: int
+    wall_ms: float | None
+    """Eager time of the compute, launch gaps included; None when estimated."""
+    memory_gib: Memory
+    fits: bool | None
+    """Whether the whole rank fits the card; None on a CPU."""
+    versions: dict[str, str] = field(default_factory=dict)
+    load: Load = Load()
+    compute_range_ms: tuple[float, float] | None = None
+    """For an estimate, the range of `compute_ms` that leave-one-out error gives."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def compute_ms(self) -> float:
+        return sum(row.ms for row in self.ops if not row.collective)
+
+    @property
+    def comm_ms(self) -> float:
+        return sum((row.ms for row in self.ops if row.collective), 0.0)
+
+    @property
+    def total_ms(self) -> float:
+        return self.compute_ms + self.comm_ms
+
+    @property
+    def tokens_per_s(self) -> float:
+        return sum(self.seqlens) / self.total_ms * 1e3
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = ("compute_ms", "comm_ms", "total_ms", "tokens_per_s")
+        return {"schema": SCHEMA, **{name: getattr(self, name) for name in totals}, **plain(self)}
+
+
+def plain(value: Any) -> Any:
+    """A dataclass as the dictionaries and lists that JSON gives back."""
+    if hasattr(value, "__dataclass_fields__"):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return value
