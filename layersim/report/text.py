@@ -1,0 +1,92 @@
+"""Numbers and names as every report shows them."""
+
+import re
+
+from rich.cells import cell_len, set_cell_size
+
+_CUT = ".."
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+# Launchers and namespaces that many kernels share: the first name that is none of these tells them apart.
+_WRAPPERS = re.compile(
+    r"void|Kernel\d?|device_kernel|enable_sm\w+|(\w+_)?elementwise_kernel(_with_index)?|gpu_(index_)?kernel\w*"
+    r"|[AB]?(Unary|Binary)Functor|reduce_kernel|ReduceOp|func_wrapper_t|multi_tensor_apply_kernel"
+    r"|\w*TensorListMetadata|float|double|int|long|bool|char|unsigned|true|false|BFloat16|Half"
+)
+_MANGLED_LENGTH = re.compile(r"(?<![\dS])(?<!L[a-z])[1-9]\d*(?=[A-Za-z_])")
+
+
+def printable(name: str) -> str:
+    """`name` with control characters spelled out, so that a name from a file cannot steer the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in name)
+
+
+def clip(text: str, width: int) -> str:
+    """At most `width` cells. The middle goes, because related names differ at either end."""
+    if cell_len(text) <= width:
+        return text
+    room = max(width - len(_CUT), 0)
+    tail = set_cell_size(text[::-1], room // 3)[::-1]
+    return set_cell_size(text, room - room // 3) + _CUT + tail
+
+
+def format_ms(ms: float) -> str:
+    """At least three digits from 0.1 ms up, without the unit."""
+    return f"{ms:,.{1 if ms >= 100 else 2 if ms >= 1 else 3}f}"
+
+
+def format_gib(gib: float) -> str:
+    return f"{gib:,.{1 if gib >= 10 else 2}f}" if gib >= 0.01 or not gib else "<0.01"
+
+
+def format_count(count: float) -> str:
+    """Scaled kernel counts are averages, and need not be whole."""
+    return f"{count:,.1f}".removesuffix(".0")
+
+
+def format_share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:,.{0 if ratio >= 100 else 1}f}x"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 layer`, `1,024 launches`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def gpu_name(gpu: str) -> str:
+    return printable(gpu).upper()
+
+
+def kernel_name(name: str) -> str:
+    """The telling part of a C++ or CuTe DSL kernel name; other names are short already."""
+    if name.startswith("kernel_cutlass_"):
+        # Module and class are run together, and only the class has capitals.
+        match = re.search(r"[A-Z][A-Za-z0-9]+", name.partition("_object_at")[0])
+        return match[0] if match else name.removeprefix("kernel_cutlass_")
+    if name.startswith("_Z"):
+        name = _unmangled(name)
+    elif not re.search(r"::|<|\w\(", name):
+        return name.removeprefix("cudnn_generated_fort_native_")
+    bare = re.sub(r"(\w+|\(anonymous namespace\))::", "", name)
+    for identifier in _IDENTIFIER.findall(bare):
+        if not _WRAPPERS.fullmatch(identifier):
+            # A truncated name may end before its functor, halfway through a word.
+            return identifier if not bare.endswith(identifier) or bare == identifier else _outer(bare)
+    return _outer(bare)
+
+
+def _outer(bare: str) -> str:
+    return re.split(r"[<(]", bare.removeprefix("void "))[0]
+
+
+def _unmangled(name: str) -> str:
+    """The length-prefixed words of an Itanium-mangled name, with `::` after those that only qualify."""
+    words, rest = [], name
+    while length := _MANGLED_LENGTH.search(rest):
+        stop = length.end() + int(length[0])
+        word, rest = rest[length.end() : stop], rest[stop:]
+        words.append(word + ("::" if rest[:1].isdigit() else "<"))
+    return "".join(words) or name

@@ -1,0 +1,1 @@
+"""Read, attribute and export the traces that `torch.profiler` writes. Nothing here needs torch."""

@@ -1,0 +1,145 @@
+"""Give every GPU event of a labelled step to the op call that launched it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import inf
+from typing import Literal
+
+from layersim.spec.errors import LayersimError
+from layersim.trace.labels import parse_op_label
+from layersim.trace.timeline import (
+    GPU,
+    Record,
+    StepRecords,
+    Trace,
+    correlation,
+    enclosing,
+    end,
+    gpu_records,
+    in_order,
+    split_steps,
+)
+
+_KERNEL_LAUNCHES = (
+    "cudaLaunchKernel",
+    "cuLaunchKernel",
+    "cudaLaunchCooperativeKernel",
+    "cuLaunchCooperativeKernel",
+)
+
+
+class IncompleteTrace(LayersimError):
+    """The profiler lost GPU events, so any time read from the trace would be too low."""
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    ms: float
+    """Its share of the busy time: where events overlap, the one that started first has the overlap."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One op call."""
+
+    block: str
+    op: str
+    events: tuple[Event, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    spans: tuple[Span, ...]
+    unattributed: tuple[Event, ...]
+
+
+def attribute(trace: Trace, device: Literal["cuda", "cpu"]) -> list[Step]:
+    """The labelled steps in launch order; their events add up to the union of their busy intervals."""
+    steps = split_steps(trace)
+    if device == "cpu":
+        return [_cpu_step(step) for step in steps]
+    if steps and not any(record.get("cat") in GPU for record in trace["traceEvents"]):
+        raise IncompleteTrace(
+            "the profiler recorded no GPU events; stop any other profiler (nsys, ncu) and run again"
+        )
+    gpu = in_order(record for step in steps for record in step.gpu)
+    share_ms = dict(zip(map(id, gpu), _exclusive_ms(gpu), strict=True))
+    return [_gpu_step(step, share_ms) for step in steps]
+
+
+def kernel_ms(trace: Trace, substring: str) -> list[float]:
+    """The whole duration of each kernel whose name holds `substring`, labelled or not, in time order."""
+    kernels = (r for r in trace["traceEvents"] if r.get("cat") == "kernel" and substring in r["name"])
+    return [record["dur"] / 1e3 for record in in_order(kernels)]
+
+
+def busy_ms(trace: Trace) -> float:
+    """The union of all GPU-busy intervals, labelled or not."""
+    return sum(_exclusive_ms(gpu_records(trace)), 0.0)
+
+
+def _exclusive_ms(records: list[Record]) -> Iterator[float]:
+    busy_until = -inf
+    for record in records:
+        start, duration = record["ts"], record["dur"]
+        overlap = busy_until - start if busy_until > start else 0.0
+        if overlap < duration:
+            busy_until = start + duration
+            yield (duration - overlap) / 1e3
+        else:
+            yield 0.0
+
+
+def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
+    _check_complete(step)
+    events: dict[int, list[Event]] = {id(label): [] for label in step.ops}
+    owners = {
+        correlation(call): events[id(label)]
+        for call, label in zip(step.api_calls, enclosing(step.ops, step.api_calls), strict=True)
+        if label is not None
+    }
+    owners.pop(None, None)
+    unattributed: list[Event] = []
+    for record in in_order(step.gpu):
+        owners.get(correlation(record), unattributed).append(Event(record["name"], share_ms[id(record)]))
+    spans = tuple(Span(*_block_and_op(label["name"]), tuple(events[id(label)])) for label in step.ops)
+    return Step(step.name, spans, tuple(unattributed))
+
+
+def _cpu_step(step: StepRecords) -> Step:
+    own_us = {id(label): label["dur"] for label in step.ops}
+    for label, outer in zip(step.ops, enclosing(step.ops, step.ops), strict=True):
+        if outer is not None:
+            own_us[id(outer)] -= label["dur"]
+    spans = tuple(
+        Span(*_block_and_op(label["name"]), (Event("cpu", own_us[id(label)] / 1e3),)) for label in step.ops
+    )
+    return Step(step.name, spans, ())
+
+
+@cache
+def _block_and_op(label: str) -> tuple[str, str]:
+    parsed = parse_op_label(label)
+    assert parsed is not None
+    return parsed
+
+
+def _check_complete(step: StepRecords) -> None:
+    ran = {correlation(record) for record in step.gpu}
+    launches = [call for call in step.api_calls if call["name"].startswith(_KERNEL_LAUNCHES)]
+    if all(correlation(launch) in ran for launch in launches):
+        return
+    # A runtime launch and the driver launch inside it are one kernel, which may carry either's number.
+    found: dict[int, bool] = {}
+    for launch, outer in zip(launches, enclosing(launches, launches), strict=True):
+        nested = outer is not None and launch["ts"] + launch["dur"] / 2 < end(outer)
+        key = id(outer if nested else launch)
+        found[key] = found.get(key, False) or correlation(launch) in ran
+    if lost := list(found.values()).count(False):
+        raise IncompleteTrace(
+            f"the profiler lost {lost} of the {len(found)} kernels launched in step {step.name!r}, "
+            "so its time would be too low; run again"
+        )

@@ -1,0 +1,140 @@
+"""Sort a trace's records into the labelled steps that they belong to."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from layersim.trace.labels import is_label, parse_op_label, parse_step_label
+
+Trace = dict[str, Any]
+Record = dict[str, Any]
+"""One entry of `traceEvents`; `ts` and `dur` are in microseconds."""
+
+GPU = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
+# `runtime`, and labels that are `cpu_op`, are how an exported trace spells them.
+API = frozenset({"cuda_runtime", "cuda_driver", "runtime"})
+HOST = frozenset({"user_annotation", "cpu_op"})
+
+
+@dataclass
+class StepRecords:
+    name: str
+    label: Record
+    ops: list[Record] = field(default_factory=list)
+    """Op labels on the step's thread, in call order."""
+    api_calls: list[Record] = field(default_factory=list)
+    """Launches and other CUDA calls from any thread, in call order."""
+    gpu: list[Record] = field(default_factory=list)
+
+
+def end(record: Record) -> float:
+    return record["ts"] + record["dur"]
+
+
+def thread(record: Record) -> tuple[object, object]:
+    return record.get("pid"), record.get("tid")
+
+
+def correlation(record: Record) -> int | None:
+    """The number that a launch shares with its GPU events."""
+    return record.get("args", {}).get("correlation")
+
+
+def in_order(records: Iterable[Record]) -> list[Record]:
+    """By start, and the outer of two that start together first."""
+    return sorted(records, key=lambda record: (record["ts"], -record["dur"]))
+
+
+def gpu_records(trace: Trace) -> list[Record]:
+    return in_order(record for record in trace["traceEvents"] if record.get("cat") in GPU)
+
+
+def enclosing(scopes: list[Record], records: list[Record]) -> Iterator[Record | None]:
+    """For each record, the innermost other scope that is open on its thread when it starts.
+
+    Both lists must be `in_order`.
+    """
+    stacks: dict[tuple[object, object], list[Record]] = {}
+    opened = 0
+    for record in records:
+        now = record["ts"]
+        while opened < len(scopes) and scopes[opened]["ts"] <= now and scopes[opened] is not record:
+            stacks.setdefault(thread(scopes[opened]), []).append(scopes[opened])
+            opened += 1
+        stack = stacks.get(thread(record))
+        while stack and end(stack[-1]) <= now:
+            stack.pop()
+        yield stack[-1] if stack else None
+
+
+def split_steps(trace: Trace) -> list[StepRecords]:
+    """The labelled steps in launch order. GPU work belongs to the step that launched it, whenever it ran."""
+    labels, api_calls, gpu = [], [], []
+    for record in trace["traceEvents"]:
+        category = record.get("cat")
+        if category in GPU:
+            gpu.append(record)
+        elif category in API:
+            api_calls.append(record)
+        elif category in HOST and is_label(record["name"]):
+            labels.append(record)
+
+    labels = in_order(labels)
+    steps = [
+        StepRecords(name, label) for label in labels if (name := parse_step_label(label["name"])) is not None
+    ]
+    on_host = Windows.on_host(steps)
+    op_names = {name for name in {label["name"] for label in labels} if parse_op_label(name)}
+    for label in labels:
+        step = on_host.at(label["ts"])
+        if step and label["name"] in op_names and thread(label) == thread(step.label):
+            step.ops.append(label)
+
+    launched_in: dict[int | None, StepRecords | None] = {}
+    for call in in_order(api_calls):
+        step = launched_in[correlation(call)] = on_host.at(call["ts"])
+        if step:
+            step.api_calls.append(call)
+    launched_in.pop(None, None)
+
+    without_launch = []
+    for record in gpu:
+        number = correlation(record)
+        if number not in launched_in:
+            without_launch.append(record)
+        elif step := launched_in[number]:
+            step.gpu.append(record)
+
+    # Work queued before the profiler started has no launch either, but it runs ahead of the first step's.
+    on_gpu = Windows.on_gpu(steps)
+    for record in without_launch:
+        if step := on_gpu.at(record["ts"]):
+            step.gpu.append(record)
+    return steps
+
+
+class Windows:
+    """Which step a moment falls in, given each step's start and end."""
+
+    def __init__(self, windows: Iterable[tuple[float, float, StepRecords]]) -> None:
+        self._windows = sorted(windows, key=lambda window: window[0])
+        self._starts = [start for start, _, _ in self._windows]
+
+    @classmethod
+    def on_host(cls, steps: list[StepRecords]) -> "Windows":
+        """While each step's label is open."""
+        return cls((step.label["ts"], end(step.label), step) for step in steps)
+
+    @classmethod
+    def on_gpu(cls, steps: list[StepRecords]) -> "Windows":
+        """From each step's first GPU event to its last."""
+        busy = (step for step in steps if step.gpu)
+        return cls((min(r["ts"] for r in step.gpu), max(map(end, step.gpu)), step) for step in busy)
+
+    def at(self, moment: float) -> StepRecords | None:
+        index = bisect_right(self._starts, moment)
+        if not index:
+            return None
+        _, stop, step = self._windows[index - 1]
+        return step if moment < stop else None
