@@ -81,8 +81,8 @@ def _compute(result: Result) -> str:
     else:
         text += f": all {result.layers} layers run" if result.layers > 1 else ": its one layer run"
     load = {"MHz": result.load.clock_mhz, "W": result.load.power_w}
-    readings = " and ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value)
-    return f"{text}, at {readings}" if readings else text
+    readings = ", ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value)
+    return f"{text} ({readings})" if readings else text
 
 
 def _eager(result: Result) -> str:
@@ -93,7 +93,7 @@ def _eager(result: Result) -> str:
         return text
     text += f", {counted(result.launches, 'launch', 'launches')}"
     if result.wall_ms > LAUNCH_BOUND * result.compute_ms:
-        text += ": launch-bound (the total assumes no launch gaps)"
+        text += ": launch-bound (the total omits gaps)"
     return text
 
 

@@ -33,14 +33,14 @@ class IncompleteTrace(LayersimError):
     """The profiler lost GPU events, so any time read from the trace would be too low."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Event:
     name: str
     ms: float
     """Its share of the busy time: where events overlap, the one that started first has the overlap."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Span:
     """One op call."""
 
@@ -49,7 +49,7 @@ class Span:
     events: tuple[Event, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     name: str
     spans: tuple[Span, ...]
@@ -128,9 +128,9 @@ def _block_and_op(label: str) -> tuple[str, str]:
 
 
 def _check_complete(step: StepRecords) -> None:
-    ran = {correlation(record) for record in step.gpu}
+    ran = set(map(correlation, step.gpu))
     launches = [call for call in step.api_calls if call["name"].startswith(_KERNEL_LAUNCHES)]
-    if all(correlation(launch) in ran for launch in launches):
+    if ran.issuperset(map(correlation, launches)):
         return
     # A runtime launch and the driver launch inside it are one kernel, which may carry either's number.
     found: dict[int, bool] = {}

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
+from math import ceil, floor
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError
@@ -19,6 +20,7 @@ from layersim.trace.timeline import (
     Windows,
     correlation,
     enclosing,
+    end,
     in_order,
     split_steps,
 )
@@ -92,8 +94,10 @@ def _linked(scopes: list[Record], steps: list[StepRecords]) -> list[Record]:
     a kernel launched straight under a label (Triton, CuTe) lacks. HTA links by correlation and name, so it
     reads these too, whereas a second copy of each launch would count twice in its launch statistics.
     """
-    operators = [_retagged(scope, "cpu_op", number) for number, scope in enumerate(scopes, start=1)]
-    calls = [call for step in steps for call in step.api_calls]
+    ran = {correlation(record) for step in steps for record in step.gpu}
+    kept = (scope for scope in scopes if is_label(scope["name"]) or not _too_brief(scope))
+    operators = [_retagged(scope, "cpu_op", number) for number, scope in enumerate(kept, start=1)]
+    calls = [c for step in steps for c in step.api_calls if correlation(c) in ran or not _too_brief(c)]
     owners = [scope["args"][_EXTERNAL_ID] if scope else 0 for scope in enclosing(operators, calls)]
     owner_of = dict(zip(map(correlation, calls), owners, strict=True))
     return [
@@ -101,6 +105,11 @@ def _linked(scopes: list[Record], steps: list[StepRecords]) -> list[Record]:
         *(_retagged(call, "runtime", owner) for call, owner in zip(calls, owners, strict=True)),
         *(_retagged(r, r["cat"], owner_of.get(correlation(r), 0)) for step in steps for r in step.gpu),
     ]
+
+
+def _too_brief(record: Record) -> bool:
+    """HTA rounds inwards to whole microseconds, and a negative duration breaks its call stacks."""
+    return floor(end(record)) < ceil(record["ts"])
 
 
 def _retagged(record: Record, category: str, external_id: int) -> Record:

@@ -1,8 +1,10 @@
 """Sort a trace's records into the labelled steps that they belong to."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from layersim.trace.labels import is_label, parse_op_label, parse_step_label
@@ -15,6 +17,9 @@ GPU = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 # `runtime`, and labels that are `cpu_op`, are how an exported trace spells them.
 API = frozenset({"cuda_runtime", "cuda_driver", "runtime"})
 HOST = frozenset({"user_annotation", "cpu_op"})
+
+_START = itemgetter("ts")
+_DURATION = itemgetter("dur")
 
 
 @dataclass
@@ -32,18 +37,18 @@ def end(record: Record) -> float:
     return record["ts"] + record["dur"]
 
 
-def thread(record: Record) -> tuple[object, object]:
-    return record.get("pid"), record.get("tid")
-
-
 def correlation(record: Record) -> int | None:
     """The number that a launch shares with its GPU events."""
-    return record.get("args", {}).get("correlation")
+    try:
+        return record["args"]["correlation"]
+    except KeyError:
+        return None
 
 
 def in_order(records: Iterable[Record]) -> list[Record]:
     """By start, and the outer of two that start together first."""
-    return sorted(records, key=lambda record: (record["ts"], -record["dur"]))
+    # Two stable sorts, because a key tuple for each record sets off the garbage collector.
+    return sorted(sorted(records, key=_DURATION, reverse=True), key=_START)
 
 
 def gpu_records(trace: Trace) -> list[Record]:
@@ -55,15 +60,16 @@ def enclosing(scopes: list[Record], records: list[Record]) -> Iterator[Record | 
 
     Both lists must be `in_order`.
     """
-    stacks: dict[tuple[object, object], list[Record]] = {}
-    opened = 0
+    stacks: dict[object, list[Record]] = defaultdict(list)
+    waiting = iter(scopes)
+    scope = next(waiting, None)
     for record in records:
         now = record["ts"]
-        while opened < len(scopes) and scopes[opened]["ts"] <= now and scopes[opened] is not record:
-            stacks.setdefault(thread(scopes[opened]), []).append(scopes[opened])
-            opened += 1
-        stack = stacks.get(thread(record))
-        while stack and end(stack[-1]) <= now:
+        while scope is not None and scope["ts"] <= now and scope is not record:
+            stacks[scope["tid"]].append(scope)
+            scope = next(waiting, None)
+        stack = stacks[record["tid"]]
+        while stack and stack[-1]["ts"] + stack[-1]["dur"] <= now:
             stack.pop()
         yield stack[-1] if stack else None
 
@@ -81,14 +87,17 @@ def split_steps(trace: Trace) -> list[StepRecords]:
             labels.append(record)
 
     labels = in_order(labels)
+    names = {label["name"] for label in labels}
+    op_names = set(filter(parse_op_label, names))
     steps = [
-        StepRecords(name, label) for label in labels if (name := parse_step_label(label["name"])) is not None
+        StepRecords(name, label)
+        for label in labels
+        if label["name"] not in op_names and (name := parse_step_label(label["name"])) is not None
     ]
     on_host = Windows.on_host(steps)
-    op_names = {name for name in {label["name"] for label in labels} if parse_op_label(name)}
     for label in labels:
         step = on_host.at(label["ts"])
-        if step and label["name"] in op_names and thread(label) == thread(step.label):
+        if step and label["name"] in op_names and label["tid"] == step.label["tid"]:
             step.ops.append(label)
 
     launched_in: dict[int | None, StepRecords | None] = {}
@@ -106,6 +115,8 @@ def split_steps(trace: Trace) -> list[StepRecords]:
         elif step := launched_in[number]:
             step.gpu.append(record)
 
+    if not without_launch:
+        return steps
     # Work queued before the profiler started has no launch either, but it runs ahead of the first step's.
     on_gpu = Windows.on_gpu(steps)
     for record in without_launch:
@@ -130,7 +141,7 @@ class Windows:
     def on_gpu(cls, steps: list[StepRecords]) -> "Windows":
         """From each step's first GPU event to its last."""
         busy = (step for step in steps if step.gpu)
-        return cls((min(r["ts"] for r in step.gpu), max(map(end, step.gpu)), step) for step in busy)
+        return cls((min(map(_START, step.gpu)), max(map(end, step.gpu)), step) for step in busy)
 
     def at(self, moment: float) -> StepRecords | None:
         index = bisect_right(self._starts, moment)
