@@ -1,38 +1,177 @@
 """A model as data: named blocks, and a pattern of layers over them."""
 
-from typing import Annotated, Literal
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Size = Annotated[int, Field(gt=0)]
+from layersim.spec.counts import real_number, shown, whole_number
+from layersim.spec.errors import unknown
+
+DTYPES = ("bf16", "fp8", "fp8-row", "fp8-tensor")
+RESERVED_BLOCKS = ("embedding", "head")
+MIN_PERIOD = 4
+MAX_PERIOD = 8
+
+Layer = tuple[str, ...]
+
+
+def lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def lower_case_keys(data: Any) -> Any:
+    if not isinstance(data, Mapping):
+        return data
+    folded: dict[Any, Any] = {}
+    for key, value in data.items():
+        if lower_case(key) in folded:
+            raise ValueError(f"duplicate key {shown(key)}; letter case is ignored")
+        folded[lower_case(key)] = value
+    return folded
+
+
+def _tagged(data: Any) -> Any:
+    """Pydantic reads the tag of a union before any validator of its members runs."""
+    data = lower_case_keys(data)
+    return {**data, "type": lower_case(data["type"])} if isinstance(data, dict) and "type" in data else data
+
+
+def _block_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+        raise ValueError("a block name is a letter, then up to 31 letters, digits or underscores")
+    if name in RESERVED_BLOCKS:
+        raise ValueError(f"every model has a block named {name}; choose another name")
+    return name
+
+
+def _layer(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError(f"a layer is a list of block names, such as [attention, mlp], not {shown(value)}")
+    return value
+
+
+def _dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise ValueError(str(unknown("dtype", name, DTYPES)))
+    return name
+
+
+Count = Annotated[int, BeforeValidator(whole_number)]
+Size = Annotated[Count, Field(gt=0, le=2**20)]
+SmallSize = Annotated[Count, Field(gt=0, le=2**12)]
+Positions = Annotated[Count, Field(gt=0, le=2**30)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
+Factor = Annotated[Real, Field(gt=0, le=1e6)]
+Name = Annotated[str, BeforeValidator(lower_case)]
+Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 
 
 class Spec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, data: Any) -> Any:
+        return cls._with_defaults(lower_case_keys(data)) if isinstance(data, Mapping) else data
+
+    @classmethod
+    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Fill in the keys whose default is another key's value."""
+        return data
 
 
 class GdnSpec(Spec):
     """A gated delta rule mixer."""
 
     type: Literal["gdn"] = "gdn"
-    key_heads: Size
-    value_heads: Size
-    key_dim: Size = 128
-    value_dim: Size = 128
-    conv_width: Size = 4
+    key_heads: SmallSize
+    value_heads: SmallSize
+    key_dim: SmallSize = 128
+    value_dim: SmallSize = 128
+    conv_width: Annotated[Count, Field(ge=2, le=64)] = 4
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"value_heads {self.value_heads} is no multiple of key_heads {self.key_heads}")
+        return self
+
+
+class LinearScaling(Spec):
+    """Every frequency is divided by `factor`."""
+
+    type: Literal["linear"] = "linear"
+    factor: Factor
+
+
+class Llama3Scaling(Spec):
+    """Channels that turn under `low_freq_factor` times in the original context are divided by `factor`."""
+
+    type: Literal["llama3"] = "llama3"
+    factor: Factor
+    original_max_position_embeddings: Positions
+    low_freq_factor: Factor = 1.0
+    high_freq_factor: Factor = 4.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be greater than low_freq_factor")
+        return self
+
+
+class YarnScaling(Spec):
+    """YaRN. `attention_factor` multiplies cos and sin; unset, it follows from `factor`."""
+
+    type: Literal["yarn"] = "yarn"
+    factor: Factor
+    original_max_position_embeddings: Positions
+    beta_fast: Factor = 32.0
+    beta_slow: Factor = 1.0
+    attention_factor: Factor | None = None
+    truncate: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.beta_fast < self.beta_slow:
+            raise ValueError("beta_fast must be at least beta_slow")
+        return self
+
+
+RopeScaling = Annotated[
+    LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="type"), BeforeValidator(_tagged)
+]
 
 
 class AttentionSpec(Spec):
-    """Causal softmax attention. The first `rotary_dim` channels of each head rotate."""
+    """Causal softmax attention. The first `rotary_dim` channels of each head rotate; unset, all do."""
 
     type: Literal["attention"] = "attention"
-    heads: Size
-    kv_heads: Size
-    head_dim: Size
-    rotary_dim: Size
-    rope_theta: float = 10_000.0
+    heads: SmallSize
+    kv_heads: SmallSize
+    head_dim: SmallSize
+    rotary_dim: SmallSize = 0
+    rope_theta: Annotated[Real, Field(gt=1, le=1e15)] = 10_000.0
+    rope_scaling: RopeScaling | None = None
     qk_norm: bool = False
     output_gate: bool = False
+
+    @classmethod
+    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {"rotary_dim": data["head_dim"], **data} if "head_dim" in data else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}")
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            raise ValueError(
+                f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}"
+            )
+        return self
 
 
 class MlpSpec(Spec):
@@ -46,32 +185,91 @@ class MoeSpec(Spec):
     """Routed SwiGLU experts, and a gated shared expert unless `shared_width` is 0."""
 
     type: Literal["moe"] = "moe"
-    experts: Size
-    top_k: Size
+    experts: Annotated[Count, Field(gt=0, le=2**14)]
+    top_k: SmallSize
     width: Size
-    shared_width: int = 0
+    shared_width: Annotated[Count, Field(ge=0, le=2**20)] = 0
     renormalize: bool = True
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k > self.experts:
+            raise ValueError(f"top_k {self.top_k} is more than the {self.experts} experts")
+        return self
 
-BlockSpec = Annotated[GdnSpec | AttentionSpec | MlpSpec | MoeSpec, Field(discriminator="type")]
+
+BlockSpec = Annotated[
+    GdnSpec | AttentionSpec | MlpSpec | MoeSpec, Field(discriminator="type"), BeforeValidator(_tagged)
+]
 
 
 class NormSpec(Spec):
     """RMSNorm of the residual stream and of q and k. `zero_centered` scales by (1 + w), not by w."""
 
-    eps: float = 1e-6
+    eps: Annotated[Real, Field(gt=0, lt=1)] = 1e-6
     zero_centered: bool = False
 
 
 class ModelConfig(Spec):
-    name: str
-    description: str = ""
-    hidden: Size
-    layers: Size
-    vocab: Size
+    name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
+    description: Text = ""
+    hidden: Annotated[Count, Field(gt=0, le=2**17)]
+    layers: SmallSize
+    vocab: Annotated[Count, Field(gt=0, le=2**22)]
     tie_embeddings: bool = False
-    dtype: str = "bf16"
+    dtype: Annotated[Name, AfterValidator(_dtype)] = "bf16"
     norm: NormSpec = NormSpec()
-    blocks: dict[str, BlockSpec]
-    pattern: tuple[tuple[str, ...], ...]
+    blocks: Annotated[
+        dict[Annotated[str, AfterValidator(_block_name)], BlockSpec],
+        Field(min_length=1),
+        BeforeValidator(lower_case_keys),
+    ]
+    pattern: Annotated[
+        tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
+        Field(min_length=1),
+    ]
     """Each layer's block names. The pattern repeats until there are `layers` layers."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        used = [name for layer in self.pattern for name in layer]
+        for name in used:
+            if name not in self.blocks:
+                raise ValueError(f"pattern: {unknown('block', name, self.blocks)}")
+        for name in self.blocks:
+            if name not in used:
+                raise ValueError(f"blocks.{name}: no layer uses it; add it to the pattern or remove it")
+        if len(self.pattern) > self.layers:
+            raise ValueError(f"pattern: it lists {len(self.pattern)} layers, but layers is {self.layers}")
+        return self
+
+    def layer_list(self) -> tuple[Layer, ...]:
+        """The block names of every layer."""
+        return tuple(self.pattern[index % len(self.pattern)] for index in range(self.layers))
+
+    def period(self) -> tuple[Layer, ...]:
+        """The few layers to build for timing. Every distinct layer of the model is among them."""
+        layers = self.layer_list()
+        unit = len(repeating_unit(layers))
+        if unit > MAX_PERIOD:
+            return _sample(layers)
+        return layers[: -(-MIN_PERIOD // unit) * unit]
+
+
+def repeating_unit(layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """The shortest start of `layers` that gives them all when repeated; the last repeat may be cut short."""
+    size = next(size for size in range(1, len(layers) + 1) if layers[size:] == layers[: len(layers) - size])
+    return tuple(layers[:size])
+
+
+def _sample(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """Each distinct layer about in proportion to its count, in the model's order."""
+    counts = Counter(layers)
+    seats = dict.fromkeys(counts, 1)
+    for _ in range(MAX_PERIOD - len(seats)):
+        seats[max(seats, key=lambda layer: counts[layer] / (seats[layer] + 0.5))] += 1
+    chosen: list[int] = []
+    for layer, taken in seats.items():
+        places = [index for index, other in enumerate(layers) if other == layer]
+        chosen += [places[(2 * seat + 1) * len(places) // (2 * taken)] for seat in range(taken)]
+    return tuple(layers[index] for index in sorted(chosen))

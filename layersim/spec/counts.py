@@ -1,0 +1,55 @@
+"""Numbers as people write them: `8192`, `8k`, `8,192`, `1e-6`.
+
+These raise ValueError, which pydantic reports under the key that holds the value.
+"""
+
+import re
+import reprlib
+from fractions import Fraction
+from numbers import Integral
+
+GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+")
+DOTTED = re.compile(r"[1-9][0-9]{0,2}(\.000)+")
+"""One thousand in much of Europe, and one elsewhere."""
+
+_COUNT = re.compile(r"([-+]?[0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?) ?([km]?)")
+_UNITS = {"": 1, "k": 2**10, "m": 2**20}
+_MAX_CHARACTERS = 40
+
+
+def whole_number(value: object) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, str) and (match := _COUNT.fullmatch(_ungrouped(value))):
+        number = Fraction(match[1]) * _UNITS[match[2]]
+        if number.denominator == 1:
+            return int(number)
+    raise ValueError(f"{shown(value)} is not a whole number such as 8192 or 8k")
+
+
+def real_number(value: object) -> float:
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        text = _ungrouped(value) if isinstance(value, str) else value
+        try:
+            return float(text)
+        except (ValueError, OverflowError):
+            pass
+    raise ValueError(f"{shown(value)} is not a number such as 0.25 or 1e-6")
+
+
+def shown(value: object) -> str:
+    """A value for a message, cut short if it is long."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a number of over 38 digits"
+    return "an empty value" if value is None else reprlib.repr(value)
+
+
+def _ungrouped(value: str) -> str:
+    text = value.strip().lower()
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{shown(value)} is too long for a number")
+    if DOTTED.fullmatch(text):
+        raise ValueError(f"{text} is ambiguous; write {text.replace('.', '')} or {text.split('.')[0]}")
+    return text.replace(",", "") if GROUPED.fullmatch(text) else text

@@ -1,0 +1,3 @@
+schema: 1
+description: The plain PyTorch reference of every op
+backends: {}

@@ -1,0 +1,20 @@
+schema: 1
+description: The kernels of a vLLM prefill on Hopper
+backends:
+  embedding: compile
+  norm: compile
+  linear: torch
+  conv: vllm
+  gdn_inputs: vllm
+  state_load: vllm
+  gdn: flashinfer
+  state_store: vllm
+  gated_norm: compile
+  rotary: [vllm, compile]
+  kv_cache: vllm
+  attention: vllm
+  attention_gate: compile
+  swiglu: compile
+  route: vllm
+  moe: vllm
+  moe_sum: vllm

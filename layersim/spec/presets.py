@@ -1,0 +1,97 @@
+"""Presets: a choice of backend for each op, as data."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from layersim.spec.counts import shown
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.files import read_yaml, validated
+from layersim.spec.model import Count, Name, Spec, Text, lower_case_keys
+
+SCHEMA = 1
+
+_FOLDER = Path(__file__).parent / "preset_files"
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    backends: Mapping[str, tuple[str, ...]]
+    """For each op, backends in order of preference. An op that is not listed uses `torch`."""
+
+
+def _plain_name(name: str) -> str:
+    if ":" in name:
+        raise ValueError(
+            f"{name!r} names code, which a preset never imports; pass it with --backend OP=MODULE:FUNCTION"
+        )
+    if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]*", name):
+        raise ValueError(f"{shown(name)} is not a name; write one name, or a list such as [vllm, compile]")
+    return name
+
+
+def _known_schema(schema: int) -> int:
+    if schema != SCHEMA:
+        raise ValueError(f"this version of layersim reads schema {SCHEMA}, not {shown(schema)}")
+    return schema
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_PlainName = Annotated[Name, AfterValidator(_plain_name)]
+_Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(_as_list)]
+
+
+class _PresetFile(Spec):
+    # BaseModel has a method named `schema`.
+    version: Annotated[Count, AfterValidator(_known_schema)] = Field(SCHEMA, alias="schema")
+    description: Text = ""
+    backends: Annotated[
+        dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
+    ]
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+
+
+def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
+    """A shipped preset by name, or a YAML file."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise LayersimError(f"a preset is a name or a path, not {shown(name_or_path)}")
+    given = os.fspath(name_or_path)
+    name, path = given.strip().lower(), Path(os.path.expanduser(given))
+    if name in preset_names():
+        path = _FOLDER / f"{name}.yaml"
+    elif not (os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml"))):
+        error = unknown("preset", given, [*preset_names(), "fastest"])
+        raise LayersimError(f"{error}, or the path of a YAML file")
+    return Preset(path.stem, validated(_PresetFile, read_yaml(path), str(path)).backends)
+
+
+def write_preset(path: str | os.PathLike[str], backends: Mapping[str, str], description: str) -> None:
+    """Replace `path` in one step, so that a failure leaves what was there."""
+    data = {"schema": SCHEMA, "description": description, "backends": dict(backends)}
+    validated(_PresetFile, data, f"cannot write {path}")
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise LayersimError(f"cannot write {path}: it is not a plain file")
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(yaml.safe_dump(data, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise LayersimError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

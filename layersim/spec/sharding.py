@@ -1,0 +1,76 @@
+"""Tensor and expert parallelism, as a function from a model's config to one rank's."""
+
+from dataclasses import dataclass
+
+from layersim.spec.counts import shown
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.model import AttentionSpec, BlockSpec, GdnSpec, MlpSpec, ModelConfig, MoeSpec
+
+MAX_TP = 256
+
+
+@dataclass(frozen=True)
+class Rank:
+    config: ModelConfig
+    """This rank's sizes. `MoeSpec.experts` stays the total, since every rank holds the whole router."""
+    tp: int
+    ep: bool
+    index: int
+
+    def experts(self, spec: MoeSpec) -> range:
+        """The routed experts that this rank holds."""
+        if not self.ep:
+            return range(spec.experts)
+        held = spec.experts // self.tp
+        return range(self.index * held, (self.index + 1) * held)
+
+
+def shard(config: ModelConfig, tp: int = 1, ep: bool = False, index: int = 0) -> Rank:
+    """Rank `index` of `tp`. With `ep` the ranks hold whole experts, not a slice of each."""
+    if ep and not any(isinstance(spec, MoeSpec) for spec in config.blocks.values()):
+        raise LayersimError(f"--ep spreads experts over the ranks, but {config.name} has none; leave it out")
+    if obstacle := _obstacle(config, tp, ep):
+        valid = [size for size in range(1, MAX_TP + 1) if not _obstacle(config, size, ep)]
+        raise LayersimError(f"--tp {shown(tp)} {obstacle}; use {listing(valid)}")
+    if index not in range(tp):
+        raise LayersimError(f"--tp {tp} has no rank {shown(index)}; use 0 to {tp - 1}")
+    blocks = {name: _slice(spec, tp, ep) for name, spec in config.blocks.items()}
+    return Rank(config.model_copy(update={"vocab": -(-config.vocab // tp), "blocks": blocks}), tp, ep, index)
+
+
+def _obstacle(config: ModelConfig, tp: int, ep: bool) -> str | None:
+    if type(tp) is not int or not 1 <= tp <= MAX_TP:
+        return f"is not a whole number from 1 to {MAX_TP}"
+    # Attention goes first, since its heads are the rule that people know.
+    specs = sorted(config.blocks.values(), key=lambda spec: not isinstance(spec, AttentionSpec))
+    for spec in specs:
+        for field, what in _divided(spec, ep).items():
+            if (size := getattr(spec, field)) % tp:
+                return f"does not divide {config.name}'s {what.format(size)}"
+        if isinstance(spec, AttentionSpec) and spec.kv_heads % tp and tp % spec.kv_heads:
+            return f"neither divides nor is a multiple of {config.name}'s {spec.kv_heads} KV heads"
+        if isinstance(spec, MoeSpec) and ep and spec.experts % tp:
+            return f"does not divide {config.name}'s {spec.experts} experts"
+    return None
+
+
+def _divided(spec: BlockSpec, ep: bool) -> dict[str, str]:
+    """The fields that are split evenly over the ranks, each with its wording in an error."""
+    match spec:
+        case AttentionSpec():
+            return {"heads": "{} attention heads"}
+        case GdnSpec():
+            return {"key_heads": "{} GDN key heads", "value_heads": "{} GDN value heads"}
+        case MlpSpec():
+            return {"width": "MLP width of {}"}
+        case MoeSpec():
+            routed = {} if ep else {"width": "expert width of {}"}
+            return routed | {"shared_width": "shared expert width of {}"}
+
+
+def _slice(spec: BlockSpec, tp: int, ep: bool) -> BlockSpec:
+    sizes = {field: getattr(spec, field) // tp for field in _divided(spec, ep)}
+    if isinstance(spec, AttentionSpec):
+        # With more ranks than KV heads, each rank holds a copy of the one that its query heads read.
+        sizes["kv_heads"] = max(1, spec.kv_heads // tp)
+    return spec.model_copy(update=sizes)

@@ -1,0 +1,34 @@
+name: qwen35-2b
+description: Qwen3.5-2B, a dense GDN hybrid
+hidden: 2048
+layers: 24
+vocab: 248320
+tie_embeddings: true
+norm:
+  eps: 1.0e-6
+  zero_centered: true
+blocks:
+  gdn:
+    type: gdn
+    key_heads: 16
+    value_heads: 16
+    key_dim: 128
+    value_dim: 128
+    conv_width: 4
+  attention:
+    type: attention
+    heads: 8
+    kv_heads: 2
+    head_dim: 256
+    rotary_dim: 64
+    rope_theta: 1.0e+7
+    qk_norm: true
+    output_gate: true
+  mlp:
+    type: mlp
+    width: 6144
+pattern:
+  - [gdn, mlp]
+  - [gdn, mlp]
+  - [gdn, mlp]
+  - [attention, mlp]
