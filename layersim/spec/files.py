@@ -49,6 +49,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         if "'\\t'" in cause:
             cause = "YAML does not allow a tab here; use spaces"
+        elif "'`'" in cause:
+            cause = "YAML does not allow a backtick here; remove the Markdown around the text"
         raise LayersimError(f"{path}: line {mark.line + 1 if mark else 1}: {cause}") from None
     except RecursionError:
         raise LayersimError(f"{path}: it is nested too deeply, or an alias holds itself") from None
@@ -140,7 +142,8 @@ _Loader.add_implicit_resolver(
     f"{_TAG}float",
     # 32.000 stays text, so that it can be refused as ambiguous.
     re.compile(
-        rf"(?!{DOTTED.pattern}$)[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|\.inf)$|\.nan$", re.I
+        rf"(?!{DOTTED.pattern}$)(?=.*[.e])[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|\.inf|\.nan)$",
+        re.IGNORECASE,
     ),
     "-+.0123456789",
 )

@@ -64,7 +64,7 @@ Size = Annotated[Count, Field(gt=0, le=2**20)]
 SmallSize = Annotated[Count, Field(gt=0, le=2**12)]
 Positions = Annotated[Count, Field(gt=0, le=2**30)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
-Factor = Annotated[Real, Field(gt=0, le=1e6)]
+Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
 Name = Annotated[str, BeforeValidator(lower_case)]
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 

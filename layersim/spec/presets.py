@@ -33,7 +33,7 @@ def _plain_name(name: str) -> str:
         raise ValueError(
             f"{name!r} names code, which a preset never imports; pass it with --backend OP=MODULE:FUNCTION"
         )
-    if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]*", name):
+    if not re.fullmatch(r"[a-z0-9_]+([.-][a-z0-9_]+)*", name):
         raise ValueError(f"{shown(name)} is not a name; write one name, or a list such as [vllm, compile]")
     return name
 
