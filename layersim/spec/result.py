@@ -82,6 +82,8 @@ class Result:
     load: Load = Load()
     compute_range_ms: tuple[float, float] | None = None
     """For an estimate, the range of `compute_ms` that leave-one-out error gives."""
+    allocated_gib: float | None = None
+    """The most GPU memory that the measurement itself held; `memory_gib` is the whole rank's need."""
     warnings: tuple[str, ...] = ()
 
     @property

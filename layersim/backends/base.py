@@ -1,0 +1,111 @@
+"""A backend adapts one library to one op. Everything here can be read without importing the library."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import metadata
+from typing import Any, TypeVar
+
+from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
+from layersim.spec.errors import listing
+
+F = TypeVar("F", bound=Callable[..., Any])
+Limit = Callable[[Shape], str | None]
+"""Says why a shape cannot run, or returns None."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    op: str
+    name: str
+    library: "Library"
+    run: Callable[..., Any]
+    kernels: tuple[str, ...] = ()
+    """On a GPU, one of these is part of the name of a kernel that every call launches."""
+    limits: tuple[Limit, ...] = ()
+    generations: tuple[int, ...] = ()
+    """The major compute capabilities that it supports; empty for all."""
+
+    def why_not_shapes(self, shapes: Iterable[Shape]) -> str | None:
+        return next((reason for shape in shapes for limit in self.limits if (reason := limit(shape))), None)
+
+    def why_not_card(self, card: Card) -> str | None:
+        if card.is_cpu:
+            return None if self.library.runs_on_cpu else "it needs an NVIDIA GPU"
+        if self.generations and card.generation not in self.generations:
+            return f"it needs compute capability {listing(f'{major}.x' for major in self.generations)}"
+        return None
+
+
+@dataclass(eq=False)
+class Library:
+    name: str
+    distributions: tuple[str, ...]
+    """The packages that can provide it, the preferred one first."""
+    extra: str = ""
+    runs_on_cpu: bool = False
+    backends: list[Backend] = field(default_factory=list, repr=False)
+
+    @cached_property
+    def installed(self) -> tuple[str, str] | None:
+        """The distribution in use and its version."""
+        for distribution in self.distributions:
+            try:
+                return distribution, metadata.version(distribution)
+            except metadata.PackageNotFoundError:
+                continue
+        return None
+
+    @property
+    def version(self) -> str:
+        return self.installed[1] if self.installed else ""
+
+    def why_missing(self) -> str | None:
+        if self.installed or not self.distributions:
+            return None
+        return (
+            f'{self.distributions[0]} is not installed (pip install ".[{self.extra}]"; see docs/install.md)'
+        )
+
+    def backend(
+        self,
+        op: str,
+        *kernels: str,
+        limits: tuple[Limit, ...] = (),
+        generations: tuple[int, ...] = (),
+        name: str = "",
+    ) -> Callable[[F], F]:
+        """Registers the decorated function, which takes the op's arguments, under this library's name."""
+
+        def register(run: F) -> F:
+            self.backends.append(Backend(op, name or self.name, self, run, kernels, limits, generations))
+            return run
+
+        return register
+
+
+def one_of(dim: str, *sizes: int) -> Limit:
+    return lambda shape: None if shape[dim] in sizes else f"it needs {dim} {listing(sizes)}, not {shape[dim]}"
+
+
+def at_most(dim: str, size: int) -> Limit:
+    return lambda shape: None if shape[dim] <= size else f"it needs {dim} of at most {size}, not {shape[dim]}"
+
+
+def multiple_of(dim: str, size: int) -> Limit:
+    return lambda shape: (
+        f"it needs {dim} in multiples of {size}, not {shape[dim]}" if shape[dim] % size else None
+    )
+
+
+def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:
+    """For kernels that compute offsets in 32 bits, which would otherwise read the wrong memory."""
+
+    def limit(shape: Shape) -> str | None:
+        most = (2**31 - 1) // row_elements(shape)
+        return (
+            None if shape.tokens <= most else f"its 32-bit offsets hold {most:,} tokens at most; use --chunk"
+        )
+
+    return limit

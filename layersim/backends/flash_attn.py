@@ -1,0 +1,44 @@
+"""FlashAttention 4, 3 or 2: the newest that is installed."""
+
+from importlib import import_module
+
+from torch import Tensor
+
+from layersim.backends.base import Library, at_most, multiple_of
+from layersim.ops.attention import with_prefixes
+from layersim.ops.batch import Batch
+
+MODULES = {
+    "flash-attn-4": "flash_attn.cute",
+    "flash-attn-3": "flash_attn_interface",
+    "flash-attn": "flash_attn",
+}
+LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
+
+
+@LIBRARY.backend(
+    "attention",
+    "FlashAttentionForward",
+    "FlashAttnFwd",
+    "flash_fwd",
+    limits=(at_most("head_dim", 256), multiple_of("head_dim", 8)),
+)
+def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    assert LIBRARY.installed
+    try:
+        module = import_module(MODULES[LIBRARY.installed[0]])
+    except ModuleNotFoundError as error:
+        if error.name != "flash_attn_interface":
+            raise
+        module = import_module("flash_attn_3.flash_attn_interface")
+    # By keyword: version 4 has another argument in fourth place.
+    out = module.flash_attn_varlen_func(
+        q,
+        *with_prefixes(k, v, cache, batch),
+        cu_seqlens_q=batch.cu_seqlens,
+        cu_seqlens_k=batch.cu_kv_lengths,
+        max_seqlen_q=max(batch.lengths),
+        max_seqlen_k=max(batch.kv_lengths),
+        causal=True,
+    )
+    return out[0] if isinstance(out, tuple) else out

@@ -1,0 +1,31 @@
+"""FlashQLA: the Qwen team's TileLang kernels for the gated delta rule."""
+
+from torch import Tensor
+
+from layersim.backends.base import Library, one_of
+from layersim.backends.shared import batched, unbatched
+from layersim.ops.batch import Batch
+
+LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
+
+
+@LIBRARY.backend(
+    "gdn",
+    "tilelang_fused_chunk_gdr_fwd",
+    limits=(one_of("key_dim", 128), one_of("value_dim", 128)),
+    generations=(9, 10, 12),
+)
+def gdn(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    from flash_qla import chunk_gated_delta_rule
+
+    return unbatched(
+        chunk_gated_delta_rule(
+            *batched(q, k, v, log_decay, beta),
+            initial_state=state,
+            output_final_state=True,
+            state_v_first=True,
+            cu_seqlens=batch.cu_seqlens,
+        )
+    )

@@ -1,0 +1,53 @@
+"""`compile`: torch.compile of a glue op's reference, with the token count left dynamic as engines leave it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layersim.backends.base import Library
+from layersim.ops import OPS, Op
+
+LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
+TUNING_TOKENS = 8192
+
+
+class Compiled:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._tuned: set[Hashable] = set()
+        self._function: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        layout = tuple(
+            (arg.shape[position in self.op.per_token :], arg.stride(), arg.dtype)
+            if isinstance(arg, Tensor)
+            else arg
+            for position, arg in enumerate(args)
+        )
+        if layout not in self._tuned:
+            self._tune(args)
+            self._tuned.add(layout)
+        assert self._function is not None
+        return self._function(*args)
+
+    def _tune(self, args: tuple[Any, ...]) -> None:
+        """Inductor picks tiles for the first size that it sees. A fixed size keeps times independent of order."""
+        import torch._dynamo
+
+        # Each set of fixed sizes is a recompile of the same function, and the limit is only 8.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+        self._function = self._function or torch.compile(self.op.reference, dynamic=False, fullgraph=True)
+        stand_ins = list(args)
+        for position in self.op.per_token:
+            if (arg := args[position]) is not None:
+                size = (TUNING_TOKENS, *arg.shape[1:])
+                stand_ins[position] = arg.new_empty_strided(size, arg.stride()).copy_(arg[:1])
+                torch._dynamo.mark_dynamic(stand_ins[position], 0)
+        self._function(*stand_ins)
+
+
+for _op in OPS.values():
+    if _op.per_token:
+        LIBRARY.backend(_op.name, "triton_")(Compiled(_op))

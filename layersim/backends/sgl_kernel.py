@@ -1,0 +1,76 @@
+"""SGLang's CUDA kernels, called through `torch.ops`: the Python wrappers hand some calls to flashinfer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layersim.backends.base import Library, multiple_of, offsets_fit, one_of
+from layersim.backends.shared import norm_then_rotate
+from layersim.ops.batch import Batch
+from layersim.ops.dense import Swiglu
+from layersim.ops.moe import Route
+
+LIBRARY = Library("sgl_kernel", ("sglang-kernel", "sgl-kernel"), "sgl-kernel")
+
+
+def _ops() -> Any:
+    import sgl_kernel  # noqa: F401 (registers the ops)
+
+    return torch.ops.sgl_kernel
+
+
+@LIBRARY.backend(
+    "norm", "RMSNormKernel", limits=(multiple_of("hidden", 8), offsets_fit(lambda s: s["hidden"]))
+)
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
+) -> tuple[Tensor, Tensor]:
+    ops, dependent_launch = _ops(), torch.cuda.get_device_capability(x.device)[0] >= 9
+    if residual is None:
+        out = torch.empty_like(x)
+        (ops.gemma_rmsnorm if zero_centered else ops.rmsnorm)(out, x, weight, eps, dependent_launch)
+        return out, x
+    (ops.gemma_fused_add_rmsnorm if zero_centered else ops.fused_add_rmsnorm)(
+        x, residual, weight, eps, dependent_launch
+    )
+    return x, residual
+
+
+@LIBRARY.backend("swiglu", "act_and_mul_kernel", limits=(multiple_of("width", 8),))
+def swiglu(gate_up: Tensor) -> Tensor:
+    out = Swiglu.outputs(gate_up)
+    _ops().silu_and_mul(out, gate_up)
+    return out
+
+
+@LIBRARY.backend(
+    "conv",
+    "causal_conv1d_fwd_kernel",
+    limits=(one_of("width", 2, 3, 4), offsets_fit(lambda s: s["channels"])),
+)
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    # The kernel works in place on rows of tokens, and on states with their columns contiguous.
+    by_channel = x.T.clone(memory_format=torch.contiguous_format)
+    states = cache[batch.slots].mT.contiguous()
+    _ops().causal_conv1d_fwd(
+        by_channel, weight, None, states, batch.cu_seqlens, None, batch.continues, True, -1
+    )
+    cache[batch.slots] = states.mT
+    return by_channel.T.contiguous()
+
+
+@LIBRARY.backend("rotary", "rotary_embedding_kernel", limits=(multiple_of("head_dim", 8),))
+def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def rotate(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        _ops().rotary_embedding(positions, q.flatten(1), k.flatten(1), q.shape[2], table, True)
+        return q, k
+
+    return norm_then_rotate(norm, rotate, *args)
+
+
+@LIBRARY.backend("route", "topkGatingSoftmax", "moeTopK")
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    weights, ids = Route.outputs(logits, top_k, renormalize)
+    _ops().topk_softmax(weights, ids, logits, renormalize, 0.0, None)
+    return weights, ids

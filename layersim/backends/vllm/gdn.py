@@ -1,0 +1,86 @@
+"""The steps of vLLM's gated delta rule layer."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from layersim.backends.base import at_most, offsets_fit, one_of
+from layersim.backends.shared import batched, unbatched
+from layersim.backends.vllm.library import LIBRARY
+from layersim.ops.batch import Batch
+from layersim.ops.gdn import qkv_channels
+
+
+@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),))
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
+    from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
+
+    def tables() -> SimpleNamespace:
+        offsets = torch.tensor(batch.offsets, dtype=torch.int32)
+        counts, sequences, starts = compute_causal_conv1d_metadata(offsets, device=x.device)
+        return SimpleNamespace(nums_dict=counts, batch_ptr=sequences, token_chunk_offset_ptr=starts)
+
+    # Without the tables, every call would wait for the GPU.
+    metadata = batch.memo("vllm conv", tables)
+    return causal_conv1d_fn(
+        x.T, weight, None, cache.mT, batch.cu_seqlens, batch.slots, batch.continues, metadata=metadata
+    ).T
+
+
+@LIBRARY.backend("gdn_inputs", "_fused_post_conv_kernel", limits=(offsets_fit(qkv_channels),))
+def gdn_inputs(
+    qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
+) -> tuple[Tensor, ...]:
+    from vllm.third_party.flash_linear_attention.ops.fused_gdn_prefill_post_conv import fused_post_conv_prep
+
+    b, a = ba.chunk(2, dim=1)
+    value_dim = (qkv.shape[1] - 2 * key_heads * key_dim) // len(a_log)
+    return fused_post_conv_prep(qkv, a, b, a_log, dt_bias, key_heads, key_dim, value_dim)
+
+
+@LIBRARY.backend("state_load")
+def state_load(cache: Tensor, batch: Batch) -> Tensor:
+    state = cache[batch.slots]
+    state[~batch.continues] = 0
+    return state
+
+
+@LIBRARY.backend("gdn", "chunk_scaled_dot_kkt_fwd_kernel", limits=(at_most("key_dim", 256),))
+def gdn(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    from vllm.third_party.flash_linear_attention.ops import chunk, index, utils
+
+    indices, offsets = batch.memo(
+        "vllm gdn",
+        lambda: (
+            index.prepare_chunk_indices(batch.cu_seqlens, utils.FLA_CHUNK_SIZE),
+            index.prepare_chunk_offsets(batch.cu_seqlens, utils.FLA_CHUNK_SIZE),
+        ),
+    )
+    return unbatched(
+        chunk.chunk_gated_delta_rule(
+            *batched(q, k, v, log_decay, beta),
+            initial_state=state,
+            output_final_state=True,
+            cu_seqlens=batch.cu_seqlens,
+            chunk_indices=indices,
+            chunk_offsets=offsets,
+        )
+    )
+
+
+@LIBRARY.backend("state_store")
+def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    cache[batch.slots] = state
+    # The scan runs inside an opaque op, which fills a buffer that the compiled graph has zeroed.
+    return torch.zeros_like(out).copy_(out)
+
+
+@LIBRARY.backend("gated_norm", "layer_norm_fwd_kernel")
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    from vllm.third_party.flash_linear_attention.ops.layernorm_guard import rmsnorm_fn
+
+    return rmsnorm_fn(x.flatten(0, 1), weight, None, z=z.flatten(0, 1), eps=eps).view(len(x), -1)

@@ -1,0 +1,71 @@
+"""The steps of vLLM's Triton mixture of experts, with the tiles that vLLM itself would choose."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from layersim.backends.base import at_most
+from layersim.backends.vllm.dense import swiglu
+from layersim.backends.vllm.library import LIBRARY
+
+
+@LIBRARY.backend("route", "topkGating", "moeTopK")
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    weights, ids, _ = fused_topk(logits, logits, top_k, renormalize)
+    return weights, ids
+
+
+@cache
+def _expert_map(first: int, held: int, experts: int, device: torch.device) -> Tensor | None:
+    if held == experts:
+        return None
+    places = torch.full((experts,), -1, dtype=torch.int32)
+    places[first : first + held] = torch.arange(held)
+    return places.to(device)
+
+
+@LIBRARY.backend("moe", "fused_moe_kernel", limits=(at_most("experts", 992),))
+def experts(
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+) -> Tensor:
+    """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
+    import triton.language as tl
+    from vllm.model_executor.layers.fused_moe.fused_moe import (
+        _prepare_expert_assignment,
+        invoke_fused_moe_triton_kernel,
+        try_get_optimal_moe_config,
+    )
+
+    tokens, top_k = ids.shape
+    tiles = try_get_optimal_moe_config(gate_up.shape, down.shape, top_k, None, tokens)
+    places = _expert_map(first, len(down), experts, x.device)
+    assignment = _prepare_expert_assignment(ids, tiles, tokens, top_k, experts, places)
+
+    def project(rows: Tensor, weight: Tensor, scale: Tensor | None, repeats: int) -> Tensor:
+        out = x.new_empty(tokens, top_k, weight.shape[1])
+        quantised = dict.fromkeys(
+            ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False
+        )
+        invoke_fused_moe_triton_kernel(
+            *(rows, weight, out, None, None, scale, *assignment, scale is not None, repeats, tiles),
+            compute_type=tl.bfloat16,
+            per_channel_quant=False,
+            **quantised,
+        )
+        return out
+
+    return project(swiglu(project(x, gate_up, None, top_k).flatten(0, 1)), down, weights, 1)
+
+
+@LIBRARY.backend("moe_sum", "moe_sum", "reduce_kernel")
+def moe_sum(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+    from vllm._custom_ops import moe_sum
+
+    total = routed.new_empty(len(routed), routed.shape[2])
+    moe_sum(routed, total)
+    # vLLM sums into its workspace and copies from there.
+    total = total.clone()
+    return total if shared is None or shared_gate is None else total + torch.sigmoid(shared_gate) * shared

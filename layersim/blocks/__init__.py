@@ -1,0 +1,1 @@
+"""Layers and whole models. All their arithmetic goes through ops; between ops there are only views."""

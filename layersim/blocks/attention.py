@@ -1,0 +1,65 @@
+import torch
+from torch import Tensor
+
+from layersim.blocks.base import Block, Site
+from layersim.ops.batch import Batch, Layout
+from layersim.ops.rotary import rotary_table
+from layersim.spec.model import AttentionSpec
+from layersim.spec.rope import frequencies
+
+
+class SoftmaxAttention(Block):
+    def __init__(self, site: Site, name: str, spec: AttentionSpec) -> None:
+        super().__init__(site, name)
+        self.spec, self.norm, hidden = spec, site.rank.config.norm, site.rank.config.hidden
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.widths = [queries * (1 + spec.output_gate), keys, keys]
+        self.qkv_proj = site.parameter(sum(self.widths), hidden)
+        self.q_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
+        self.k_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
+        self.o_proj = site.parameter(hidden, queries)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        ops, spec = self.ops, self.spec
+        q_gate, k, v = ops.linear(x, self.qkv_proj).split(self.widths, dim=1)
+        q_gate, k, v = (
+            q_gate.view(len(x), spec.heads, -1),
+            *(t.view(len(x), spec.kv_heads, -1) for t in (k, v)),
+        )
+        q, k, gate = ops.rotary(
+            q_gate,
+            k,
+            batch.positions,
+            self.table,
+            self.q_norm,
+            self.k_norm,
+            self.norm.eps,
+            self.norm.zero_centered,
+        )
+        ops.kv_cache(k, v, self.cache, batch)
+        mixed = ops.attention(q, k, v, self.cache, batch)
+        if gate is not None:
+            mixed = ops.attention_gate(mixed, gate)
+        return ops.linear(mixed.flatten(1), self.o_proj)
+
+    def initialise(self, generator: torch.Generator) -> None:
+        super().initialise(generator)
+        for weight in (self.q_norm, self.k_norm):
+            if weight is not None:
+                weight.fill_(0 if self.norm.zero_centered else 1)
+
+    def allocate(self, layout: Layout) -> None:
+        self.cache = self.site.empty(layout.kv_rows, self.spec.kv_heads, 2 * self.spec.head_dim)
+        # Few distinct sizes, because compiled code is specialised to the table's.
+        positions = max(1 << 17, 1 << (max(layout.seqlens) - 1).bit_length())
+        self.table = self.site.empty(positions, self.spec.rotary_dim)
+
+    def fill(self) -> None:
+        self.cache.zero_()
+        inverse, magnitude = frequencies(self.spec)
+        self.table.copy_(
+            rotary_table(torch.tensor(inverse, device=self.site.device), len(self.table), magnitude)
+        )
+
+    def caches(self) -> dict[str, list[Tensor]]:
+        return {"kv": [self.cache]}

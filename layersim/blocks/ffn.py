@@ -1,0 +1,62 @@
+"""Feed-forward blocks: one SwiGLU network, or a mixture of them."""
+
+import torch
+from torch import Tensor
+
+from layersim.blocks.base import Block, Site
+from layersim.ops.batch import Batch
+from layersim.spec.model import MlpSpec, MoeSpec
+
+
+class Mlp(Block):
+    def __init__(self, site: Site, name: str, spec: MlpSpec) -> None:
+        super().__init__(site, name)
+        hidden = site.rank.config.hidden
+        self.gate_up_proj = site.parameter(2 * spec.width, hidden)
+        self.down_proj = site.parameter(hidden, spec.width)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.ops.linear(self.ops.swiglu(self.ops.linear(x, self.gate_up_proj)), self.down_proj)
+
+
+class MixtureOfExperts(Block):
+    def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
+        super().__init__(site, name)
+        self.spec, self.held, hidden = spec, site.rank.experts(spec), site.rank.config.hidden
+        self.router = site.parameter(spec.experts, hidden)
+        self.gate_up_proj = site.parameter(len(self.held), 2 * spec.width, hidden)
+        self.down_proj = site.parameter(len(self.held), hidden, spec.width)
+        self.shared = Mlp(site, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
+        self.shared_gate = site.parameter(1, hidden) if spec.shared_width else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        ops, spec = self.ops, self.spec
+        logits = self.steered(ops.linear(x, self.router), batch)
+        shared = shared_gate = None
+        if self.shared is not None:
+            shared, shared_gate = self.shared(x, batch), ops.linear(x, self.shared_gate)
+        weights, ids = ops.route(logits, spec.top_k, spec.renormalize)
+        routed = ops.moe(x, self.gate_up_proj, self.down_proj, weights, ids, self.held.start, spec.experts)
+        return ops.moe_sum(routed, shared, shared_gate)
+
+    def steered(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The router's logits, or prepared ones that force the routing asked for at no cost in the step."""
+        routing = self.site.values.routing
+        if routing == "random" or logits.is_meta:
+            return logits
+        return batch.memo(
+            (routing, self.spec), lambda: forced_logits(routing, len(logits), self.spec).to(logits)
+        )
+
+
+def forced_logits(routing: str, tokens: int, spec: MoeSpec) -> Tensor:
+    """`balanced` gives all experts equal loads; `skewed` draws them by Zipf's law, in a shuffled order."""
+    generator = torch.Generator().manual_seed(0)
+    if routing == "balanced":
+        turns = torch.arange(tokens * spec.top_k).view(tokens, -1) % spec.experts
+        return torch.zeros(tokens, spec.experts).scatter(
+            1, turns[torch.randperm(tokens, generator=generator)], 4.0
+        )
+    popularity = -torch.randperm(spec.experts, generator=generator).add(1).log()
+    gumbel = -torch.empty(tokens, spec.experts).exponential_(generator=generator).log()
+    return popularity + gumbel

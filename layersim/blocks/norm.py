@@ -1,0 +1,21 @@
+import torch
+from torch import Tensor
+
+from layersim.blocks.base import Block, Site
+
+
+class AddNorm(Block):
+    """Adds a block's output to the residual stream and norms the sum for whatever comes next."""
+
+    def __init__(self, site: Site, name: str) -> None:
+        super().__init__(site, name)
+        self.spec = site.rank.config.norm
+        self.weight = site.parameter(site.rank.config.hidden)
+
+    def initialise(self, generator: torch.Generator) -> None:
+        self.weight.fill_(0 if self.spec.zero_centered else 1)
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.ops.norm(
+            self.all_reduce(x), residual, self.weight, self.spec.eps, self.spec.zero_centered
+        )

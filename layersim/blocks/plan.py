@@ -1,0 +1,120 @@
+"""The calls and the memory of a step, found by running the real blocks on meta tensors."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layersim.blocks.base import Site
+from layersim.blocks.model import Model
+from layersim.ops import COLLECTIVES, Op
+from layersim.spec.calls import Call
+from layersim.spec.sharding import Rank
+from layersim.spec.values import Values
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a rank keeps for the whole step."""
+
+    parameters: int
+    weight_bytes: int
+    state_bytes: int
+    kv_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    rank: Rank
+    layers: tuple[tuple[str, ...], ...]
+    """The layers that are built."""
+    seqlens: tuple[int, ...]
+    chunk: int | None
+    calls: tuple[Call, ...]
+    """The built layers' calls in order, without the collectives."""
+    live_bytes: tuple[int, ...]
+    """For each call, the activations that exist when it returns."""
+    collectives: tuple[Call, ...]
+    scales: dict[str, float]
+    """For each block name, its count in the whole model over its count in the built layers."""
+    built: Holdings
+    whole: dict[str, Holdings]
+    """The whole rank, by block name."""
+
+    @property
+    def block_names(self) -> tuple[str, ...]:
+        return tuple(name for layer in self.layers for name in layer)
+
+    @property
+    def total(self) -> Holdings:
+        return _sum(list(self.whole.values()))
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.collectives: list[Call] = []
+        self.live_bytes: list[int] = []
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __call__(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+        call, result = Call(block, op.name, op.shape(*args)), op.outputs(*args)
+        if op.name in COLLECTIVES:
+            self.collectives.append(call)
+            return result
+        results = result if isinstance(result, tuple) else (result,)
+        self._storages.update(tensor.untyped_storage() for tensor in results if tensor is not None)
+        self.calls.append(call)
+        self.live_bytes.append(sum(storage.nbytes() for storage in self._storages))
+        return result
+
+
+def make_plan(
+    rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], chunk: int | None = None
+) -> Plan:
+    recorder, names = _Recorder(), tuple(name for layer in layers for name in layer)
+    model = Model(Site(rank, torch.device("meta"), torch.bfloat16, Values(), recorder), names)
+    for ids, batch in model.prepare(seqlens, chunk):
+        model(ids, batch)
+    counts = Counter(name for layer in rank.config.layer_list() for name in layer)
+    built = _holdings(model)
+    scales = {name: counts[name] / names.count(name) if name in names else 1.0 for name in built}
+    return Plan(
+        rank=rank,
+        layers=layers,
+        seqlens=seqlens,
+        chunk=chunk,
+        calls=tuple(recorder.calls),
+        live_bytes=tuple(recorder.live_bytes),
+        collectives=tuple(recorder.collectives),
+        scales=scales,
+        built=_sum(list(built.values())),
+        whole={name: _sum([holdings], scales[name]) for name, holdings in built.items()},
+    )
+
+
+def _holdings(model: Model) -> dict[str, Holdings]:
+    def size(tensors: list[Tensor]) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    found: dict[str, list[Holdings]] = {}
+    seen: set[int] = set()
+    for part in model.parts():
+        weights: list[Tensor] = [
+            weight for weight in part.parameters(recurse=False) if id(weight) not in seen
+        ]
+        seen.update(map(id, weights))
+        state, kv = (size(part.caches().get(kind, [])) for kind in ("state", "kv"))
+        found.setdefault(part.name, []).append(
+            Holdings(sum(w.numel() for w in weights), size(weights), state, kv)
+        )
+    return {name: _sum(parts) for name, parts in found.items()}
+
+
+def _sum(parts: list[Holdings], scale: float = 1.0) -> Holdings:
+    return Holdings(
+        *(round(sum(column) * scale) for column in zip(*(vars(p).values() for p in parts), strict=True))
+    )

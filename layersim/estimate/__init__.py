@@ -1,0 +1,1 @@
+"""Times that are looked up, not run: stored op measurements and link tables."""

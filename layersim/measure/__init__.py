@@ -1,0 +1,1 @@
+"""Warming, timing, profiling and checking, all in worker processes."""

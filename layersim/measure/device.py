@@ -1,0 +1,71 @@
+"""The local GPU: what it is, and how hard it is running."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+from layersim.spec.cards import CARDS, Card, card_key
+
+PROBE_KERNEL = "spin_kernel"
+PROBE_CYCLES = (2_000, 42_000)
+
+
+def torch_device(card: Card) -> torch.device:
+    return torch.device("cpu" if card.is_cpu else "cuda")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+@cache
+def local_card() -> Card | None:
+    """Runs in a worker. The peaks of a card that is not listed are measured."""
+    if not torch.cuda.is_available() or torch.version.cuda is None:
+        return None
+    found = torch.cuda.get_device_properties(0)
+    key = card_key(found.name)
+    return CARDS.get(key) or Card(key, found.name, found.major, found.total_memory, *_peaks())
+
+
+def _peaks() -> tuple[float, float]:
+    def seconds(work: Callable[[], object]) -> float:
+        def once() -> float:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end) / 1e3
+
+        return min(once() for _ in range(5))
+
+    side = 8192
+    a, b = (torch.zeros(2 * side, side, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    return 4 * side**3 / seconds(lambda: a @ b[:side].T), 2 * a.nbytes / seconds(lambda: a.copy_(b))
+
+
+def launch_clock_probe() -> None:
+    """Two kernels that spin for known numbers of cycles. They read the clock that the neighbouring kernels had."""
+    for cycles in PROBE_CYCLES:
+        torch.cuda._sleep(cycles)
+
+
+def probed_clocks_mhz(probe_ms: list[float]) -> list[float]:
+    """The difference within each pair cancels the cost of a launch."""
+    cycles = PROBE_CYCLES[1] - PROBE_CYCLES[0]
+    return [cycles / (long - short) / 1e3 for short, long in zip(probe_ms[::2], probe_ms[1::2], strict=False)]
+
+
+def power_w() -> float | None:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+        (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        return (field.value.uiVal if field.nvmlReturn == 0 else pynvml.nvmlDeviceGetPowerUsage(handle)) / 1e3
+    return None

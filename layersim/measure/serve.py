@@ -1,0 +1,84 @@
+"""The worker's side: `python -m layersim.measure.serve FD` runs the jobs that arrive on a socket."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from layersim.measure import status
+from layersim.measure.worker import WorkerFault
+from layersim.spec.errors import LayersimError
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of stdin and never writes to it."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _explain(error: BaseException) -> LayersimError:
+    if isinstance(error, LayersimError):
+        return error
+    text = str(error).strip()
+    if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
+        return WorkerFault(
+            f"out of memory while {status.current()}; use fewer tokens, --chunk, a larger --tp or fewer --layers"
+        )
+    if "illegal memory access" in text or "misaligned address" in text:
+        return WorkerFault(f"illegal memory access while {status.current()}")
+    lines = [line[:300] for line in text.splitlines() if line.strip()]
+    detail = "\n".join(lines if len(lines) <= 6 else [*lines[:3], "...", *lines[-3:]])
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return WorkerFault(
+        f"failed while {status.current()}: {type(error).__name__} at {place.filename}:{place.lineno}: {detail}"
+    )
+
+
+def _release_gpu() -> bool:
+    """Returns whether the GPU is still usable: after an illegal access, only a new process can use it."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+            if torch.cuda.memory_allocated() > 2**30:
+                gc.collect()
+            torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+    return True
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    status.listen(lambda text: connection.send(("status", text)))
+    # Last, so that a user's kernel is found in the working directory but shadows no library.
+    sys.path.append(os.getcwd())
+    import torch
+
+    torch.set_grad_enabled(False)
+    while True:
+        job, args = connection.recv()
+        reply: tuple[str, Any]
+        try:
+            reply = "done", job(*args)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            explained = _explain(error)
+            reply = "failed", type(explained)(*explained.args)
+        if not _release_gpu():
+            reply = (
+                "broken",
+                reply[1] if reply[0] == "failed" else WorkerFault(f"GPU fault after {status.current()}"),
+            )
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Causal softmax attention over a KV cache, and its output gate."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.batch import Batch
+from layersim.spec.calls import Shape
+
+
+def with_prefixes(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Packed keys and values of the whole sequences so far, for kernels that cannot follow pages."""
+    if not any(batch.prefixes):
+        return k, v
+    if len(batch.pieces) == 1:
+        rows = cache.narrow(0, batch.kv_start(batch.pieces[0]), batch.kv_lengths[0])
+    else:
+        rows = cache[batch.all_kv_rows]
+    keys, values = rows.chunk(2, dim=-1)
+    return keys, values
+
+
+def by_equal_lengths(
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    batch: Batch,
+) -> Tensor:
+    """Serves packed sequences with a kernel that takes [batch, heads, tokens, dim]."""
+    k, v = with_prefixes(k, v, cache, batch)
+    counts = [
+        (len(list(same)), *key) for key, same in groupby(zip(batch.lengths, batch.kv_lengths, strict=True))
+    ]
+    q_rows, kv_rows = [n * length for n, length, _ in counts], [n * length for n, _, length in counts]
+    outs = [
+        attend(*(x.unflatten(0, (n, -1)).transpose(1, 2) for x in group)).transpose(1, 2).flatten(0, 1)
+        for (n, _, _), *group in zip(counts, q.split(q_rows), k.split(kv_rows), v.split(kv_rows), strict=True)
+    ]
+    return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    new, seen = q.shape[2], k.shape[2]
+    if new == seen:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    # `is_causal` aligns to the top left, which is wrong after a prefix.
+    mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+
+def _keys_and_cache(shape: Shape, make: Sampler) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    kv_heads, dim, batch = shape["kv_heads"], shape["head_dim"], make.batch(shape)
+    k, v = (
+        make.normal(shape.tokens, kv_heads, dim),
+        make.normal(shape.tokens, 3 * kv_heads, dim)[:, -kv_heads:],
+    )
+    return k, v, make.normal(batch.layout.kv_rows, kv_heads, 2 * dim), batch
+
+
+class KvCache(Op):
+    name = "kv_cache"
+    updates = (2,)
+    sequential = True
+
+    @staticmethod
+    def reference(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Writes k and v [tokens, kv_heads, head_dim] to `batch.new_kv_rows` of the cache.
+
+        cache is [rows, kv_heads, 2 * head_dim], a key and then its value, as vLLM lays it out.
+        """
+        cache[batch.new_kv_rows] = torch.cat([k, v], dim=-1).detach()
+
+    @staticmethod
+    def shape(k: Tensor, *rest: Any) -> Shape:
+        return Shape.of(len(k), kv_heads=k.shape[1], head_dim=k.shape[2])
+
+    @staticmethod
+    def outputs(*args: Any) -> None:
+        return None
+
+    def bytes(self, shape: Shape) -> float:
+        return 4 * shape.tokens * shape["kv_heads"] * shape["head_dim"] * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        return _keys_and_cache(shape, make)
+
+
+class Attention(Op):
+    name = "attention"
+    sequential = True
+
+    @staticmethod
+    def reference(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Causal attention of q [tokens, heads, head_dim] over each sequence's prefix and new tokens.
+
+        k and v [tokens, kv_heads, head_dim] are the new tokens'; `kv_cache` has already added them to cache.
+        The scale is 1 / sqrt(head_dim). The result is shaped like q.
+        """
+        return by_equal_lengths(_attend, q, k, v, cache, batch)
+
+    @staticmethod
+    def shape(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Shape:
+        return Shape.of(
+            len(q), batch.lengths, batch.prefixes, heads=q.shape[1], kv_heads=k.shape[1], head_dim=q.shape[2]
+        )
+
+    @staticmethod
+    def outputs(q: Tensor, *rest: Any) -> Tensor:
+        return empty(q)
+
+    def flops(self, shape: Shape) -> float:
+        pieces = zip(shape.lengths, shape.prefixes, strict=True)
+        return (
+            4 * shape["heads"] * shape["head_dim"] * sum(n * (prefix + (n + 1) / 2) for n, prefix in pieces)
+        )
+
+    def bytes(self, shape: Shape) -> float:
+        rows = shape.tokens * shape["heads"] + (shape.tokens + sum(shape.prefixes)) * shape["kv_heads"]
+        return 2 * rows * shape["head_dim"] * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        keys_and_cache = _keys_and_cache(shape, make)
+        KvCache.reference(*keys_and_cache)
+        # Sharp weights, so that a mask that is off by one shows in long sequences too.
+        return make.normal(shape.tokens, shape["heads"], shape["head_dim"], std=3), *keys_and_cache
+
+
+class AttentionGate(Op):
+    name = "attention_gate"
+    per_token = (0, 1)
+
+    @staticmethod
+    def reference(x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), each [tokens, heads, head_dim]."""
+        return x * torch.sigmoid(gate)
+
+    @staticmethod
+    def shape(x: Tensor, gate: Tensor) -> Shape:
+        return Shape.of(len(x), heads=x.shape[1], head_dim=x.shape[2])
+
+    @staticmethod
+    def outputs(x: Tensor, gate: Tensor) -> Tensor:
+        return empty(x)
+
+    def bytes(self, shape: Shape) -> float:
+        return 3 * shape.tokens * shape["heads"] * shape["head_dim"] * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        size = shape.tokens, shape["heads"], shape["head_dim"]
+        return make.normal(*size), make.normal(*size)

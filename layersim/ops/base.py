@@ -1,0 +1,75 @@
+"""What every op provides."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from layersim.ops.batch import Batch, Layout
+from layersim.spec.calls import Shape
+from layersim.spec.workload import Piece
+
+BF16, FP32 = 2, 4
+
+
+class Sampler:
+    """Seeded inputs. Two samplers with equal arguments give equal, separate tensors."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *size: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.empty(size, device=self.device, dtype=dtype or self.dtype)
+        return values.normal_(0, std, generator=self.generator)
+
+    def uniform(self, *size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
+        return torch.empty(size, device=self.device).uniform_(low, high, generator=self.generator)
+
+    def batch(self, shape: Shape) -> Batch:
+        lengths = shape.lengths or (shape.tokens,)
+        prefixes = shape.prefixes or (0,) * len(lengths)
+        pieces = tuple(Piece(i, *piece) for i, piece in enumerate(zip(prefixes, lengths, strict=True)))
+        return Batch(pieces, Layout(tuple(p.prefix + p.length for p in pieces)), self.device)
+
+
+class Op:
+    """A contract between blocks and backends. `reference`, `shape` and `outputs` take the op's arguments."""
+
+    name: ClassVar[str]
+    reference: Callable[..., Any]
+    """The op in plain PyTorch. Its docstring is the contract."""
+    shape: Callable[..., Shape]
+    outputs: Callable[..., Any]
+    """The results as uninitialised tensors, for walking a model without arithmetic."""
+    updates: ClassVar[tuple[int, ...]] = ()
+    """Positions of the arguments that the op must update in place."""
+    consumes: ClassVar[tuple[int, ...]] = ()
+    """Positions of the arguments that a backend may overwrite."""
+    per_token: ClassVar[tuple[int, ...]] = ()
+    """For glue that `torch.compile` can take: positions of the arguments with a row for each token."""
+    sequential: ClassVar[bool] = False
+    """Whether the result depends on where sequences start."""
+
+    def flops(self, shape: Shape) -> float:
+        """Matrix arithmetic that no backend can avoid."""
+        return 0.0
+
+    def bytes(self, shape: Shape) -> float:
+        """Each input read once and each output written once, in bf16."""
+        raise NotImplementedError
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        """Arguments laid out as the block passes them, with values that expose mistakes."""
+        raise NotImplementedError
+
+    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+        """The results in a form on which all correct backends agree."""
+        results = result if isinstance(result, tuple | list) else (result,)
+        return (*results, *(args[position] for position in self.updates))
+
+
+def empty(like: Tensor, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Contiguous, and by default of `like`'s size. `empty_like` on meta tensors would import Dynamo."""
+    return torch.empty(size or like.shape, device=like.device, dtype=dtype or like.dtype)

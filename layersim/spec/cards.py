@@ -1,0 +1,44 @@
+"""The devices that results are about."""
+
+import os
+import re
+from dataclasses import dataclass
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Card:
+    key: str
+    name: str
+    generation: int = 0
+    """The major compute capability."""
+    memory_bytes: int = 0
+    peak_flops: float = 0.0
+    """Dense bf16, per second."""
+    peak_bytes: float = 0.0
+    """Memory bandwidth, per second."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.key == "cpu"
+
+    def roofline_ms(self, flops: float, moved_bytes: float) -> float:
+        return max(flops / self.peak_flops, moved_bytes / self.peak_bytes) * 1e3
+
+
+CPU = Card("cpu", "this CPU", memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+# The SXM parts: peaks from NVIDIA's datasheets, memory as nvidia-smi reports it.
+CARDS = {
+    card.key: card
+    for card in (
+        Card("h100", "NVIDIA H100 80GB HBM3", 9, 81_559 * 2**20, 989e12, 3.35e12),
+        Card("h200", "NVIDIA H200", 9, 143_771 * 2**20, 989e12, 4.8e12),
+    )
+}
+
+
+def card_key(name: str) -> str:
+    """`h200` for NVIDIA H200. PCIe and NVL parts have other clocks and links, so they keep keys of their own."""
+    known = next((card.key for card in CARDS.values() if card.name.lower() == name.lower()), None)
+    return known or re.sub(r"[^a-z0-9]+", "-", name.lower().removeprefix("nvidia")).strip("-")

@@ -1,0 +1,25 @@
+"""Where layersim keeps things between runs, and how it writes them."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LAYERSIM_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layersim"
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part, whatever interrupts the write."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,152 @@
+"""One question about one model, checked and in its plain form."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from layersim.spec.catalog import load_model
+from layersim.spec.counts import real_number, shown
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.model import DTYPES, ModelConfig
+from layersim.spec.sharding import Rank, shard
+from layersim.spec.values import Values
+from layersim.spec.workload import parse_count, parse_seqlens, schedule
+
+ModelSource = str | os.PathLike[str] | ModelConfig
+DEFAULT_TIMEOUT_S = 600.0
+
+
+class Options(TypedDict, total=False):
+    """The command line's options as keywords. None means the default."""
+
+    tp: int | None
+    ep: bool | None
+    seqlens: str | int | Sequence[int] | None
+    batch: int | None
+    mode: str | None
+    chunk: str | int | None
+    dtype: str | None
+    preset: str | os.PathLike[str] | None
+    backends: Mapping[str, str] | None
+    gpu: str | None
+    device: str | None
+    layers: str | int | None
+    gates: str | None
+    routing: str | None
+    seed: int | None
+    inter_node_bandwidth: float | None
+    trace: str | os.PathLike[str] | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Request:
+    config: ModelConfig
+    rank: Rank
+    layers: tuple[tuple[str, ...], ...]
+    """The layers to build."""
+    seqlens: tuple[int, ...]
+    chunk: int | None
+    mode: str
+    dtype: str
+    preset: str | None
+    backends: Mapping[str, str]
+    gpu: str | None
+    device: str | None
+    values: Values
+    inter_node_bytes_per_s: float | None
+    trace: Path | None
+    timeout_s: float
+
+
+def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
+    if stray := [name for name in options if name not in Options.__annotations__]:
+        raise unknown("option", stray[0], Options.__annotations__)
+    given: dict = {name: value for name, value in options.items() if value is not None}
+    config = load_model(model)
+    seqlens = parse_seqlens(given.get("seqlens", 8192), given.get("batch", 1))
+    chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None
+    schedule(seqlens, chunk)
+    device = _word("--device", given["device"], ("cuda", "cpu")) if "device" in given else None
+    if device and "gpu" in given:
+        raise LayersimError("--gpu estimates and --device measures; give only one of them")
+    bandwidth = given.get("inter_node_bandwidth")
+    seed = given.get("seed", 0)
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise LayersimError(f"--seed must be a whole number from 0, not {shown(seed)}")
+    return Request(
+        config=config,
+        rank=shard(config, given.get("tp", 1), bool(given.get("ep"))),
+        layers=_layers(config, given.get("layers", "period")),
+        seqlens=seqlens,
+        chunk=chunk,
+        mode=_mode(given.get("mode", "prefill")),
+        dtype=_dtype(config, given.get("dtype")),
+        preset=given.get("preset"),
+        backends=_backends(given.get("backends", {})),
+        gpu=_lowered(given["gpu"]) if "gpu" in given else None,
+        device=device,
+        values=Values(_lowered(given.get("gates", "init")), _lowered(given.get("routing", "random")), seed),
+        inter_node_bytes_per_s=None
+        if bandwidth is None
+        else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
+        trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
+        timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
+    )
+
+
+def positive(value: object, what: str) -> float:
+    try:
+        number = real_number(value)
+    except ValueError as error:
+        raise LayersimError(f"{what}: {error}") from None
+    if not 0 < number < math.inf:
+        raise LayersimError(f"{what} must be a number above 0, not {shown(value)}")
+    return number
+
+
+def _lowered(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _word(what: str, value: object, choices: Sequence[str]) -> str:
+    if _lowered(value) not in choices:
+        raise unknown(what, str(value), choices)
+    return _lowered(value)
+
+
+def _mode(value: object) -> str:
+    if _lowered(value) == "train":
+        raise LayersimError("training steps are not modelled; use --mode prefill")
+    return _word("--mode", value, ("prefill",))
+
+
+def _dtype(config: ModelConfig, value: object) -> str:
+    dtype = _word("--dtype", config.dtype if value is None else value, DTYPES)
+    if dtype != "bf16":
+        subject = f"{config.name} is in {dtype}, which" if value is None else f"--dtype {dtype}"
+        raise LayersimError(f"{subject} is not modelled; --dtype bf16 times the same shapes in bf16")
+    return dtype
+
+
+def _backends(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(x, str) for item in value.items() for x in item):
+        raise LayersimError(f"backends maps ops to names, as {{'gdn': 'fla'}} does; {shown(value)} does not")
+    return dict(value)
+
+
+def _layers(config: ModelConfig, value: str | int) -> tuple[tuple[str, ...], ...]:
+    if _lowered(value) == "period":
+        return config.period()
+    every = config.layer_list()
+    if _lowered(value) == "all":
+        return every
+    fewest = max(every.index(layer) for layer in set(every)) + 1
+    if not _lowered(value).isdecimal() or not fewest <= int(value) <= len(every):
+        raise LayersimError(
+            f"--layers {value} does not suit {config.name}; use period, all, or {fewest} to {len(every)}"
+        )
+    return every[: int(value)]

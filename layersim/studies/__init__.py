@@ -1,0 +1,1 @@
+"""The questions that layersim answers: its public API."""

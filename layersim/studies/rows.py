@@ -1,0 +1,103 @@
+"""From the built layers' calls to the whole model's rows and memory."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from layersim.backends.selection import Choice
+from layersim.blocks.plan import Plan
+from layersim.estimate import links
+from layersim.ops import COLLECTIVES, OPS
+from layersim.spec.calls import Call
+from layersim.spec.cards import GIB, Card
+from layersim.spec.result import UNATTRIBUTED, KernelRow, Memory, OpRow, RowSource
+
+PHASE = "forward"
+RESERVED_BYTES = GIB
+"""The CUDA context and the libraries' workspaces, which a model cannot use."""
+
+
+@dataclass(frozen=True)
+class CallCost:
+    ms: float
+    source: RowSource
+    kernels: tuple[KernelRow, ...] = ()
+
+
+def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -> list[OpRow]:
+    rows = []
+    for (block, op), calls in _by_site(plan.calls, costs).items():
+        scale, roofline_ms = plan.scales[block], None
+        if not card.is_cpu:
+            roofline_ms = scale * sum(
+                card.roofline_ms(OPS[op].flops(c.shape), OPS[op].bytes(c.shape)) for c, _ in calls
+            )
+        kernels = _merged((kernel for _, cost in calls for kernel in cost.kernels), scale)
+        rows.append(
+            _row(block, op, choice[block, op], calls, scale, roofline_ms=roofline_ms, kernels=kernels)
+        )
+    return rows
+
+
+def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
+    if not links.has_links(card.key):
+        return []
+    sizes = ((call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives)
+    costs = [
+        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s))
+        for op, size in sizes
+    ]
+    return [
+        _row(block, op, links.LIBRARIES[op], calls, plan.scales[block], collective=True)
+        for (block, op), calls in _by_site(plan.collectives, costs).items()
+    ]
+
+
+def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
+    merged = _merged(kernels, plan.rank.config.layers / len(plan.layers))
+    calls, ms = round(sum(kernel.calls for kernel in merged)), sum((kernel.ms for kernel in merged), 0.0)
+    return OpRow(UNATTRIBUTED, "-", "-", PHASE, calls, ms, "measured", kernels=merged)
+
+
+def memory(plan: Plan, activation_bytes: float) -> Memory:
+    parts = plan.total.weight_bytes, plan.total.state_bytes, plan.total.kv_bytes, activation_bytes
+    return Memory(*(size / GIB for size in (*parts, sum(parts))))
+
+
+def fits(needs: Memory, card: Card) -> bool | None:
+    return None if card.is_cpu else needs.peak * GIB + RESERVED_BYTES <= card.memory_bytes
+
+
+def _by_site(
+    calls: Sequence[Call], costs: Sequence[CallCost]
+) -> dict[tuple[str, str], list[tuple[Call, CallCost]]]:
+    sites: dict[tuple[str, str], list[tuple[Call, CallCost]]] = {}
+    for call, cost in zip(calls, costs, strict=True):
+        sites.setdefault((call.block, call.op), []).append((call, cost))
+    return sites
+
+
+def _row(
+    block: str,
+    op: str,
+    backend: str,
+    calls: list[tuple[Call, CallCost]],
+    scale: float,
+    roofline_ms: float | None = None,
+    collective: bool = False,
+    kernels: tuple[KernelRow, ...] = (),
+) -> OpRow:
+    sources = {cost.source for _, cost in calls}
+    source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
+    ms = scale * sum(cost.ms for _, cost in calls)
+    return OpRow(
+        op, block, backend, PHASE, round(len(calls) * scale), ms, source, roofline_ms, collective, kernels
+    )
+
+
+def _merged(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:
+    totals: dict[str, tuple[float, float]] = {}
+    for kernel in kernels:
+        calls, ms = totals.get(kernel.name, (0.0, 0.0))
+        totals[kernel.name] = calls + kernel.calls * scale, ms + kernel.ms * scale
+    rows = (KernelRow(name, round(calls, 2), ms) for name, (calls, ms) in totals.items())
+    return tuple(sorted(rows, key=lambda row: -row.ms))

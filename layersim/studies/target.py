@@ -1,0 +1,34 @@
+"""Whether a request is measured or estimated, and on what."""
+
+import ctypes
+
+from layersim.measure.worker import SHARED, Progress
+from layersim.spec.cards import CPU, Card
+from layersim.spec.errors import LayersimError
+
+
+def has_driver() -> bool:
+    """Rules a GPU out without starting a worker."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def local_gpu(progress: Progress) -> Card | None:
+    if not has_driver():
+        return None
+    # Started first, so that both processes import torch at the same time.
+    SHARED.start()
+    from layersim.measure.device import local_card
+
+    return SHARED.call(local_card, progress=progress)
+
+
+def local_device(device: str | None, progress: Progress) -> Card:
+    """The GPU if there is one and `device` allows it, else the CPU."""
+    card = None if device == "cpu" else local_gpu(progress)
+    if card is None and device == "cuda":
+        raise LayersimError("--device cuda: PyTorch finds no NVIDIA GPU here; use --device cpu")
+    return card or CPU
