@@ -1,1 +1,21 @@
 """What is a faster kernel worth in the whole model?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from layersim.spec.errors import LayersimError
+from layersim.spec.result import Result
+
+if TYPE_CHECKING:
+    from layersim.studies.show import show
+    from layersim.studies.simulate import simulate
+    from layersim.studies.verify import verify
+
+__all__ = ["LayersimError", "Result", "show", "simulate", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """The studies load on first use, because they import torch."""
+    if name in __all__:
+        return getattr(import_module(f"layersim.studies.{name}"), name)
+    raise AttributeError(f"module 'layersim' has no attribute {name!r}")

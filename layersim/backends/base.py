@@ -25,14 +25,14 @@ class Backend:
     """On a GPU, one of these is part of the name of a kernel that every call launches."""
     limits: tuple[Limit, ...] = ()
     generations: tuple[int, ...] = ()
-    """The major compute capabilities that it supports; empty for all."""
+    """The major compute capabilities that it supports; empty if it has no such limit."""
 
     def why_not_shapes(self, shapes: Iterable[Shape]) -> str | None:
         return next((reason for shape in shapes for limit in self.limits if (reason := limit(shape))), None)
 
     def why_not_card(self, card: Card) -> str | None:
         if card.is_cpu:
-            return None if self.library.runs_on_cpu else "it needs an NVIDIA GPU"
+            return None if self.library.runs_on_cpu and not self.generations else "it needs an NVIDIA GPU"
         if self.generations and card.generation not in self.generations:
             return f"it needs compute capability {listing(f'{major}.x' for major in self.generations)}"
         return None
@@ -64,9 +64,7 @@ class Library:
     def why_missing(self) -> str | None:
         if self.installed or not self.distributions:
             return None
-        return (
-            f'{self.distributions[0]} is not installed (pip install ".[{self.extra}]"; see docs/install.md)'
-        )
+        return f'{self.distributions[0]} is not installed (pip install ".[{self.extra}]"; see docs/install.md)'
 
     def backend(
         self,
@@ -94,9 +92,7 @@ def at_most(dim: str, size: int) -> Limit:
 
 
 def multiple_of(dim: str, size: int) -> Limit:
-    return lambda shape: (
-        f"it needs {dim} in multiples of {size}, not {shape[dim]}" if shape[dim] % size else None
-    )
+    return lambda shape: f"it needs {dim} in multiples of {size}, not {shape[dim]}" if shape[dim] % size else None
 
 
 def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:
@@ -104,8 +100,6 @@ def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:
 
     def limit(shape: Shape) -> str | None:
         most = (2**31 - 1) // row_elements(shape)
-        return (
-            None if shape.tokens <= most else f"its 32-bit offsets hold {most:,} tokens at most; use --chunk"
-        )
+        return None if shape.tokens <= most else f"its 32-bit offsets hold {most:,} tokens at most; use --chunk"
 
     return limit

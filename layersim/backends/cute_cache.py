@@ -45,7 +45,5 @@ def install(flashinfer_version: str) -> None:
         import cutlass
         from flashinfer.gdn_kernels.delta_rule_dsl import custom_compile_cache
 
-        folder = (
-            cache_folder() / "compiled" / f"flashinfer-{flashinfer_version}-cutlass-{cutlass.__version__}"
-        )
+        folder = cache_folder() / "compiled" / f"flashinfer-{flashinfer_version}-cutlass-{cutlass.__version__}"
         custom_compile_cache._in_mem_compile_cache = DiskBacked(folder)

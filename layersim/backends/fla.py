@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.backends.base import Library, at_most
-from layersim.backends.shared import batched, norm_then_rotate, unbatched
+from layersim.backends.shared import batched, norm_then_rotate, tuned_at, unbatched
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import L2_EPS, split_heads
 from layersim.ops.norm import norm_scale
@@ -17,6 +17,7 @@ LIBRARY = Library("fla", ("fla-core",), "fla")
 
 
 @LIBRARY.backend("gdn", "chunk_gated_delta_rule_fwd_kernel_wy", limits=(at_most("key_dim", 256),))
+@tuned_at("gdn", 8192)
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
@@ -67,9 +68,7 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
 
 
 @LIBRARY.backend("norm", "layer_norm_fwd_kernel")
-def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from fla.modules.norm.layernorm import rms_norm
 
     scale = norm_scale(weight, True) if zero_centered else weight

@@ -64,9 +64,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> T
 
 
 @LIBRARY.backend("norm", "RMSNormKernel", limits=(multiple_of("hidden", 8),))
-def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from flashinfer import norm
 
     if residual is None:
@@ -96,9 +94,7 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace
 
     def rotate(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        apply_rope_with_cos_sin_cache_inplace(
-            positions, q.flatten(1), k.flatten(1), q.shape[2], _fp32(table), True
-        )
+        apply_rope_with_cos_sin_cache_inplace(positions, q.flatten(1), k.flatten(1), q.shape[2], _fp32(table), True)
         return q, k
 
     return norm_then_rotate(norm, rotate, *args)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layersim.backends.base import Library
@@ -21,9 +20,7 @@ class Compiled:
 
     def __call__(self, *args: Any) -> Any:
         layout = tuple(
-            (arg.shape[position in self.op.per_token :], arg.stride(), arg.dtype)
-            if isinstance(arg, Tensor)
-            else arg
+            (arg.shape[position in self.op.per_token :], arg.stride(), arg.dtype) if isinstance(arg, Tensor) else arg
             for position, arg in enumerate(args)
         )
         if layout not in self._tuned:

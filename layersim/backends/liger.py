@@ -13,9 +13,7 @@ ROW_LIMIT = 65_536
 
 
 @LIBRARY.backend("norm", "rms_norm_forward_kernel", limits=(at_most("hidden", ROW_LIMIT),))
-def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 

@@ -53,27 +53,19 @@ def select(
 ) -> Selection:
     """With `substitute`, a backend of the preset that cannot run gives way to the next that can, with a warning."""
     sites = shapes_by_site(calls)
-    preferred = {
-        find_op(op).name: [find_backend(op, name) for name in names] for op, names in preset.backends.items()
-    }
+    preferred = {find_op(op).name: [find_backend(op, name) for name in names] for op, names in preset.backends.items()}
     used = list(dict.fromkeys(op for _, op in sites))
     if unused := [op for op in overrides if op not in used]:
-        raise LayersimError(
-            f"this model has no {unused[0]} op to choose a backend for; it has {listing(used, 'and')}"
-        )
+        raise LayersimError(f"this model has no {unused[0]} op to choose a backend for; it has {listing(used, 'and')}")
     choice: Choice = {}
     replaced: dict[str, dict[str, str]] = {}
     for (block, op), shapes in sites.items():
         wanted = (
-            [find_backend(op, overrides[op])]
-            if op in overrides
-            else preferred.get(op) or [find_backend(op, "torch")]
+            [find_backend(op, overrides[op])] if op in overrides else preferred.get(op) or [find_backend(op, "torch")]
         )
         backend = next((option for option in wanted if not option.why_not_shapes(shapes)), wanted[0])
         if reason := why_not(backend, shapes, card, obstacle):
-            usable = [
-                name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)
-            ]
+            usable = [name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)]
             if op in overrides or not substitute or not usable:
                 way_out = f"; --backend {op}= can be {listing(usable)}" if usable else ""
                 raise LayersimError(f"{op} backend {backend.name} cannot be used: {reason}{way_out}")

@@ -20,12 +20,8 @@ def _ops() -> Any:
     return torch.ops.sgl_kernel
 
 
-@LIBRARY.backend(
-    "norm", "RMSNormKernel", limits=(multiple_of("hidden", 8), offsets_fit(lambda s: s["hidden"]))
-)
-def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
+@LIBRARY.backend("norm", "RMSNormKernel", limits=(multiple_of("hidden", 8), offsets_fit(lambda s: s["hidden"])))
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     ops, dependent_launch = _ops(), torch.cuda.get_device_capability(x.device)[0] >= 9
     if residual is None:
         out = torch.empty_like(x)
@@ -53,9 +49,7 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # The kernel works in place on rows of tokens, and on states with their columns contiguous.
     by_channel = x.T.clone(memory_format=torch.contiguous_format)
     states = cache[batch.slots].mT.contiguous()
-    _ops().causal_conv1d_fwd(
-        by_channel, weight, None, states, batch.cu_seqlens, None, batch.continues, True, -1
-    )
+    _ops().causal_conv1d_fwd(by_channel, weight, None, states, batch.cu_seqlens, None, batch.continues, True, -1)
     cache[batch.slots] = states.mT
     return by_channel.T.contiguous()
 

@@ -1,12 +1,18 @@
 """Steps that several libraries' adapters need in the same form."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache, wraps
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from layersim.ops import OPS
+from layersim.ops.base import Sampler
 from layersim.ops.rotary import split_gate
+from layersim.spec.calls import Shape
 
+T = TypeVar("T")
 NormFunction = Callable[[Tensor, Tensor | None, Tensor, float, bool], tuple[Tensor, Tensor]]
 Rotate = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -32,3 +38,24 @@ def unbatched(result: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
 
 def batched(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor[None] for tensor in tensors)
+
+
+def tuned_at(op: str, tokens: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """For kernels whose autotuner keeps the tiles of the first length that it sees, across runs too.
+
+    The first call at each set of sizes is preceded by one of `tokens` tokens, so times do not depend on order.
+    """
+
+    def decorate(run: Callable[..., T]) -> Callable[..., T]:
+        @cache
+        def tune(dims: tuple[tuple[str, int], ...], device: torch.device, dtype: torch.dtype) -> None:
+            run(*OPS[op].sample(Shape(dims, tokens), Sampler(device, dtype)))
+
+        @wraps(run)
+        def tuned(*args: Any) -> T:
+            tune(OPS[op].shape(*args).dims, args[0].device, args[0].dtype)
+            return run(*args)
+
+        return tuned
+
+    return decorate

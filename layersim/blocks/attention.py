@@ -57,9 +57,7 @@ class SoftmaxAttention(Block):
     def fill(self) -> None:
         self.cache.zero_()
         inverse, magnitude = frequencies(self.spec)
-        self.table.copy_(
-            rotary_table(torch.tensor(inverse, device=self.site.device), len(self.table), magnitude)
-        )
+        self.table.copy_(rotary_table(torch.tensor(inverse, device=self.site.device), len(self.table), magnitude))
 
     def caches(self) -> dict[str, list[Tensor]]:
         return {"kv": [self.cache]}

@@ -44,9 +44,7 @@ class MixtureOfExperts(Block):
         routing = self.site.values.routing
         if routing == "random" or logits.is_meta:
             return logits
-        return batch.memo(
-            (routing, self.spec), lambda: forced_logits(routing, len(logits), self.spec).to(logits)
-        )
+        return batch.memo((routing, self.spec), lambda: forced_logits(routing, len(logits), self.spec).to(logits))
 
 
 def forced_logits(routing: str, tokens: int, spec: MoeSpec) -> Tensor:
@@ -54,9 +52,7 @@ def forced_logits(routing: str, tokens: int, spec: MoeSpec) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     if routing == "balanced":
         turns = torch.arange(tokens * spec.top_k).view(tokens, -1) % spec.experts
-        return torch.zeros(tokens, spec.experts).scatter(
-            1, turns[torch.randperm(tokens, generator=generator)], 4.0
-        )
+        return torch.zeros(tokens, spec.experts).scatter(1, turns[torch.randperm(tokens, generator=generator)], 4.0)
     popularity = -torch.randperm(spec.experts, generator=generator).add(1).log()
     gumbel = -torch.empty(tokens, spec.experts).exponential_(generator=generator).log()
     return popularity + gumbel

@@ -29,9 +29,7 @@ class GatedDeltaNet(Block):
         qkv, z = ops.linear(x, self.in_proj_qkvz).split(self.widths, dim=1)
         ba = ops.linear(x, self.in_proj_ba)
         qkv = ops.conv(qkv, self.conv_weight, self.conv_cache, batch)
-        q, k, v, log_decay, beta = ops.gdn_inputs(
-            qkv, ba, self.a_log, self.dt_bias, spec.key_heads, spec.key_dim
-        )
+        q, k, v, log_decay, beta = ops.gdn_inputs(qkv, ba, self.a_log, self.dt_bias, spec.key_heads, spec.key_dim)
         del qkv
         mixed, state = ops.gdn(q, k, v, log_decay, beta, ops.state_load(self.state_cache, batch), batch)
         mixed = ops.state_store(mixed, state, self.state_cache, batch)
@@ -56,9 +54,7 @@ class GatedDeltaNet(Block):
     def allocate(self, layout: Layout) -> None:
         spec, slots = self.spec, layout.state_slots
         self.conv_cache = self.site.empty(slots, spec.conv_width - 1, self.widths[0])
-        self.state_cache = self.site.empty(
-            slots, spec.value_heads, spec.value_dim, spec.key_dim, dtype=torch.float32
-        )
+        self.state_cache = self.site.empty(slots, spec.value_heads, spec.value_dim, spec.key_dim, dtype=torch.float32)
 
     def fill(self) -> None:
         self.conv_cache.zero_()

@@ -103,18 +103,12 @@ def _holdings(model: Model) -> dict[str, Holdings]:
     found: dict[str, list[Holdings]] = {}
     seen: set[int] = set()
     for part in model.parts():
-        weights: list[Tensor] = [
-            weight for weight in part.parameters(recurse=False) if id(weight) not in seen
-        ]
+        weights: list[Tensor] = [weight for weight in part.parameters(recurse=False) if id(weight) not in seen]
         seen.update(map(id, weights))
         state, kv = (size(part.caches().get(kind, [])) for kind in ("state", "kv"))
-        found.setdefault(part.name, []).append(
-            Holdings(sum(w.numel() for w in weights), size(weights), state, kv)
-        )
+        found.setdefault(part.name, []).append(Holdings(sum(w.numel() for w in weights), size(weights), state, kv))
     return {name: _sum(parts) for name, parts in found.items()}
 
 
 def _sum(parts: list[Holdings], scale: float = 1.0) -> Holdings:
-    return Holdings(
-        *(round(sum(column) * scale) for column in zip(*(vars(p).values() for p in parts), strict=True))
-    )
+    return Holdings(*(round(sum(column) * scale) for column in zip(*(vars(p).values() for p in parts), strict=True)))

@@ -52,15 +52,7 @@ def collective_ms(
         assert inter_node_bytes_per_s
         # Within each node, then between nodes with every GPU carrying an eighth over its own network card.
         nodes = math.ceil(ranks / NODE_RANKS)
-        ms += (
-            CROSSINGS[collective]
-            * (nodes - 1)
-            / nodes
-            * size_bytes
-            / NODE_RANKS
-            / inter_node_bytes_per_s
-            * 1e3
-        )
+        ms += CROSSINGS[collective] * (nodes - 1) / nodes * size_bytes / NODE_RANKS / inter_node_bytes_per_s * 1e3
     return ms, "interpolated" if ranks == table_ranks and size_bytes <= curve[-1][0] else "extrapolated"
 
 

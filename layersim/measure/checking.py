@@ -31,13 +31,10 @@ ROW_TOLERANCE = 0.04
 
 def trial_shapes(op: Op, like: Shape) -> list[Shape]:
     """`like`'s fixed sizes with lengths around the kernels' tile edges, fresh and continued."""
-    workloads = [(RAGGED, (0,) * len(RAGGED))]
+    workloads: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(RAGGED, (0,) * len(RAGGED))]
     if op.sequential:
         workloads += [(RAGGED, PREFIXES), ((LONG,), (0,)), ((LONG,), (300,))]
-    return [
-        replace(like, tokens=sum(lengths), lengths=lengths, prefixes=prefixes)
-        for lengths, prefixes in workloads
-    ]
+    return [replace(like, tokens=sum(lengths), lengths=lengths, prefixes=prefixes) for lengths, prefixes in workloads]
 
 
 def check(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
@@ -51,8 +48,7 @@ def check(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
         fault = _wrong_form(result, op.outputs(*untouched)) or _overwritten(op, args, untouched)
         if not fault:
             wide = tuple(
-                arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg
-                for arg in untouched
+                arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in untouched
             )
             pairs = zip(op.comparable(args, result), op.comparable(wide, op.reference(*wide)), strict=True)
             for position, (ours, expected) in enumerate(pairs):
@@ -83,11 +79,7 @@ def _wrong_form(result: Any, expected: Any) -> str | None:
 
 def _overwritten(op: Op, args: tuple[Any, ...], untouched: tuple[Any, ...]) -> str | None:
     for position, (arg, before) in enumerate(zip(args, untouched, strict=True)):
-        if (
-            isinstance(arg, Tensor)
-            and position not in op.updates + op.consumes
-            and not torch.equal(arg, before)
-        ):
+        if isinstance(arg, Tensor) and position not in op.updates + op.consumes and not torch.equal(arg, before):
             return f"it overwrote argument {position}"
     return None
 

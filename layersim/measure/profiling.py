@@ -20,9 +20,7 @@ def record(device: torch.device, lead_in: Callable[[], object], work: Callable[[
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with tempfile.TemporaryDirectory(prefix="layersim-") as folder:
         path = Path(folder) / "trace.json"
-        with profile(
-            activities=activities, schedule=schedule(wait=0, warmup=1, active=1, repeat=1)
-        ) as profiler:
+        with profile(activities=activities, schedule=schedule(wait=0, warmup=1, active=1, repeat=1)) as profiler:
             lead_in()
             profiler.step()
             work()
@@ -36,5 +34,6 @@ def require_kernels(backend: Backend, launched: Iterable[str]) -> None:
     if backend.kernels and not any(part in name for part in backend.kernels for name in names):
         seen = ", ".join(name[:80] for name in names[:6]) or "nothing"
         raise WorkerFault(
-            f"{backend.op} backend {backend.name} did not run its own kernel ({listing(backend.kernels)}); it launched {seen}"
+            f"{backend.op} backend {backend.name} did not run its own kernel ({listing(backend.kernels)}); "
+            f"it launched {seen}"
         )

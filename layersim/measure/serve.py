@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from layersim.measure import status
-from layersim.measure.worker import WorkerFault
+from layersim.measure.worker import LESS_MEMORY, WorkerFault
 from layersim.spec.errors import LayersimError
 
 
@@ -25,9 +25,7 @@ def _explain(error: BaseException) -> LayersimError:
         return error
     text = str(error).strip()
     if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
-        return WorkerFault(
-            f"out of memory while {status.current()}; use fewer tokens, --chunk, a larger --tp or fewer --layers"
-        )
+        return WorkerFault(f"out of memory while {status.current()}; {LESS_MEMORY}")
     if "illegal memory access" in text or "misaligned address" in text:
         return WorkerFault(f"illegal memory access while {status.current()}")
     lines = [line[:300] for line in text.splitlines() if line.strip()]

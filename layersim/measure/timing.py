@@ -76,13 +76,11 @@ class Measurement:
 
 class _Stepper:
     def __init__(self, plan: Plan, values: Values, card: Card) -> None:
-        config = plan.rank.config
-        self.subject = f"{len(plan.layers)} layers of {config.name} at TP {plan.rank.tp} on {describe_seqlens(plan.seqlens)}"
+        model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
+        self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")
         self.device = gpu.torch_device(card)
-        self.model = Model(
-            Site(plan.rank, self.device, torch.bfloat16, values), plan.block_names
-        ).initialise()
+        self.model = Model(Site(plan.rank, self.device, torch.bfloat16, values), plan.block_names).initialise()
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
 
     def step(self, runner: Runner) -> None:
@@ -135,13 +133,10 @@ def measure(job: Job) -> Measurement:
         clock_mhz = statistics.fmean(clocks_mhz[place] for place in places) if clocks_mhz else None
         chosen = [steps[place] for place in places]
         kernels = tuple(
-            _per_step((step.spans[call].events for step in chosen), len(chosen))
-            for call in range(len(job.plan.calls))
+            _per_step((step.spans[call].events for step in chosen), len(chosen)) for call in range(len(job.plan.calls))
         )
         for call, launched in zip(job.plan.calls, kernels if on_gpu else (), strict=False):
-            require_kernels(
-                find_backend(call.op, choices[index][call.block, call.op]), (k.name for k in launched)
-            )
+            require_kernels(find_backend(call.op, choices[index][call.block, call.op]), (k.name for k in launched))
         unattributed = _per_step((step.unattributed for step in chosen), len(chosen))
         return Timing(kernels, unattributed, tuple(meters[index].scratch_bytes), Load(clock_mhz, power_w))
 

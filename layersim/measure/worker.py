@@ -22,6 +22,7 @@ Progress = Callable[[str], None]
 
 STARTUP_TIMEOUT_S = 300.0
 STARTING = "starting PyTorch"
+LESS_MEMORY = "use fewer tokens, --chunk, a larger --tp or fewer --layers"
 ENVIRONMENT = {
     # A pool of compile processes takes longer to start than one glue kernel takes to compile.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -72,7 +73,7 @@ class Worker:
                 },
             )
         self._connection = Connection(ours.detach())
-        self._finalizer = weakref.finalize(self, _end, self._process, self._connection, self._log)
+        self._finalizer = weakref.finalize(self, _end, self._process, self._process.stdin, self._connection, self._log)
 
     def stop(self) -> None:
         if self._process:
@@ -113,7 +114,7 @@ class Worker:
                     status, since = value, time.monotonic()
                 elif time.monotonic() - since >= limit_s:
                     raise WorkerFault(
-                        f"no answer within {limit_s:g} s while {status}: it hangs, or needs a longer --timeout to compile"
+                        f"no answer within {limit_s:g} s while {status}: it hangs, or needs a longer --timeout"
                     )
         except (EOFError, ConnectionError):
             raise WorkerFault(f"the worker {self._last_words(status)}") from None
@@ -130,9 +131,7 @@ class Worker:
             cause = f"exited with code {code}"
         self._log.seek(0)
         before_dump = self._log.read().decode(errors="replace").split("Fatal Python error")[0]
-        return "\n".join(
-            [f"{cause} while {status}", *(line[:300] for line in before_dump.strip().splitlines()[-3:])]
-        )
+        return "\n".join([f"{cause} while {status}", *(line[:300] for line in before_dump.strip().splitlines()[-3:])])
 
 
 def _settings() -> dict[str, str]:
@@ -146,7 +145,7 @@ def _end(process: "subprocess.Popen[bytes]", *files: Any) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    for file in (*files, process.stdin):
+    for file in files:
         file.close()
 
 

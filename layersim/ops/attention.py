@@ -35,9 +35,7 @@ def by_equal_lengths(
 ) -> Tensor:
     """Serves packed sequences with a kernel that takes [batch, heads, tokens, dim]."""
     k, v = with_prefixes(k, v, cache, batch)
-    counts = [
-        (len(list(same)), *key) for key, same in groupby(zip(batch.lengths, batch.kv_lengths, strict=True))
-    ]
+    counts = [(len(list(same)), *key) for key, same in groupby(zip(batch.lengths, batch.kv_lengths, strict=True))]
     q_rows, kv_rows = [n * length for n, length, _ in counts], [n * length for n, _, length in counts]
     outs = [
         attend(*(x.unflatten(0, (n, -1)).transpose(1, 2) for x in group)).transpose(1, 2).flatten(0, 1)
@@ -118,9 +116,7 @@ class Attention(Op):
 
     def flops(self, shape: Shape) -> float:
         pieces = zip(shape.lengths, shape.prefixes, strict=True)
-        return (
-            4 * shape["heads"] * shape["head_dim"] * sum(n * (prefix + (n + 1) / 2) for n, prefix in pieces)
-        )
+        return 4 * shape["heads"] * shape["head_dim"] * sum(n * (prefix + (n + 1) / 2) for n, prefix in pieces)
 
     def bytes(self, shape: Shape) -> float:
         rows = shape.tokens * shape["heads"] + (shape.tokens + sum(shape.prefixes)) * shape["kv_heads"]

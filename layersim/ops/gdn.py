@@ -97,18 +97,13 @@ class Gdn(Op):
         q, k = (x.float().repeat_interleave(group, dim=1) for x in (q, k))
         inputs = q * q.shape[2] ** -0.5, k, v.float(), log_decay[..., None], beta[..., None]
         outs, states = zip(
-            *(
-                _scan(start, *(x[rows] for x in inputs))
-                for start, (_, rows) in zip(state, batch.spans(), strict=True)
-            ),
+            *(_scan(start, *(x[rows] for x in inputs)) for start, (_, rows) in zip(state, batch.spans(), strict=True)),
             strict=True,
         )
         return torch.cat(outs).to(v.dtype), torch.stack(states)
 
     @staticmethod
-    def shape(
-        q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-    ) -> Shape:
+    def shape(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch) -> Shape:
         return Shape.of(len(q), batch.lengths, (), **_heads(q, v))
 
     @staticmethod
@@ -130,9 +125,7 @@ class Gdn(Op):
         q, k = (l2_normed(make.normal(tokens, shape["key_heads"], shape["key_dim"])) for _ in range(2))
         # Heads range from remembering thousands of tokens to forgetting within a few.
         log_decay = -make.uniform(tokens, heads) * torch.logspace(-3.5, 0, heads, device=make.device)
-        state = make.normal(
-            len(batch.pieces), heads, shape["value_dim"], shape["key_dim"], dtype=torch.float32
-        )
+        state = make.normal(len(batch.pieces), heads, shape["value_dim"], shape["key_dim"], dtype=torch.float32)
         v = make.normal(tokens, heads, shape["value_dim"])
         return q, k, v, log_decay, make.uniform(tokens, heads), state, batch
 

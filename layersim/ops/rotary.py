@@ -50,9 +50,7 @@ class Rotary(Op):
         def turned(x: Tensor, weight: Tensor | None) -> Tensor:
             wide = x.float() if weight is None else rms_normed(x, eps) * norm_scale(weight, zero_centered)
             first, second, rest = wide.split([half, half, x.shape[2] - 2 * half], dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(
-                x.dtype
-            )
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
         return turned(q, q_weight), turned(k, k_weight), gate
 

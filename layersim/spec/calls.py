@@ -14,9 +14,7 @@ class Shape:
     """Tokens of each sequence that earlier chunks have handled; empty for ops whose cost ignores them."""
 
     @classmethod
-    def of(
-        cls, tokens: int, lengths: tuple[int, ...] = (), prefixes: tuple[int, ...] = (), **dims: int
-    ) -> "Shape":
+    def of(cls, tokens: int, lengths: tuple[int, ...] = (), prefixes: tuple[int, ...] = (), **dims: int) -> "Shape":
         return cls(tuple((name, int(size)) for name, size in dims.items()), tokens, lengths, prefixes)
 
     def __getitem__(self, name: str) -> int:

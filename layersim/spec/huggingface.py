@@ -235,8 +235,7 @@ def _mixers(keys: _Keys, family: _Family) -> list[str]:
             raise _not_modelled(f"layers of type {shown(kind)} [layer_types]")
     if len(keys.layer_types) != keys.num_hidden_layers:
         raise LayersimError(
-            f"layer_types lists {len(keys.layer_types)} layers, "
-            f"but num_hidden_layers is {keys.num_hidden_layers}"
+            f"layer_types lists {len(keys.layer_types)} layers, but num_hidden_layers is {keys.num_hidden_layers}"
         )
     return [_MIXERS[kind] for kind in keys.layer_types]
 
@@ -254,9 +253,7 @@ def _feed_forwards(keys: _Keys, family: _Family) -> list[str]:
     dense, step = set(keys.mlp_only_layers or ()), keys.decoder_sparse_step
     if not family.dense_layers and (dense or step != 1):
         raise _not_modelled("dense layers in this model_type [mlp_only_layers, decoder_sparse_step]")
-    return [
-        "mlp" if index in dense or (index + 1) % step else "moe" for index in range(keys.num_hidden_layers)
-    ]
+    return ["mlp" if index in dense or (index + 1) % step else "moe" for index in range(keys.num_hidden_layers)]
 
 
 def _gdn(keys: _Keys, family: _Family) -> dict[str, Any]:

@@ -168,9 +168,7 @@ class AttentionSpec(Spec):
         if self.heads % self.kv_heads:
             raise ValueError(f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}")
         if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
-            raise ValueError(
-                f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}"
-            )
+            raise ValueError(f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}")
         return self
 
 

@@ -90,9 +90,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         gpu=_lowered(given["gpu"]) if "gpu" in given else None,
         device=device,
         values=Values(_lowered(given.get("gates", "init")), _lowered(given.get("routing", "random")), seed),
-        inter_node_bytes_per_s=None
-        if bandwidth is None
-        else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
+        inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
         timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
     )

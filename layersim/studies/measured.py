@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from layersim.backends import find_backend
 from layersim.measure.timing import Job, measure
-from layersim.measure.worker import SHARED, Progress
+from layersim.measure.worker import LESS_MEMORY, SHARED, Progress
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
@@ -25,8 +25,7 @@ def measured(setup: Setup, progress: Progress) -> Result:
 
     timing = found.timing
     costs = [
-        rows.CallCost(ms, "measured", kernels)
-        for ms, kernels in zip(timing.calls_ms, timing.kernels, strict=True)
+        rows.CallCost(ms, "measured", kernels) for ms, kernels in zip(timing.calls_ms, timing.kernels, strict=True)
     ]
     stray = rows.unattributed_row(plan, timing.unattributed)
     ops = [*rows.op_rows(plan, setup.choice, card, costs), stray]
@@ -53,5 +52,5 @@ def _require_room(setup: Setup) -> None:
     if needed > card.memory_bytes:
         raise LayersimError(
             f"out of memory: the {len(plan.layers)} layers to be run need at least {needed / GIB:,.0f} GiB, and "
-            f"{card.name} has {card.memory_bytes / GIB:,.0f}; use fewer tokens, --chunk, a larger --tp or fewer --layers"
+            f"{card.name} has {card.memory_bytes / GIB:,.0f}; {LESS_MEMORY}"
         )

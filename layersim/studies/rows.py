@@ -32,9 +32,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
                 card.roofline_ms(OPS[op].flops(c.shape), OPS[op].bytes(c.shape)) for c, _ in calls
             )
         kernels = _merged((kernel for _, cost in calls for kernel in cost.kernels), scale)
-        rows.append(
-            _row(block, op, choice[block, op], calls, scale, roofline_ms=roofline_ms, kernels=kernels)
-        )
+        rows.append(_row(block, op, choice[block, op], calls, scale, roofline_ms=roofline_ms, kernels=kernels))
     return rows
 
 
@@ -43,8 +41,7 @@ def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None
         return []
     sizes = ((call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives)
     costs = [
-        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s))
-        for op, size in sizes
+        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s)) for op, size in sizes
     ]
     return [
         _row(block, op, links.LIBRARIES[op], calls, plan.scales[block], collective=True)
@@ -67,9 +64,7 @@ def fits(needs: Memory, card: Card) -> bool | None:
     return None if card.is_cpu else needs.peak * GIB + RESERVED_BYTES <= card.memory_bytes
 
 
-def _by_site(
-    calls: Sequence[Call], costs: Sequence[CallCost]
-) -> dict[tuple[str, str], list[tuple[Call, CallCost]]]:
+def _by_site(calls: Sequence[Call], costs: Sequence[CallCost]) -> dict[tuple[str, str], list[tuple[Call, CallCost]]]:
     sites: dict[tuple[str, str], list[tuple[Call, CallCost]]] = {}
     for call, cost in zip(calls, costs, strict=True):
         sites.setdefault((call.block, call.op), []).append((call, cost))
@@ -89,9 +84,7 @@ def _row(
     sources = {cost.source for _, cost in calls}
     source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
     ms = scale * sum(cost.ms for _, cost in calls)
-    return OpRow(
-        op, block, backend, PHASE, round(len(calls) * scale), ms, source, roofline_ms, collective, kernels
-    )
+    return OpRow(op, block, backend, PHASE, round(len(calls) * scale), ms, source, roofline_ms, collective, kernels)
 
 
 def _merged(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:

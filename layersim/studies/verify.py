@@ -54,11 +54,7 @@ def verify(
     used = [op for op in OPS if any(call.op == op for call in calls)]
     if absent := [op for op in (*asked, *(backend.op for backend in named)) if op not in used]:
         raise LayersimError(f"{request.config.name} has no {absent[0]} op; it has {listing(used, 'and')}")
-    every = [
-        b
-        for op in (asked if asked or named else used)
-        for b in (plugins.from_entry_points(op) | backends_for(op)).values()
-    ]
+    every = [b for op in (asked if asked or named else used) for b in backends_for(op, with_plugins=True).values()]
 
     verdicts: dict[tuple[str, str], Verdict | None] = {}
     tasks = []
@@ -66,15 +62,11 @@ def verify(
         shapes, reason = _trials(backend, calls)
         verdicts[backend.op, backend.name] = None
         if reason := backend.why_not_card(card) or not_installed(backend) or reason:
-            verdict = Verdict(
-                backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason
-            )
+            verdict = Verdict(backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason)
             verdicts[backend.op, backend.name] = verdict
         else:
             gpu_bytes = FP32_COPIES * round(max(map(OPS[backend.op].bytes, shapes)))
-            tasks.append(
-                Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, backend.library.name)
-            )
+            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, backend.library.name))
     tasks.sort(key=lambda task: (task.args[0] not in ("gdn", "attention"), str(task.family)))
     for task, outcome in run_all(tasks, card.memory_bytes, request.timeout_s, progress=progress):
         op, name = task.args[:2]
@@ -98,9 +90,7 @@ def require_correct(plan: Plan, choice: Choice, card: Card, timeout_s: float, pr
 
 def _trials(backend: Backend, calls: Iterable[Call]) -> tuple[list[Shape], str | None]:
     """The shapes to try, or why there are none."""
-    kinds = dict.fromkeys(
-        replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op
-    )
+    kinds = dict.fromkeys(replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op)
     shapes = [shape for kind in kinds for shape in trial_shapes(OPS[backend.op], kind)]
     accepted = [shape for shape in shapes if not backend.why_not_shapes([shape])]
     return accepted, None if accepted else backend.why_not_shapes(shapes)

@@ -62,9 +62,7 @@ def attribute(trace: Trace, device: Literal["cuda", "cpu"]) -> list[Step]:
     if device == "cpu":
         return [_cpu_step(step) for step in steps]
     if steps and not any(record.get("cat") in GPU for record in trace["traceEvents"]):
-        raise IncompleteTrace(
-            "the profiler recorded no GPU events; stop any other profiler (nsys, ncu) and run again"
-        )
+        raise IncompleteTrace("the profiler recorded no GPU events; stop any other profiler (nsys, ncu) and run again")
     gpu = in_order(record for step in steps for record in step.gpu)
     share_ms = dict(zip(map(id, gpu), _exclusive_ms(gpu), strict=True))
     return [_gpu_step(step, share_ms) for step in steps]
@@ -114,9 +112,7 @@ def _cpu_step(step: StepRecords) -> Step:
     for label, outer in zip(step.ops, enclosing(step.ops, step.ops), strict=True):
         if outer is not None:
             own_us[id(outer)] -= label["dur"]
-    spans = tuple(
-        Span(*_block_and_op(label["name"]), (Event("cpu", own_us[id(label)] / 1e3),)) for label in step.ops
-    )
+    spans = tuple(Span(*_block_and_op(label["name"]), (Event("cpu", own_us[id(label)] / 1e3),)) for label in step.ops)
     return Step(step.name, spans, ())
 
 

@@ -104,9 +104,7 @@ def test_launch_bound_starts_at_15_percent(wall_ms, bound):
 
 
 def test_an_estimate_says_so_and_gives_its_range():
-    text = render(
-        source="estimated", wall_ms=None, compute_range_ms=(85, 96), fits=False, ep=True, chunk=2048
-    )
+    text = render(source="estimated", wall_ms=None, compute_range_ms=(85, 96), fits=False, ep=True, chunk=2048)
     for fact in ("estimated for H200", "85.00 to 96.00", "DOES NOT FIT", "with EP", "chunks of 2,048"):
         assert fact in text
     assert "layers run" not in text and "wall" not in text
@@ -114,9 +112,7 @@ def test_an_estimate_says_so_and_gives_its_range():
 
 @pytest.mark.parametrize("width", [80, 100, 200])
 def test_long_names_give_way_to_numbers(width):
-    huge = OpRow(
-        "o" * 60, "块" * 40, "my.package.module:function" * 3, "backward", 123456, 98765.4, "measured"
-    )
+    huge = OpRow("o" * 60, "块" * 40, "my.package.module:function" * 3, "backward", 123456, 98765.4, "measured")
     text = render(width=width, kernels=True, ops=(huge, *RESULT.ops), model="m" * 150, warnings=("w " * 200,))
     assert max(map(cell_len, text.splitlines())) <= min(width, 100)
     assert table(text)[1][-5:] == ["123,456", "98,765.4", "99.9%", "-", "measured"]

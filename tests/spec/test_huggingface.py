@@ -52,11 +52,7 @@ def test_each_layer_has_the_projections_that_transformers_builds(name, changes):
     with torch.device("meta"):
         layers = AutoModelForCausalLM.from_config(theirs).model.layers
     expected = [
-        sum(
-            weight.numel()
-            for key, weight in layer.named_parameters()
-            if weight.ndim > 1 and "conv" not in key
-        )
+        sum(weight.numel() for key, weight in layer.named_parameters() if weight.ndim > 1 and "conv" not in key)
         for layer in layers
     ]
     sizes = {block: matrix_sizes(spec, config.hidden) for block, spec in config.blocks.items()}

@@ -14,9 +14,7 @@ from layersim.spec.model import AttentionSpec, ModelConfig
 def patterned(letters, layers=None):
     blocks = {letter: {"type": "mlp", "width": 8} for letter in letters}
     pattern = [[letter] for letter in letters]
-    return ModelConfig(
-        name="m", hidden=8, vocab=8, layers=layers or len(letters), blocks=blocks, pattern=pattern
-    )
+    return ModelConfig(name="m", hidden=8, vocab=8, layers=layers or len(letters), blocks=blocks, pattern=pattern)
 
 
 @pytest.mark.parametrize(

@@ -79,9 +79,7 @@ def test_nested_ops_count_once(made):
     assert [span.events for span in step.spans] == [(Event("cpu", 2.0),), (Event("cpu", 1.0),)]
 
 
-@pytest.mark.parametrize(
-    "api", ["cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel", "cuLaunchKernelEx"]
-)
+@pytest.mark.parametrize("api", ["cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel", "cuLaunchKernelEx"])
 def test_a_lost_kernel_is_an_error(made, api):
     made.step("timed", 0, 100)
     made.kernel("kept", 1, 10, 10)

@@ -15,9 +15,7 @@ from layersim.spec.calls import Shape
 
 
 def _gated_and_normed(shape: Shape) -> str | None:
-    return (
-        None if shape["gated"] and shape["normed"] else "its fused kernel needs q/k norms and an output gate"
-    )
+    return None if shape["gated"] and shape["normed"] else "its fused kernel needs q/k norms and an output gate"
 
 
 def _projection_width(shape: Shape) -> int:
@@ -41,9 +39,7 @@ def fused_rotary(
 
     scales = (norm_scale(weight, zero_centered) for weight in (q_weight, k_weight))
     sizes = q_gate.shape[1], k.shape[1], k.shape[2], table.shape[1]
-    results = fused_qk_rmsnorm_rope_gate(
-        q_gate.flatten(1), k.flatten(1), *scales, table, positions, eps, *sizes
-    )
+    results = fused_qk_rmsnorm_rope_gate(q_gate.flatten(1), k.flatten(1), *scales, table, positions, eps, *sizes)
     return tuple(result.view(len(k), -1, k.shape[2]) for result in results)
 
 
@@ -83,9 +79,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> T
         first = torch.tensor([batch.kv_start(piece) // PAGE_TOKENS for piece in batch.pieces])
         pages = first[:, None] + torch.arange(-(-max(batch.kv_lengths) // PAGE_TOKENS))
         pages = pages.clamp(max=len(cache) // PAGE_TOKENS - 1)
-        return pages.to(q.device, torch.int32), torch.tensor(
-            batch.kv_lengths, dtype=torch.int32, device=q.device
-        )
+        return pages.to(q.device, torch.int32), torch.tensor(batch.kv_lengths, dtype=torch.int32, device=q.device)
 
     block_table, kv_lengths = batch.memo("vllm pages", tables)
     return flash_attn_varlen_func(

@@ -8,9 +8,7 @@ from layersim.ops.dense import Swiglu
 
 
 @LIBRARY.backend("norm", "rms_norm_kernel")
-def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from vllm import _custom_ops
 
     scale = weight + 1 if zero_centered else weight

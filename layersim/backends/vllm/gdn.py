@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layersim.backends.base import at_most, offsets_fit, one_of
-from layersim.backends.shared import batched, unbatched
+from layersim.backends.shared import batched, tuned_at, unbatched
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import qkv_channels
@@ -48,6 +48,7 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
 
 
 @LIBRARY.backend("gdn", "chunk_scaled_dot_kkt_fwd_kernel", limits=(at_most("key_dim", 256),))
+@tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:

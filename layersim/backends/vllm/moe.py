@@ -28,9 +28,7 @@ def _expert_map(first: int, held: int, experts: int, device: torch.device) -> Te
 
 
 @LIBRARY.backend("moe", "fused_moe_kernel", limits=(at_most("experts", 992),))
-def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
-) -> Tensor:
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
     """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
     import triton.language as tl
     from vllm.model_executor.layers.fused_moe.fused_moe import (
@@ -46,9 +44,7 @@ def experts(
 
     def project(rows: Tensor, weight: Tensor, scale: Tensor | None, repeats: int) -> Tensor:
         out = x.new_empty(tokens, top_k, weight.shape[1])
-        quantised = dict.fromkeys(
-            ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False
-        )
+        quantised = dict.fromkeys(("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False)
         invoke_fused_moe_triton_kernel(
             *(rows, weight, out, None, None, scale, *assignment, scale is not None, repeats, tiles),
             compute_type=tl.bfloat16,

@@ -1,0 +1,3 @@
+from layersim.cli import main
+
+main()

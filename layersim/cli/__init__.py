@@ -1,0 +1,26 @@
+"""The command line: parse, call, print. Commands import their studies late, so `--help` needs no torch."""
+
+import sys
+
+import typer
+
+from layersim.cli import catalogue, steps
+from layersim.cli.output import print_error
+from layersim.spec.errors import LayersimError
+
+app = typer.Typer(
+    help="What is a faster kernel worth in the whole model?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (steps.run, steps.verify, catalogue.show, catalogue.models, catalogue.backends):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="layersim")
+    except LayersimError as error:
+        print_error(error)
+        sys.exit(2)

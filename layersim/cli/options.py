@@ -1,0 +1,61 @@
+"""The options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from layersim.spec.errors import LayersimError
+
+_WORK, _KERNELS, _WHERE = "Model and workload", "Kernels and values", "Where it runs"
+
+Model = Annotated[str, Argument(help="A name from `layersim models`, a YAML file, a config.json or its folder.")]
+Tp = Annotated[int | None, Option(help="Tensor-parallel ranks (1).", rich_help_panel=_WORK)]
+Ep = Annotated[bool, Option("--ep", help="Spread whole experts over the ranks.", rich_help_panel=_WORK)]
+Seqlens = Annotated[str, Option(help="As 8192, 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
+Batch = Annotated[int, Option(help="Repeat the list of lengths.", rich_help_panel=_WORK)]
+Mode = Annotated[str, Option(help="The kind of step.", rich_help_panel=_WORK)]
+Chunk = Annotated[str | None, Option(help="Tokens in each pass of a chunked prefill.", rich_help_panel=_WORK)]
+Dtype = Annotated[str | None, Option(help="The default is the config's.", rich_help_panel=_WORK)]
+InterNode = Annotated[
+    float | None, Option(help="GB/s for each GPU, needed when --tp is above 8.", rich_help_panel=_WORK)
+]
+Preset = Annotated[str | None, Option(help="vllm (default), torch, fastest or a file.", rich_help_panel=_KERNELS)]
+Backends = Annotated[
+    list[str] | None,
+    Option(
+        "--backend",
+        metavar="OP=NAME",
+        help="Repeatable. NAME may be package.module:function.",
+        rich_help_panel=_KERNELS,
+    ),
+]
+Gates = Annotated[str, Option(help="GDN decay: init, decaying, mixed or none.", rich_help_panel=_KERNELS)]
+Routing = Annotated[str, Option(help="Experts' loads: random, balanced or skewed.", rich_help_panel=_KERNELS)]
+Seed = Annotated[int, Option(help="For the random weights and tokens.", rich_help_panel=_KERNELS)]
+Gpu = Annotated[
+    str | None,
+    Option(help="Estimate for this card: h100, h200 or one you calibrated.", rich_help_panel=_WHERE),
+]
+Device = Annotated[str | None, Option(help="Really run on cuda or cpu.", rich_help_panel=_WHERE)]
+Layers = Annotated[str, Option(help="Layers to build: period, all or a number.", rich_help_panel=_WHERE)]
+Timeout = Annotated[
+    float | None,
+    Option(help="Seconds that one compile or timing loop may take (600).", rich_help_panel=_WHERE),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def pairs(flag: str, items: list[str] | None, example: str) -> dict[str, str]:
+    """Repeated `OP=VALUE` options."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        op, _, value = (part.strip() for part in item.partition("="))
+        if not op or not value:
+            raise LayersimError(f"{flag} {item!r} is not of the form {example}")
+        if found.setdefault(op.lower(), value) != value:
+            raise LayersimError(f"{flag} names {op} twice, as {found[op.lower()]} and {value}; give it once")
+    return found
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]

@@ -1,0 +1,49 @@
+"""Answers go to stdout; progress and errors go to stderr."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from layersim.report.terminal import MAX_WIDTH
+from layersim.report.text import printable
+
+LOG_EVERY_S = 10.0
+
+
+def stdout() -> Console:
+    return Console(width=None if sys.stdout.isatty() else MAX_WIDTH, highlight=False)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_error(error: Exception) -> None:
+    print("error:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal; in a log, a line every few seconds."""
+    start = logged = time.monotonic()
+
+    def line(status: str) -> str:
+        return f"{time.monotonic() - start:.0f} s: {printable(status)}"
+
+    def log(status: str) -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= LOG_EVERY_S:
+            logged = time.monotonic()
+            print(line(status), file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield log
+        return
+    with Console(stderr=True).status("") as spinner:
+        yield lambda status: spinner.update(Text(line(status)))

@@ -1,0 +1,85 @@
+"""The smaller terminal reports: models, backends, one rank's shapes, and verdicts."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+
+from layersim.report.tables import print_line, print_table
+from layersim.report.text import format_gib
+from layersim.spec.model import ModelConfig
+from layersim.spec.summary import BackendSummary, ModelSummary
+from layersim.spec.verdict import Verdict
+from layersim.spec.workload import describe_seqlens
+
+
+def print_models(configs: Iterable[ModelConfig], console: Console) -> None:
+    rows = [(config.name, str(config.layers), str(config.hidden), config.description) for config in configs]
+    print_table(console, ("model", ">layers", ">hidden", "description"), rows)
+    print_line(console, "MODEL may also be a YAML file, a Hugging Face config.json or its folder.", "dim")
+
+
+def print_backends(backends: Sequence[BackendSummary], console: Console) -> None:
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for entry in backends:
+        groups.setdefault((entry.backend, entry.version, entry.reason), []).append(entry.op)
+    rows = [
+        (name, version or "-", ", ".join(ops), f"no: {reason}" if reason else "yes")
+        for (name, version, reason), ops in sorted(groups.items(), key=lambda group: (bool(group[0][2]), group[0]))
+    ]
+    print_table(console, ("backend", "version", "ops", "runs here"), rows)
+
+
+def print_summary(summary: ModelSummary, console: Console) -> None:
+    print_line(
+        console,
+        f"{summary.model}: {summary.parameters:,} parameters, {summary.layers} layers, hidden {summary.hidden}",
+        "bold",
+    )
+    print_line(
+        console,
+        f"one rank of TP {summary.tp}{' with EP' if summary.ep else ''}: {summary.rank_parameters:,} parameters",
+    )
+    memory = ", ".join(f"{name.replace('kv', 'KV')} {format_gib(gib)}" for name, gib in summary.memory_gib.items())
+    print_line(console, f"GiB in bf16 for {describe_seqlens(summary.seqlens)}: {memory}")
+    console.print()
+    rows = [
+        (
+            block.name,
+            str(block.count),
+            f"{block.parameters:,}",
+            " ".join(_size(*size) for size in block.sizes.items() if size[1]),
+        )
+        for block in summary.blocks
+    ]
+    print_table(console, ("block", ">count", ">parameters", "sizes on this rank"), rows)
+
+
+def _size(name: str, value: object) -> str:
+    return name if value is True else f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+
+
+def print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
+    rows = [
+        (
+            v.op,
+            v.backend,
+            "FAILED" if v.status == "failed" else "passed",
+            "-" if v.error is None else f"{v.error:.1e}",
+            v.reason,
+        )
+        for v in verdicts
+        if v.status != "skipped"
+    ]
+    print_table(console, ("op", "backend", "result", ">error", "reason"), rows)
+    skipped: dict[str, list[str]] = {}
+    for verdict in verdicts:
+        if verdict.status == "skipped":
+            skipped.setdefault(verdict.reason, []).append(f"{verdict.op}={verdict.backend}")
+    for reason, names in skipped.items():
+        print_line(console, f"skipped, as {reason}: {', '.join(names)}", "dim")
+    statuses = [verdict.status for verdict in verdicts]
+    print_line(
+        console,
+        "backends: " + ", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")),
+        "bold",
+    )

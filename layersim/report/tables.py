@@ -1,0 +1,36 @@
+"""Plain tables and lines in which every cell is text, never markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from layersim.report.terminal import MAX_WIDTH
+from layersim.report.text import printable
+
+
+def print_line(console: Console, text: str, style: str = "") -> None:
+    for line in Text(printable(text), style=style).wrap(console, min(console.width, MAX_WIDTH)):
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A header that starts with `>` heads a column of numbers. Columns with nothing in them are left out."""
+    body = [[printable(cell) for cell in row] for row in rows]
+    kept = [index for index in range(len(headers)) if any(row[index] for row in body)]
+    columns = (
+        Column(Text(header[1:]), justify="right", no_wrap=True)
+        if header.startswith(">")
+        else Column(Text(header), overflow="fold")
+        for header in (headers[index] for index in kept)
+    )
+    table = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in body:
+        table.add_row(*(Text(row[index]) for index in kept))
+    options = console.options.update(width=min(console.width, MAX_WIDTH))
+    for segments in console.render_lines(table, options, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)

@@ -1,0 +1,47 @@
+"""What `show` and `backends` answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from layersim.spec.result import SCHEMA, plain
+
+
+@dataclass(frozen=True)
+class BlockSummary:
+    name: str
+    count: int
+    sizes: dict[str, Any]
+    """On this rank."""
+    parameters: int
+    """Of all `count` blocks on this rank, each with the norm that follows it."""
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    model: str
+    description: str
+    dtype: str
+    hidden: int
+    layers: int
+    tp: int
+    ep: bool
+    seqlens: tuple[int, ...]
+    parameters: int
+    """Of the whole model."""
+    rank_parameters: int
+    blocks: tuple[BlockSummary, ...]
+    memory_gib: dict[str, float]
+    """One rank's weights, state and KV cache in bf16."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **plain(self)}
+
+
+@dataclass(frozen=True)
+class BackendSummary:
+    op: str
+    backend: str
+    version: str
+    available: bool
+    reason: str
+    """Why it cannot run here, and how to install it."""
