@@ -1,0 +1,109 @@
+"""What an op says about itself agrees with what its reference does."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from layersim.ops import OPS, find_op
+from layersim.spec.calls import Shape
+from layersim.spec.errors import LayersimError
+from tests.ops.compare import sampler
+
+GDN = {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 12}
+STATE = {"heads": 4, "value_dim": 12, "key_dim": 8}
+HEADS = {"heads": 6, "kv_heads": 2, "head_dim": 16}
+CASES = [
+    ("embedding", {"hidden": 24}),
+    ("norm", {"hidden": 24, "residual": True, "zero_centered": True}),
+    ("norm", {"hidden": 24, "residual": False, "zero_centered": False}),
+    ("linear", {"inputs": 24, "outputs": 40}),
+    ("conv", {"channels": 24, "width": 4}),
+    ("gdn_inputs", GDN),
+    ("state_load", STATE),
+    ("gdn", GDN),
+    ("state_store", STATE),
+    ("gated_norm", {"heads": 4, "dim": 12}),
+    ("rotary", HEADS | {"rotary_dim": 4, "gated": True, "normed": True, "zero_centered": True}),
+    ("rotary", HEADS | {"rotary_dim": 16, "gated": False, "normed": False, "zero_centered": False}),
+    ("kv_cache", {"kv_heads": 2, "head_dim": 16}),
+    ("attention", HEADS),
+    ("attention_gate", {"heads": 6, "head_dim": 16}),
+    ("swiglu", {"width": 24}),
+    ("route", {"experts": 8, "top_k": 3, "renormalize": True}),
+    ("route", {"experts": 8, "top_k": 3, "renormalize": False}),
+    ("moe", {"hidden": 24, "width": 16, "experts": 8, "held": 8, "top_k": 3}),
+    ("moe", {"hidden": 24, "width": 16, "experts": 8, "held": 2, "top_k": 3}),
+    ("moe_sum", {"hidden": 24, "top_k": 3, "shared": True}),
+    ("moe_sum", {"hidden": 24, "top_k": 3, "shared": False}),
+    ("last_tokens", {"hidden": 24}),
+]
+EVERY_OP = pytest.mark.parametrize(("name", "dims"), CASES, ids=[name for name, _ in CASES])
+
+
+def ragged(dims):
+    return Shape.of(23, (1, 17, 5), (4, 0, 20), **dims)
+
+
+def layouts(result):
+    results = result if isinstance(result, tuple) else (result,)
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in results]
+
+
+def test_the_cases_cover_every_op():
+    assert {name for name, _ in CASES} == set(OPS)
+
+
+@EVERY_OP
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_outputs_have_the_shapes_and_dtypes_of_the_reference(name, dims, dtype):
+    op = OPS[name]
+    args = op.sample(ragged(dims), sampler(dtype))
+    assert layouts(op.outputs(*args)) == layouts(op.reference(*args))
+
+
+@EVERY_OP
+def test_a_sample_has_the_shape_asked_for(name, dims):
+    op, asked = OPS[name], ragged(dims)
+    found = op.shape(*op.sample(asked, sampler()))
+    assert dict(found.dims) == dims
+    assert found.tokens == (3 if name in ("state_load", "last_tokens") else 23)
+    assert found.lengths in ((), asked.lengths)
+    assert found.prefixes in ((), asked.prefixes)
+    assert op.shape(*op.sample(found, sampler())) == found
+
+
+@EVERY_OP
+def test_the_reference_changes_exactly_the_arguments_that_it_declares(name, dims):
+    op = OPS[name]
+    args, before = (op.sample(ragged(dims), sampler()) for _ in range(2))
+    op.reference(*args)
+    changed = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and not torch.equal(arg, before[i])]
+    assert tuple(changed) == op.updates
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "flops", "size_bytes"),
+    [
+        ("linear", Shape.of(10, inputs=20, outputs=30), 12_000, 2 * (200 + 600 + 300)),
+        ("norm", Shape.of(10, hidden=20, residual=True), 0, 2 * 4 * 200),
+        ("norm", Shape.of(10, hidden=20, residual=False), 0, 2 * 2 * 200),
+        ("swiglu", Shape.of(10, width=20), 0, 2 * (400 + 200)),
+        # The tokens see 6, 7, 8, 1 and 2 keys; there are 5 rows of q and out, and 10 of k and v.
+        ("attention", Shape.of(5, (3, 2), (5, 0), **HEADS), 24 * 6 * 2 * 2 * 16, 2 * 16 * (2 * 30 + 2 * 20)),
+        # Three products with the state. q, k, v and out in bf16; two gates and both ends' states in fp32.
+        ("gdn", Shape.of(10, (7, 3), **GDN), 10 * 4 * 3 * 2 * 96, 2 * 10 * 128 + 4 * (80 + 4 * 4 * 96)),
+        # One token reads only the two experts that it chose.
+        ("moe", Shape.of(1, hidden=10, width=5, experts=8, held=8, top_k=2), 600, 2 * (2 * 150 + 10 + 20)),
+        # Many tokens read both of the experts held, which get a quarter of the 2,000 choices.
+        ("moe", Shape.of(1000, hidden=10, width=5, experts=8, held=2, top_k=2), 150_000, 2 * (300 + 30_000)),
+    ],
+)
+def test_flops_and_bytes_counted_by_hand(name, shape, flops, size_bytes):
+    assert OPS[name].flops(shape) == flops
+    assert OPS[name].bytes(shape) == pytest.approx(size_bytes)
+
+
+def test_an_unknown_op_is_refused_with_the_valid_ones():
+    assert find_op(" GDN ") is OPS["gdn"]
+    with pytest.raises(LayersimError, match="swiglu"):
+        find_op("mla")
