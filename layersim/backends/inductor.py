@@ -12,6 +12,13 @@ LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
 TUNING_TOKENS = 8192
 
 
+def _layout(arg: Any, per_token: bool) -> Hashable:
+    """All that compiled code is specialised to."""
+    if not isinstance(arg, Tensor):
+        return arg
+    return arg.shape[1:] if per_token else arg.shape, arg.stride(), arg.dtype, arg.device
+
+
 class Compiled:
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -19,10 +26,7 @@ class Compiled:
         self._function: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
-        layout = tuple(
-            (arg.shape[position in self.op.per_token :], arg.stride(), arg.dtype) if isinstance(arg, Tensor) else arg
-            for position, arg in enumerate(args)
-        )
+        layout = tuple(_layout(arg, position in self.op.per_token) for position, arg in enumerate(args))
         if layout not in self._tuned:
             self._tune(args)
             self._tuned.add(layout)

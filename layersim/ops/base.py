@@ -27,8 +27,9 @@ class Sampler:
     def uniform(self, *size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
         return torch.empty(size, device=self.device).uniform_(low, high, generator=self.generator)
 
-    def batch(self, shape: Shape) -> Batch:
-        lengths = shape.lengths or (shape.tokens,)
+    def batch(self, shape: Shape, row_is_sequence: bool = False) -> Batch:
+        """`row_is_sequence` is for ops with one row for each sequence, whose shapes count those as tokens."""
+        lengths = shape.lengths or ((1,) * shape.tokens if row_is_sequence else (shape.tokens,))
         prefixes = shape.prefixes or (0,) * len(lengths)
         pieces = tuple(Piece(i, *piece) for i, piece in enumerate(zip(prefixes, lengths, strict=True)))
         return Batch(pieces, Layout(tuple(p.prefix + p.length for p in pieces)), self.device)

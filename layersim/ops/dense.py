@@ -110,4 +110,4 @@ class LastTokens(Op):
         return 2 * shape.tokens * shape["hidden"] * BF16
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        return make.normal(shape.tokens, shape["hidden"]), make.batch(shape)
+        return make.normal(shape.tokens, shape["hidden"]), make.batch(shape, row_is_sequence=True)

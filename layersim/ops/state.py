@@ -43,7 +43,7 @@ class StateLoad(Op):
         return 2 * shape.tokens * _state_bytes(shape)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        batch = make.batch(shape)
+        batch = make.batch(shape, row_is_sequence=True)
         return _states(batch.layout.state_slots, shape, make), batch
 
 
