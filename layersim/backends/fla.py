@@ -16,7 +16,7 @@ from layersim.ops.norm import norm_scale
 LIBRARY = Library("fla", ("fla-core",), "fla")
 
 
-@LIBRARY.backend("gdn", "chunk_gated_delta_rule_fwd_kernel_wy", limits=(at_most("key_dim", 256),))
+@LIBRARY.backend("gdn", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=(at_most("key_dim", 256),))
 @tuned_at("gdn", 8192)
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
@@ -50,6 +50,7 @@ def gdn_inputs(
 
 
 @LIBRARY.backend("conv", "causal_conv1d_fwd_kernel")
+@tuned_at("conv", 8192)
 def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
@@ -97,7 +98,7 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
     def rotate(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = (half.contiguous() for half in torch.index_select(table, 0, positions).chunk(2, dim=1))
-        q, k = (rotary_embedding(x[None], cos, sin, inplace=True)[0] for x in (q, k))
+        q, k = (rotary_embedding(x.contiguous()[None], cos, sin, inplace=True)[0] for x in (q, k))
         return q, k
 
     return norm_then_rotate(norm, rotate, *args)

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.ops.base import BF16, Op, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
+
+ANY_KERNEL = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def with_prefixes(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -102,7 +105,9 @@ class Attention(Op):
         k and v [tokens, kv_heads, head_dim] are the new tokens'; `kv_cache` has already added them to cache.
         The scale is 1 / sqrt(head_dim). The result is shaped like q.
         """
-        return by_equal_lengths(_attend, q, k, v, cache, batch)
+        # Importing vLLM turns cuDNN's attention off for the whole process.
+        with sdpa_kernel(ANY_KERNEL):
+            return by_equal_lengths(_attend, q, k, v, cache, batch)
 
     @staticmethod
     def shape(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Shape:
