@@ -7,11 +7,12 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
 
 if TYPE_CHECKING:
+    from layersim.studies.calibrate import calibrate
     from layersim.studies.show import show
     from layersim.studies.simulate import simulate
     from layersim.studies.verify import verify
 
-__all__ = ["LayersimError", "Result", "show", "simulate", "verify"]
+__all__ = ["LayersimError", "Result", "calibrate", "show", "simulate", "verify"]
 
 
 def __getattr__(name: str) -> Any:

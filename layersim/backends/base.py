@@ -26,6 +26,12 @@ class Backend:
     limits: tuple[Limit, ...] = ()
     generations: tuple[int, ...] = ()
     """The major compute capabilities that it supports; empty if it has no such limit."""
+    sensitive: bool = False
+    """Whether its work depends on the gates or the routing, and not only on shapes."""
+    slow_compile: bool = False
+    """Whether it takes a minute or more to compile for each set of head counts."""
+    note: Callable[[Shape], str] | None = None
+    """Called after a run, to say which of the library's own settings applied."""
 
     def why_not_shapes(self, shapes: Iterable[Shape]) -> str | None:
         return next((reason for shape in shapes for limit in self.limits if (reason := limit(shape))), None)
@@ -66,18 +72,11 @@ class Library:
             return None
         return f'{self.distributions[0]} is not installed (pip install ".[{self.extra}]"; see docs/install.md)'
 
-    def backend(
-        self,
-        op: str,
-        *kernels: str,
-        limits: tuple[Limit, ...] = (),
-        generations: tuple[int, ...] = (),
-        name: str = "",
-    ) -> Callable[[F], F]:
-        """Registers the decorated function, which takes the op's arguments, under this library's name."""
+    def backend(self, op: str, *kernels: str, name: str = "", **traits: Any) -> Callable[[F], F]:
+        """Registers the decorated function, which takes the op's arguments. `traits` are fields of `Backend`."""
 
         def register(run: F) -> F:
-            self.backends.append(Backend(op, name or self.name, self, run, kernels, limits, generations))
+            self.backends.append(Backend(op, name or self.name, self, run, kernels, **traits))
             return run
 
         return register

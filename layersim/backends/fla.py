@@ -16,7 +16,9 @@ from layersim.ops.norm import norm_scale
 LIBRARY = Library("fla", ("fla-core",), "fla")
 
 
-@LIBRARY.backend("gdn", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=(at_most("key_dim", 256),))
+@LIBRARY.backend(
+    "gdn", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=(at_most("key_dim", 256),), slow_compile=True
+)
 @tuned_at("gdn", 8192)
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

@@ -14,6 +14,8 @@ LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
     "tilelang_fused_chunk_gdr_fwd",
     limits=(one_of("key_dim", 128), one_of("value_dim", 128)),
     generations=(9, 10, 12),
+    sensitive=True,
+    slow_compile=True,
 )
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

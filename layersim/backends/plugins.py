@@ -8,9 +8,11 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from layersim.backends.base import Backend, Library
+from layersim.backends.fingerprint import digest
 from layersim.spec.errors import LayersimError
 
 ENTRY_POINT_GROUP = "layersim.backends"
@@ -46,6 +48,13 @@ def edited_since_import() -> bool:
     return any(_stamp(file) != stamp for file, stamp in _imported.items())
 
 
+def source_digest(target: Target) -> str:
+    """Imports the user's code, so it belongs in a worker. Covers the file that defines the function."""
+    _resolve(target.path)
+    file = sys.modules[target.path.partition(":")[0]].__file__
+    return digest(Path(file).read_bytes() if file else b"")
+
+
 def is_plugin(backend: Backend) -> bool:
     return isinstance(backend.run, Target)
 
@@ -53,7 +62,7 @@ def is_plugin(backend: Backend) -> bool:
 def from_target(op: str, path: str) -> Backend:
     if not TARGET.fullmatch(path):
         raise LayersimError(f"{op} backend {path!r} is not of the form package.module:function")
-    return Backend(op, path, LIBRARY, Target(path))
+    return Backend(op, path, LIBRARY, Target(path), sensitive=True)
 
 
 @cache
@@ -64,7 +73,7 @@ def from_entry_points(op: str) -> dict[str, Backend]:
         point_op, _, name = point.name.partition(".")
         if point_op == op and name:
             library = Library(name, (point.dist.name,) if point.dist else (), runs_on_cpu=True)
-            found[name] = Backend(op, name, library, Target(f"{point.module}:{point.attr}"))
+            found[name] = Backend(op, name, library, Target(f"{point.module}:{point.attr}"), sensitive=True)
     return found
 
 

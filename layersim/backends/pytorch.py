@@ -51,7 +51,9 @@ def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> 
         return by_equal_lengths(attend, q, k, v, cache, batch)
 
 
-@LIBRARY.backend("moe", limits=(multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)))
+@LIBRARY.backend(
+    "moe", limits=(multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)), sensitive=True
+)
 def grouped_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
 ) -> Tensor:

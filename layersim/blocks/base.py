@@ -63,6 +63,9 @@ class Block(nn.Module):
         for parameter in self.parameters(recurse=False):
             parameter.normal_(0, MATRIX_STD, generator=generator)
 
+    def revalue(self) -> None:
+        """Follows a change of the site's gates or routing."""
+
     def allocate(self, layout: Layout) -> None:
         """Makes the caches for a step's sequences."""
 

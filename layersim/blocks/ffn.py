@@ -44,15 +44,17 @@ class MixtureOfExperts(Block):
         routing = self.site.values.routing
         if routing == "random" or logits.is_meta:
             return logits
-        return batch.memo((routing, self.spec), lambda: forced_logits(routing, len(logits), self.spec).to(logits))
+        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k))
 
 
-def forced_logits(routing: str, tokens: int, spec: MoeSpec) -> Tensor:
+def forced_logits(routing: str, like: Tensor, top_k: int) -> Tensor:
     """`balanced` gives all experts equal loads; `skewed` draws them by Zipf's law, in a shuffled order."""
-    generator = torch.Generator().manual_seed(0)
+    (tokens, experts), device = like.shape, like.device
+    generator = torch.Generator(device).manual_seed(0)
     if routing == "balanced":
-        turns = torch.arange(tokens * spec.top_k).view(tokens, -1) % spec.experts
-        return torch.zeros(tokens, spec.experts).scatter(1, turns[torch.randperm(tokens, generator=generator)], 4.0)
-    popularity = -torch.randperm(spec.experts, generator=generator).add(1).log()
-    gumbel = -torch.empty(tokens, spec.experts).exponential_(generator=generator).log()
-    return popularity + gumbel
+        places = torch.randperm(tokens, generator=generator, device=device)
+        turns = (places[:, None] * top_k + torch.arange(top_k, device=device)) % experts
+        return torch.zeros_like(like).scatter(1, turns, 4.0)
+    popularity = -torch.randperm(experts, generator=generator, device=device).add(1).log()
+    gumbel = -torch.empty(tokens, experts, device=device).exponential_(generator=generator).log()
+    return (popularity + gumbel).to(like.dtype)

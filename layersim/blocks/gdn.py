@@ -40,16 +40,20 @@ class GatedDeltaNet(Block):
         super().initialise(generator)
         self.conv_weight.normal_(0, 0.3, generator=generator)
         self.norm_weight.fill_(1)
+        self.drawn_a_log = torch.empty_like(self.a_log).uniform_(0.01, 16, generator=generator).log_()
+        self.revalue()
+
+    def revalue(self) -> None:
         gates = self.site.values.gates
         if gates == "init":
-            self.a_log.uniform_(0.01, 16, generator=generator).log_()
+            self.a_log.copy_(self.drawn_a_log)
             self.dt_bias.fill_(-4)
             return
         # With these, log_decay is logsigmoid(-a) / 16, as in FlashQLA's benchmark.
         self.a_log.fill_(-math.log(16))
         self.dt_bias.zero_()
         heads = self.spec.value_heads
-        self.a_log[: {"decaying": 0, "mixed": -(-heads // 4), "none": heads}[gates]] = NO_DECAY_A_LOG
+        self.a_log[: {"decaying": 0, "mixed": -(-heads // 4), "none": heads}[gates]].fill_(NO_DECAY_A_LOG)
 
     def allocate(self, layout: Layout) -> None:
         spec, slots = self.spec, layout.state_slots

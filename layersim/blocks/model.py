@@ -13,6 +13,7 @@ from layersim.blocks.gdn import GatedDeltaNet
 from layersim.blocks.norm import AddNorm
 from layersim.blocks.vocabulary import Embedding, Head
 from layersim.ops.batch import Batch, Layout
+from layersim.spec.values import Values
 from layersim.spec.workload import schedule
 
 BLOCKS: dict[str, Callable[[Site, str, Any], Block]] = {
@@ -55,6 +56,13 @@ class Model(nn.Module):
         for part in self.parts():
             part.initialise(generator)
         return self
+
+    def revalue(self, values: Values) -> None:
+        """Changes the gates and the routing, and keeps all other weights."""
+        if values != self.site.values:
+            self.site.values = values
+            for part in self.parts():
+                part.revalue()
 
     def prepare(self, seqlens: tuple[int, ...], chunk: int | None = None) -> list[Pass]:
         """Makes the caches and returns a step's passes, in order."""

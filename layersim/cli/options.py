@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from layersim.spec.errors import LayersimError
+from layersim.spec.workload import parse_count
 
 _WORK, _KERNELS, _WHERE = "Model and workload", "Kernels and values", "Where it runs"
 
@@ -59,3 +60,7 @@ def pairs(flag: str, items: list[str] | None, example: str) -> dict[str, str]:
 
 def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
+
+
+def counts(flag: str, text: str | None) -> list[int]:
+    return [parse_count(part, flag) for part in listed(text)] if text is not None else []

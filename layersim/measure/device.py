@@ -1,15 +1,19 @@
 """The local GPU: what it is, and how hard it is running."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
+import pynvml
 import torch
 
 from layersim.spec.cards import CARDS, Card, card_key
 
 PROBE_KERNEL = "spin_kernel"
 PROBE_CYCLES = (2_000, 42_000)
+BUSY_PERCENT = 10
 
 
 def torch_device(card: Card) -> torch.device:
@@ -60,12 +64,36 @@ def probed_clocks_mhz(probe_ms: list[float]) -> list[float]:
     return [cycles / (long - short) / 1e3 for short, long in zip(probe_ms[::2], probe_ms[1::2], strict=False)]
 
 
-def power_w() -> float | None:
-    import pynvml
+def allocated_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
+
+@cache
+def _handle() -> Any:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+
+
+def clock_mhz() -> float | None:
+    """The driver's reading, which is up to a tenth of a second old."""
     with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-        (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])
-        return (field.value.uiVal if field.nvmlReturn == 0 else pynvml.nvmlDeviceGetPowerUsage(handle)) / 1e3
+        return pynvml.nvmlDeviceGetClockInfo(_handle(), pynvml.NVML_CLOCK_SM)
     return None
+
+
+def power_w() -> float | None:
+    with suppress(pynvml.NVMLError):
+        (field,) = pynvml.nvmlDeviceGetFieldValues(_handle(), [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        return (field.value.uiVal if field.nvmlReturn == 0 else pynvml.nvmlDeviceGetPowerUsage(_handle())) / 1e3
+    return None
+
+
+def other_processes_busy() -> bool:
+    """Call it while this process launches nothing. The driver averages over up to a second."""
+    with suppress(pynvml.NVMLError):
+        for _ in range(8):
+            if pynvml.nvmlDeviceGetUtilizationRates(_handle()).gpu < BUSY_PERCENT:
+                return False
+            time.sleep(0.25)
+        return True
+    return False

@@ -4,90 +4,125 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Any
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Self
 
 from layersim.measure.worker import Progress, Worker, quiet
-from layersim.spec.cards import CPU
+from layersim.spec.cards import CPU, GIB
 from layersim.spec.errors import LayersimError
 
-CONTEXT_BYTES = 2**30
+CONTEXT_BYTES = GIB
 """GPU memory that an idle worker holds."""
-HOST_BYTES = 4 * 2**30
+HOST_BYTES = 4 * GIB
+MOST_WORKERS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     job: Callable[..., Any]
     args: tuple[Any, ...]
-    gpu_bytes: int = 0
-    family: Hashable = None
-    """Tasks of one family share imports or compiled code, so a worker prefers to stay within it."""
+    gpu_bytes: int
+    family: Hashable
+    """Tasks of one family go to one worker, which keeps in memory what they compile."""
 
 
-def worker_count() -> int:
+def worker_count(gpu_bytes: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 16, CPU.memory_bytes // HOST_BYTES))
+    return max(1, min(cores, MOST_WORKERS, CPU.memory_bytes // HOST_BYTES, gpu_bytes // (4 * CONTEXT_BYTES)))
 
 
-def run_all(
-    tasks: Sequence[Task],
-    gpu_bytes: int,
-    timeout_s: float,
-    workers: int | None = None,
-    progress: Progress = quiet,
-) -> Iterator[tuple[Task, Any]]:
-    """Yields each task, roughly in order, with its result or its LayersimError."""
-    count = min(workers or worker_count(), len(tasks), max(1, gpu_bytes // (4 * CONTEXT_BYTES)))
-    room_bytes = gpu_bytes * 0.9 - count * CONTEXT_BYTES
-    waiting, running = list(tasks), set[Task]()
-    changed, stopping = threading.Condition(), threading.Event()
-    finished: SimpleQueue[tuple[Task, Any]] = SimpleQueue()
-
-    def take(family: Hashable) -> Task | None:
-        with changed:
-            while waiting:
-                free_bytes = room_bytes - sum(task.gpu_bytes for task in running)
-                if fitting := [task for task in waiting if not running or task.gpu_bytes <= free_bytes]:
-                    task = next((task for task in fitting[: 2 * count] if task.family == family), fitting[0])
-                    waiting.remove(task)
-                    running.add(task)
-                    return task
-                changed.wait()
-            return None
-
-    def watch(status: str) -> None:
-        if stopping.is_set():
-            raise InterruptedError
-
-    def work() -> None:
-        worker, family = Worker(), None
-        while task := take(family):
-            try:
-                outcome = worker.call(task.job, *task.args, timeout_s=timeout_s, progress=watch)
-            except Exception as error:
-                outcome = error
-            family = task.family
-            with changed:
-                running.remove(task)
-                changed.notify_all()
-            finished.put((task, outcome))
-        worker.stop()
-
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(count)]
-    for thread in threads:
-        thread.start()
+def _briefly_tuned(job: Callable[..., Any], *args: Any) -> Any:
+    """Triton times each candidate for 125 ms. With every worker tuning, that would make the GPU the bottleneck."""
     try:
-        for done in range(len(tasks)):
-            progress(f"compiling in {count} processes: {done} of {len(tasks)} done")
-            task, outcome = finished.get()
+        from triton import testing
+    except ImportError:
+        return job(*args)
+    if not isinstance(testing.do_bench, partial):
+        testing.do_bench = partial(testing.do_bench, warmup=3, rep=15)
+    return job(*args)
+
+
+class Pool:
+    """The workers stay until the `with` block ends, so that what they have compiled can then be timed."""
+
+    def __init__(self, gpu_bytes: int, timeout_s: float, workers: int | None = None) -> None:
+        self._workers = [Worker() for _ in range(workers or worker_count(gpu_bytes))]
+        self.room_bytes = gpu_bytes - (len(self._workers) + 1) * CONTEXT_BYTES
+        self._timeout_s = timeout_s
+        self._owners: dict[Hashable, Worker] = {}
+        self._changed, self._stopping = threading.Condition(), threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._waiting: list[Task] = []
+        self._running: set[Task] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.interrupt()
+        for worker in self._workers:
+            worker.stop()
+
+    def worker_of(self, family: Hashable) -> Worker:
+        return self._owners.get(family, self._workers[0])
+
+    def run(self, tasks: Sequence[Task], progress: Progress = quiet) -> Iterator[tuple[Task, Any]]:
+        """Yields each task, roughly in order, with its result or its LayersimError."""
+        self._waiting = list(tasks)
+        self._stopping.clear()
+        finished: SimpleQueue[tuple[Task, Any]] = SimpleQueue()
+        self._threads = [threading.Thread(target=self._work, args=(w, finished), daemon=True) for w in self._workers]
+        for thread in self._threads:
+            thread.start()
+        done = 0
+        while done < len(tasks):
+            progress(f"compiling in up to {len(self._workers)} processes: {done} of {len(tasks)} done")
+            try:
+                task, outcome = finished.get(timeout=1)
+            except Empty:
+                continue
             if isinstance(outcome, Exception) and not isinstance(outcome, LayersimError):
                 raise outcome
+            done += 1
             yield task, outcome
-    finally:
-        stopping.set()
-        with changed:
-            waiting.clear()
-            changed.notify_all()
-        for thread in threads:
+
+    def interrupt(self) -> None:
+        """Drops the waiting tasks and ends the workers that are in the middle of one."""
+        self._stopping.set()
+        with self._changed:
+            self._waiting.clear()
+            self._changed.notify_all()
+        for thread in self._threads:
             thread.join()
+
+    def _take(self, worker: Worker) -> Task | None:
+        with self._changed:
+            while True:
+                own = [task for task in self._waiting if self._owners.get(task.family) is worker]
+                if not (open_tasks := own or [task for task in self._waiting if task.family not in self._owners]):
+                    return None
+                free_bytes = self.room_bytes - sum(task.gpu_bytes for task in self._running)
+                if task := next((t for t in open_tasks if not self._running or t.gpu_bytes <= free_bytes), None):
+                    self._waiting.remove(task)
+                    self._running.add(task)
+                    self._owners[task.family] = worker
+                    return task
+                self._changed.wait()
+
+    def _watch(self, status: str) -> None:
+        if self._stopping.is_set():
+            raise InterruptedError
+
+    def _work(self, worker: Worker, finished: SimpleQueue[tuple[Task, Any]]) -> None:
+        while task := self._take(worker):
+            try:
+                outcome = worker.call(
+                    _briefly_tuned, task.job, *task.args, timeout_s=self._timeout_s, progress=self._watch
+                )
+            except Exception as error:
+                outcome = error
+            with self._changed:
+                self._running.remove(task)
+                self._changed.notify_all()
+            finished.put((task, outcome))

@@ -1,17 +1,24 @@
-"""Three ways to answer a model's calls with the chosen backends."""
+"""Ways to answer a model's calls with the chosen backends."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.profiler import record_function
 
-from layersim.backends import find_backend
+from layersim.backends import Backend, find_backend
 from layersim.backends.selection import Choice
-from layersim.measure.device import synchronize
+from layersim.measure.device import launch_clock_probe, synchronize
+from layersim.measure.faults import WorkerFault, explain
 from layersim.measure.status import announce
-from layersim.measure.worker import WorkerFault
 from layersim.ops import COLLECTIVES, Op
 from layersim.trace.labels import op_label
+
+Shadows = Mapping[int, tuple[str, ...]]
+"""For some calls of a step, by position, other backends that answer the same call on copies of its inputs."""
+Answer = tuple[int, str | None]
+"""A call's position in the step, with a shadow's name or None for the chosen backend."""
 
 
 class Plain:
@@ -27,45 +34,83 @@ class Plain:
         return self.backends[block, op.name].run(*args)
 
 
-class Labelled(Plain):
-    """Marks each call for the profiler."""
+class _OneStep(Plain):
+    """Serves a single step, and runs each call's shadows before the call."""
 
-    def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        with record_function(op_label(block, op.name)):
-            return self.backends[block, op.name].run(*args)
-
-
-class Guarded(Plain):
-    """Waits for each call, so that a fault, a hang or a NaN is pinned on the call that caused it."""
-
-    def __init__(self, choice: Choice, device: torch.device) -> None:
+    def __init__(self, choice: Choice, shadows: Shadows, device: torch.device) -> None:
         super().__init__(choice)
-        self.device = device
+        self.shadows, self.device, self.position = shadows, device, 0
 
     def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        backend = self.backends[block, op.name]
-        what = f"{op.name} backend {backend.name} at {op.shape(*args)}"
-        announce(f"compiling and running {what}")
-        result = backend.run(*args)
-        synchronize(self.device)
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if tensor is not None and not tensor.sum().isfinite():
-                raise WorkerFault(f"{what} gave values that are not finite, so its time would mean nothing")
+        for name in self.shadows.get(self.position, ()):
+            self.run((self.position, name), find_backend(op.name, name), block, op, _copies(op, args))
+        self.position += 1
+        return self.run((self.position - 1, None), self.backends[block, op.name], block, op, args)
+
+    def run(self, answer: Answer, backend: Backend, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
+
+
+def _copies(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Activations are copied even if only read: that leaves them in the L2 cache, as their producer did."""
+    return tuple(
+        arg.new_empty_strided(arg.shape, arg.stride()).copy_(arg)
+        if isinstance(arg, Tensor) and not isinstance(arg, torch.nn.Parameter) and position not in op.tables
+        else arg
+        for position, arg in enumerate(args)
+    )
+
+
+class Labelled(_OneStep):
+    """Marks each call for the profiler. `answers` lists them in the order of the labels."""
+
+    def __init__(self, choice: Choice, shadows: Shadows, device: torch.device) -> None:
+        super().__init__(choice, shadows, device)
+        self.answers: list[Answer] = []
+
+    def run(self, answer: Answer, backend: Backend, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+        self.answers.append(answer)
+        with record_function(op_label(block, op.name)):
+            result = backend.run(*args)
+        if answer[1] and self.device.type == "cuda":
+            launch_clock_probe()
         return result
 
 
-class Metered(Plain):
-    """Notes the GPU memory that each call takes beyond its results."""
+class Guarded(_OneStep):
+    """Waits for each call, so that a fault, a hang or a NaN is pinned on the call that caused it."""
 
-    def __init__(self, choice: Choice) -> None:
-        super().__init__(choice)
-        self.scratch_bytes: list[int] = []
+    def __init__(self, choice: Choice, shadows: Shadows, device: torch.device) -> None:
+        super().__init__(choice, shadows, device)
+        self.scratch_bytes: dict[Answer, int] = {}
+        """The GPU memory that each call took beyond its results."""
         self.peak_bytes = 0
+        self.failures: dict[Answer, str] = {}
+        """Shadows that failed without harming the step."""
 
-    def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+    def run(self, answer: Answer, backend: Backend, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+        what = f"{op.name} backend {backend.name} at {op.shape(*args)}"
+        announce(f"compiling and running {what}")
+        try:
+            result = self._metered(answer, backend, args)
+            for tensor in result if isinstance(result, tuple | list) else (result,):
+                if tensor is not None and not tensor.sum().isfinite():
+                    raise WorkerFault(f"{what} gave values that are not finite, so its time would mean nothing")
+        except Exception as error:
+            if answer[1] is None:
+                raise
+            synchronize(self.device)
+            self.failures[answer] = str(explain(error))
+            return None
+        return result
+
+    def _metered(self, answer: Answer, backend: Backend, args: tuple[Any, ...]) -> Any:
+        if self.device.type != "cuda":
+            return backend.run(*args)
         torch.cuda.reset_peak_memory_stats()
-        result = super().answer(block, op, args)
+        result = backend.run(*args)
+        torch.cuda.synchronize()
         allocated = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
-        self.scratch_bytes.append(allocated["peak"] - allocated["current"])
+        self.scratch_bytes[answer] = allocated["peak"] - allocated["current"]
         self.peak_bytes = max(self.peak_bytes, allocated["peak"])
         return result

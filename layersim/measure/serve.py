@@ -10,30 +10,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from layersim.measure import status
-from layersim.measure.worker import LESS_MEMORY, WorkerFault
-from layersim.spec.errors import LayersimError
+from layersim.measure.faults import WorkerFault, explain
 
 
 def _end_with_parent() -> None:
     """The parent holds the other end of stdin and never writes to it."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
-
-
-def _explain(error: BaseException) -> LayersimError:
-    if isinstance(error, LayersimError):
-        return error
-    text = str(error).strip()
-    if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
-        return WorkerFault(f"out of memory while {status.current()}; {LESS_MEMORY}")
-    if "illegal memory access" in text or "misaligned address" in text:
-        return WorkerFault(f"illegal memory access while {status.current()}")
-    lines = [line[:300] for line in text.splitlines() if line.strip()]
-    detail = "\n".join(lines if len(lines) <= 6 else [*lines[:3], "...", *lines[-3:]])
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return WorkerFault(
-        f"failed while {status.current()}: {type(error).__name__} at {place.filename}:{place.lineno}: {detail}"
-    )
 
 
 def _release_gpu() -> bool:
@@ -68,7 +51,7 @@ def main() -> None:
             reply = "done", job(*args)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            explained = _explain(error)
+            explained = explain(error)
             reply = "failed", type(explained)(*explained.args)
         if not _release_gpu():
             reply = (

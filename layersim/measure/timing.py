@@ -1,200 +1,203 @@
 """Times every call of a step inside the real layers, under sustained load. Runs in a worker."""
 
+import gc
 import math
 import statistics
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch.profiler import record_function
 
 from layersim.backends import find_backend
-from layersim.backends.selection import Choice
-from layersim.blocks.base import Runner, Site
-from layersim.blocks.model import Model
-from layersim.blocks.plan import Plan
 from layersim.measure import device as gpu
+from layersim.measure.faults import WorkerFault
+from layersim.measure.job import Extra, Job, Measurement, Timing
 from layersim.measure.profiling import record, require_kernels
-from layersim.measure.runners import Guarded, Labelled, Metered, Plain
+from layersim.measure.runners import Answer, Guarded, Labelled
 from layersim.measure.status import announce
-from layersim.spec.cards import Card
+from layersim.measure.stepper import Stepper
 from layersim.spec.result import KernelRow, Load
-from layersim.spec.values import Values
-from layersim.spec.workload import describe_seqlens
-from layersim.trace.attribute import Event, IncompleteTrace, Step, attribute, kernel_ms
+from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
 from layersim.trace.export import write_trace
 from layersim.trace.labels import step_label
 
 ATTEMPTS = 3
+"""The profiler now and then drops events."""
 
 
 @dataclass(frozen=True)
-class Pace:
-    settle_s: float = 1.0
-    """How long the step loops before it is profiled: the power limit takes this long to set the clock."""
-    profile_s: float = 0.2
-    most_calls: int = 1000
-    """Bounds the profiled steps, since reading a trace takes longer than recording it."""
-
-
-@dataclass(frozen=True)
-class Job:
-    plan: Plan
-    values: Values
-    card: Card
-    choice: Choice
-    riders: tuple[Choice, ...] = ()
-    """Other choices, each timed for one step between steps of the first, and so under its load."""
-    trace: Path | None = None
-    pace: Pace = Pace()
-
-
-@dataclass(frozen=True)
-class Timing:
-    kernels: tuple[tuple[KernelRow, ...], ...]
-    """For each call of the plan, its kernels in one step."""
-    unattributed: tuple[KernelRow, ...]
-    scratch_bytes: tuple[int, ...]
-    load: Load
+class _Step:
+    events: dict[Answer, tuple[Event, ...]]
+    unattributed: tuple[Event, ...]
+    clocks_mhz: dict[Answer | None, float]
+    """After each shadow, and under None after the whole step. Empty on a CPU."""
 
     @property
-    def calls_ms(self) -> list[float]:
-        return [sum(kernel.ms for kernel in kernels) for kernels in self.kernels]
+    def ms(self) -> float:
+        return sum(event.ms for events in self.events.values() for event in events)
 
 
-@dataclass(frozen=True)
-class Measurement:
-    timing: Timing
-    riders: tuple[Timing, ...]
-    wall_ms: float
-    activation_bytes: int | None
-    allocated_bytes: int | None
-
-
-class _Stepper:
-    def __init__(self, plan: Plan, values: Values, card: Card) -> None:
-        model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
-        self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
-        announce(f"building {self.subject}")
-        self.device = gpu.torch_device(card)
-        self.model = Model(Site(plan.rank, self.device, torch.bfloat16, values), plan.block_names).initialise()
-        self.passes = self.model.prepare(plan.seqlens, plan.chunk)
-
-    def step(self, runner: Runner) -> None:
-        """Starts from the tokens each time. Feeding the output back would collapse it and shift the routing."""
-        self.model.site.runner = runner
-        for ids, batch in self.passes:
-            self.model(ids, batch)
-
-    def loop(self, runner: Runner, seconds: float) -> int:
-        """Keeps one step queued behind the running one, and returns the number of steps."""
-        queued: deque[torch.cuda.Event] = deque()
-        steps, end = 0, time.perf_counter() + seconds
-        while not steps or time.perf_counter() < end:
-            self.step(runner)
-            steps += 1
-            if self.device.type == "cuda":
-                queued.append(torch.cuda.current_stream().record_event())
-                if len(queued) > 1:
-                    queued.popleft().synchronize()
-        return steps
-
-
-def warm(plan: Plan, values: Values, card: Card, choice: Choice) -> None:
-    """Runs a step once, which fills the libraries' compile caches."""
-    stepper = _Stepper(plan, values, card)
-    stepper.step(Guarded(choice, stepper.device))
+def warm(job: Job) -> tuple[str, ...]:
+    """Runs a job's calls once, which fills the compile caches. Returns why shadows failed."""
+    return tuple(_guard(Stepper(job), job).failures.values())
 
 
 def measure(job: Job) -> Measurement:
-    stepper, choices = _Stepper(job.plan, job.values, job.card), (job.choice, *job.riders)
-    on_gpu = not job.card.is_cpu
-    for choice in choices:
-        stepper.step(Guarded(choice, stepper.device))
-    backends = ", ".join(sorted({f"{op}={name}" for (_, op), name in job.choice.items() if name != "torch"}))
-    announce(f"timing {stepper.subject} with {backends or 'torch'}")
-    meters = [Metered(choice) for choice in choices]
-    resting_bytes = torch.cuda.memory_allocated() if on_gpu else 0
-    for meter in meters if on_gpu else ():
-        stepper.step(meter)
+    stepper = Stepper(job)
+    if not job.pace.warmed and stepper.on_gpu:
+        stepper.guarded_step({})
+    resting_bytes = gpu.allocated_bytes(stepper.device)
+    guard = _guard(stepper, job)
+    chosen = sorted({f"{op}={name}" for (_, op), name in job.choice.items() if name != "torch"})
+    announce(f"timing {stepper.subject} with {', '.join(chosen) or 'torch'}")
+    # A collection pauses the host for long enough to let the GPU cool.
+    gc.disable()
+    try:
+        return _measure(stepper, job, guard, resting_bytes)
+    finally:
+        gc.enable()
 
-    plain, start = Plain(job.choice), time.perf_counter()
-    count = stepper.loop(plain, job.pace.settle_s / 2 if on_gpu else 0)
+
+def _guard(stepper: Stepper, job: Job) -> Guarded:
+    shadows: dict[int, tuple[str, ...]] = {}
+    for extra in job.extras:
+        for position, names in extra.shadows.items():
+            shadows[position] = tuple(dict.fromkeys((*shadows.get(position, ()), *names)))
+    return stepper.guarded_step(shadows)
+
+
+def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> Measurement:
+    pace, plain, on_gpu = job.pace, Extra(job.values, {}), stepper.on_gpu
+    rested = _profile(stepper, job, [plain], lambda: time.sleep(pace.rest_s)) if pace.rest_s else []
+
+    start = time.perf_counter()
+    count = stepper.loop(pace.settle_s / 2 if on_gpu else 0)
     gpu.synchronize(stepper.device)
     wall_s = (time.perf_counter() - start) / count
-    repeats = max(1, min(math.ceil(job.pace.profile_s / wall_s), job.pace.most_calls // len(job.plan.calls)))
-    order = [0] * repeats + [index for rider in range(1, len(choices)) for index in (0, rider)]
-    steps, clocks_mhz, power_w = _retrying(lambda: _profile(stepper, job, order))
+    repeats = max(1, min(math.ceil(pace.profile_s / wall_s), pace.most_calls // len(job.plan.calls)))
+    # The first readings are from before the power limit has acted.
+    del stepper.clocks_mhz[: len(stepper.clocks_mhz) // 2]
+    power_w: list[float | None] = [None]
 
-    def timing(index: int, places: list[int]) -> Timing:
-        clock_mhz = statistics.fmean(clocks_mhz[place] for place in places) if clocks_mhz else None
-        chosen = [steps[place] for place in places]
-        kernels = tuple(
-            _per_step((step.spans[call].events for step in chosen), len(chosen)) for call in range(len(job.plan.calls))
+    def lead_in() -> None:
+        if on_gpu and pace.settle_s:
+            stepper.loop(pace.settle_s / 2)
+            power_w[0] = gpu.power_w()
+
+    extras = [
+        Extra(
+            e.values, {at: tuple(n for n in names if (at, n) not in guard.failures) for at, names in e.shadows.items()}
         )
-        for call, launched in zip(job.plan.calls, kernels if on_gpu else (), strict=False):
-            require_kernels(find_backend(call.op, choices[index][call.block, call.op]), (k.name for k in launched))
-        unattributed = _per_step((step.unattributed for step in chosen), len(chosen))
-        return Timing(kernels, unattributed, tuple(meters[index].scratch_bytes), Load(clock_mhz, power_w))
+        for e in job.extras
+    ]
+    steps = _profile(stepper, job, [plain] * repeats + extras, lead_in, job.trace)
+    usual = _usual(steps[:repeats], stepper.clocks_mhz)
 
+    def timing(some: Sequence[_Step], answer: Answer, extra: Extra = plain) -> Timing:
+        position, shadow = answer
+        call = job.plan.calls[position]
+        backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
+        kernels = _per_step([step.events[answer] for step in some])
+        if on_gpu:
+            require_kernels(backend, (kernel.name for kernel in kernels))
+        clocks = [step.clocks_mhz[answer if shadow else None] for step in some if step.clocks_mhz]
+        clock_mhz = statistics.fmean(clocks) if clocks else None
+        return Timing(position, backend.name, extra.values, kernels, guard.scratch_bytes.get(answer, 0), clock_mhz)
+
+    shadows, failures = [], list(guard.failures.values())
+    for step, extra in zip(steps[repeats:], extras, strict=True):
+        for answer in (answer for answer in step.events if answer[1]):
+            try:
+                shadows.append(timing([step], answer, extra))
+            except WorkerFault as fault:
+                failures.append(str(fault))
+    calls = tuple(timing(usual, answer) for answer in usual[0].events)
     return Measurement(
-        timing=timing(0, list(range(repeats))),
-        riders=tuple(timing(rider, [order.index(rider)]) for rider in range(1, len(choices))),
+        calls=calls,
+        rested=tuple(timing(rested, answer) for answer in usual[0].events) if rested else (),
+        shadows=tuple(shadows),
+        unattributed=_per_step([step.unattributed for step in usual]),
+        load=Load(calls[0].clock_mhz, power_w[0]),
         wall_ms=wall_s * 1e3,
-        activation_bytes=meters[0].peak_bytes - resting_bytes if on_gpu else None,
-        allocated_bytes=meters[0].peak_bytes if on_gpu else None,
+        activation_bytes=guard.peak_bytes - resting_bytes if on_gpu else None,
+        allocated_bytes=guard.peak_bytes if on_gpu else None,
+        failures=tuple(failures),
+        notes=tuple(_notes(job)),
     )
 
 
-Profile = tuple[list[Step], list[float], float | None]
+def _usual(steps: list[_Step], loop_clocks_mhz: list[float]) -> list[_Step]:
+    """The third of the steps that ran most like the loop before them.
+
+    At its power limit a card holds one clock, but about once a second drops far below it for a moment. A mean
+    over a short profile would depend on whether it caught such a dip.
+    """
+    if loop_clocks_mhz and all(step.clocks_mhz for step in steps):
+        clock_mhz = statistics.median(loop_clocks_mhz)
+        ranked = sorted(steps, key=lambda step: abs(step.clocks_mhz[None] - clock_mhz))
+    else:
+        ms = statistics.median_low(step.ms for step in steps)
+        ranked = sorted(steps, key=lambda step: abs(step.ms - ms))
+    return ranked[: math.ceil(len(steps) / 3)]
 
 
-def _retrying(profile: Callable[[], Profile]) -> Profile:
-    """The profiler now and then drops events."""
+def _notes(job: Job) -> Iterable[str]:
+    sites = {(call.op, job.choice[call.block, call.op], call.shape.dims): call.shape for call in job.plan.calls}
+    found = (note(shape) for (op, name, _), shape in sites.items() if (note := find_backend(op, name).note))
+    return dict.fromkeys(found)
+
+
+def _profile(
+    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Callable[[], object], folder: Path | None = None
+) -> list[_Step]:
     for _ in range(ATTEMPTS - 1):
         try:
-            return profile()
+            return _profile_once(stepper, job, kinds, lead_in, folder)
         except IncompleteTrace:
             continue
-    return profile()
+    return _profile_once(stepper, job, kinds, lead_in, folder)
 
 
-def _profile(stepper: _Stepper, job: Job, order: list[int]) -> Profile:
-    """The steps in `order`, the clock after each, and the power before the first."""
-    on_gpu = not job.card.is_cpu
-    runners = [Labelled(choice) for choice in (job.choice, *job.riders)]
-    power_w = None
-
-    def lead_in() -> None:
-        nonlocal power_w
-        if on_gpu:
-            stepper.loop(Plain(job.choice), job.pace.settle_s / 2)
-            power_w = gpu.power_w()
+def _profile_once(
+    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Callable[[], object], folder: Path | None
+) -> list[_Step]:
+    runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
 
     def work() -> None:
-        for index in order:
+        for kind, runner in zip(kinds, runners, strict=True):
+            stepper.model.revalue(kind.values)
             with record_function(step_label("prefill")):
-                stepper.step(runners[index])
-            if on_gpu:
+                stepper.step(runner)
+            if stepper.on_gpu:
                 gpu.launch_clock_probe()
+        stepper.model.revalue(job.values)
 
     trace = record(stepper.device, lead_in, work)
-    steps = attribute(trace, "cuda" if on_gpu else "cpu")
-    clocks_mhz = gpu.probed_clocks_mhz(kernel_ms(trace, gpu.PROBE_KERNEL))
-    expected = [(call.block, call.op) for call in job.plan.calls]
-    if len(steps) != len(order) or any([(s.block, s.op) for s in step.spans] != expected for step in steps):
-        raise IncompleteTrace("the profiler's trace does not hold the calls that were made")
-    if job.trace:
-        write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
-    return steps, clocks_mhz if len(clocks_mhz) == len(steps) else [], power_w
+    found = attribute(trace, "cuda" if stepper.on_gpu else "cpu")
+    if [len(step.spans) for step in found] != [len(runner.answers) for runner in runners]:
+        raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")
+    probed = [[*(answer for answer in runner.answers if answer[1]), None] for runner in runners]
+    probes_ms = kernel_ms(trace, gpu.PROBE_KERNEL)
+    if stepper.on_gpu and len(probes_ms) != len(gpu.PROBE_CYCLES) * sum(map(len, probed)):
+        raise IncompleteTrace("the profiler lost some of the kernels that read the clock; run again")
+    if folder:
+        write_trace(trace, folder, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
+    clocks_mhz = iter(gpu.probed_clocks_mhz(probes_ms))
+    return [
+        _Step(
+            {answer: span.events for answer, span in zip(runner.answers, step.spans, strict=True)},
+            step.unattributed,
+            dict(zip(places, clocks_mhz, strict=False)),
+        )
+        for runner, step, places in zip(runners, found, probed, strict=True)
+    ]
 
 
-def _per_step(steps: Iterable[Iterable[Event]], count: int) -> tuple[KernelRow, ...]:
+def _per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
     times: dict[str, list[float]] = {}
     for events in steps:
         for event in events:
             times.setdefault(event.name, []).append(event.ms)
-    return tuple(KernelRow(name, len(each) / count, sum(each) / count) for name, each in times.items())
+    return tuple(KernelRow(name, len(each) / len(steps), sum(each) / len(steps)) for name, each in times.items())

@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from layersim.spec.errors import LayersimError
+from layersim.measure.faults import WorkerFault
 from layersim.spec.request import DEFAULT_TIMEOUT_S
 
 T = TypeVar("T")
@@ -22,7 +22,6 @@ Progress = Callable[[str], None]
 
 STARTUP_TIMEOUT_S = 300.0
 STARTING = "starting PyTorch"
-LESS_MEMORY = "use fewer tokens, --chunk, a larger --tp or fewer --layers"
 ENVIRONMENT = {
     # A pool of compile processes takes longer to start than one glue kernel takes to compile.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -36,10 +35,6 @@ ENVIRONMENT = {
 
 def quiet(status: str) -> None:
     """Progress that nobody watches."""
-
-
-class WorkerFault(LayersimError):
-    """A job crashed, hung or ran out of memory."""
 
 
 class Worker:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layersim.ops.batch import Batch, Layout
 from layersim.spec.calls import Shape
+from layersim.spec.values import Values
 from layersim.spec.workload import Piece
 
 BF16, FP32 = 2, 4
@@ -50,8 +51,14 @@ class Op:
     """Positions of the arguments that a backend may overwrite."""
     per_token: ClassVar[tuple[int, ...]] = ()
     """For glue that `torch.compile` can take: positions of the arguments with a row for each token."""
+    tables: ClassVar[tuple[int, ...]] = ()
+    """Positions of the tensors, other than parameters, that are built once and only read."""
     sequential: ClassVar[bool] = False
     """Whether the result depends on where sequences start."""
+
+    def setting(self, values: Values) -> str:
+        """The choice among `values` that this op's time can depend on."""
+        return ""
 
     def flops(self, shape: Shape) -> float:
         """Matrix arithmetic that no backend can avoid."""

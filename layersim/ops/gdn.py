@@ -9,6 +9,7 @@ from torch import Tensor
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
+from layersim.spec.values import Values
 
 CHUNK_TOKENS = 64
 L2_EPS = 1e-6
@@ -111,6 +112,9 @@ class Gdn(Op):
         q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         return empty(v), empty(state)
+
+    def setting(self, values: Values) -> str:
+        return values.gates
 
     def flops(self, shape: Shape) -> float:
         return 6 * shape.tokens * shape["value_heads"] * shape["key_dim"] * shape["value_dim"]

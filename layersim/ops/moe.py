@@ -9,6 +9,7 @@ from torch import Tensor
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.ops.dense import Swiglu
 from layersim.spec.calls import Shape
+from layersim.spec.values import Values
 
 
 def _logits(shape: Shape, make: Sampler) -> Tensor:
@@ -75,6 +76,9 @@ class Moe(Op):
     @staticmethod
     def outputs(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
         return empty(x, *ids.shape, x.shape[1])
+
+    def setting(self, values: Values) -> str:
+        return values.routing
 
     def flops(self, shape: Shape) -> float:
         rows = shape.tokens * shape["top_k"] * shape["held"] / shape["experts"]

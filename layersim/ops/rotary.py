@@ -26,6 +26,7 @@ class Rotary(Op):
     name = "rotary"
     consumes = (0, 1)
     per_token = (0, 1, 2)
+    tables = (2, 3)
 
     @staticmethod
     def reference(

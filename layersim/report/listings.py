@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
-from layersim.report.text import format_gib
+from layersim.report.text import format_gib, gpu_name
+from layersim.spec.calibration import Calibration
 from layersim.spec.model import ModelConfig
 from layersim.spec.summary import BackendSummary, ModelSummary
 from layersim.spec.verdict import Verdict
@@ -83,3 +84,24 @@ def print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
         "backends: " + ", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")),
         "bold",
     )
+
+
+def print_calibration_plan(plan: Calibration, console: Console, every_point: bool = False) -> None:
+    for subject in plan.planned if every_point else ():
+        print_line(console, subject)
+    for warning in plan.warnings:
+        print_line(console, f"warning: {warning}", "yellow")
+    if not plan.planned:
+        print_line(console, f"{gpu_name(plan.gpu)}: nothing to measure; the store is up to date", "bold")
+        return
+    print_line(console, f"{gpu_name(plan.gpu)}: {len(plan.planned):,} points, {plan.samples:,} new op times", "bold")
+    compiling, timing = plan.compile_s / 60, plan.timing_s / 60
+    print_line(console, f"expected: {compiling:.1f} minutes to compile (less with warm caches), {timing:.1f} to time")
+    if plan.beyond_budget:
+        print_line(console, f"{plan.beyond_budget:,} less useful points are beyond the budget; run again for them")
+
+
+def print_calibration_end(done: Calibration, console: Console) -> None:
+    for failure in done.failures:
+        print_line(console, f"failed: {failure}", "yellow")
+    print_line(console, f"{done.measured:,} of {len(done.planned):,} points saved in {done.store}", "bold")

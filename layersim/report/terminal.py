@@ -113,6 +113,8 @@ def _memory(result: Result) -> str:
 def _small_print(result: Result) -> Iterator[tuple[str, str]]:
     if result.versions:
         yield "versions", ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    for note in result.notes:
+        yield "note", note
     for warning in result.warnings:
         yield "warning", warning
     yield "left out", LEFT_OUT

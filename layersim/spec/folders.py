@@ -1,8 +1,11 @@
 """Where layersim keeps things between runs, and how it writes them."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
+
+from layersim.spec.errors import LayersimError
 
 
 def cache_folder() -> Path:
@@ -23,3 +26,11 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise LayersimError(f"cannot write to {folder}: {error.strerror}") from None

@@ -84,6 +84,8 @@ class Result:
     """For an estimate, the range of `compute_ms` that leave-one-out error gives."""
     allocated_gib: float | None = None
     """The most GPU memory that the measurement itself held; `memory_gib` is the whole rank's need."""
+    notes: tuple[str, ...] = ()
+    """What backends say about the settings that they ran with."""
     warnings: tuple[str, ...] = ()
 
     @property

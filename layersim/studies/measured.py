@@ -3,47 +3,62 @@
 from dataclasses import replace
 
 from layersim.backends import find_backend
-from layersim.measure.timing import Job, measure
-from layersim.measure.worker import LESS_MEMORY, SHARED, Progress
+from layersim.estimate import store
+from layersim.measure.faults import LESS_MEMORY
+from layersim.measure.job import Extra, Job, Measurement
+from layersim.measure.timing import measure
+from layersim.measure.worker import SHARED, Progress
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
 from layersim.studies import rows
+from layersim.studies.keeping import point_of
 from layersim.studies.setup import Setup
 from layersim.studies.verify import require_correct
+from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
 
 
-def measured(setup: Setup, progress: Progress) -> Result:
+def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) -> tuple[Measurement, list[str]]:
+    """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
     request, plan, card = setup.request, setup.plan, setup.card
     _require_room(setup)
-    backends = {site: find_backend(site[1], name) for site, name in setup.choice.items()}
-    require_correct(plan, setup.choice, card, request.timeout_s, progress)
-    job = Job(plan, request.values, card, setup.choice, trace=request.trace)
+    if request.trace:
+        check_folder(request.trace)
+    used = [find_backend(op, name) for (_, op), name in setup.choice.items()]
+    used += [find_backend(plan.calls[at].op, name) for e in extras for at, names in e.shadows.items() for name in names]
+    plugin_codes = require_correct(plan, used, card, request.timeout_s, progress)
+    job = Job(plan, request.values, card, setup.choice, extras, request.trace)
     found = SHARED.call(measure, job, timeout_s=request.timeout_s, progress=progress)
+    try:
+        if not card.is_cpu:
+            store.save(card, [point_of(job, found, plugin_codes)])
+    except OSError as error:
+        return found, [f"these times were not kept: cannot write to {store.user_folder()}: {error.strerror}"]
+    return found, []
 
-    timing = found.timing
-    costs = [
-        rows.CallCost(ms, "measured", kernels) for ms, kernels in zip(timing.calls_ms, timing.kernels, strict=True)
-    ]
-    stray = rows.unattributed_row(plan, timing.unattributed)
-    ops = [*rows.op_rows(plan, setup.choice, card, costs), stray]
+
+def measured(setup: Setup, progress: Progress) -> Result:
+    found, warnings = run_job(setup, progress)
+    plan = setup.plan
+    costs = [rows.CallCost(call.ms, "measured", call.kernels) for call in found.calls]
+    stray = rows.unattributed_row(plan, found.unattributed)
+    ops = [*rows.op_rows(plan, setup.choice, setup.card, costs), stray]
     compute_ms = sum(row.ms for row in ops)
-    warnings = []
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
-    libraries = [find_backend("linear", "torch").library, *(backend.library for backend in backends.values())]
+    libraries = [find_backend(op, name).library for (_, op), name in (*setup.choice.items(), (("", "linear"), "torch"))]
     result = setup.result(
         ops,
         launches=sum(kernel.calls for row in ops for kernel in row.kernels),
         activation_bytes=found.activation_bytes or max(plan.live_bytes),
-        versions=dict(library.installed for library in libraries if library.installed),
-        load=timing.load,
-        wall_ms=compute_ms * max(1.0, found.wall_ms / sum(timing.calls_ms)),
+        versions=dict(sorted({library.installed for library in libraries if library.installed})),
+        load=found.load,
+        wall_ms=compute_ms * max(1.0, found.wall_ms / sum(cost.ms for cost in costs)),
         warnings=warnings,
     )
-    return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
+    return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB, notes=found.notes)
 
 
 def _require_room(setup: Setup) -> None:

@@ -31,7 +31,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
             roofline_ms = scale * sum(
                 card.roofline_ms(OPS[op].flops(c.shape), OPS[op].bytes(c.shape)) for c, _ in calls
             )
-        kernels = _merged((kernel for _, cost in calls for kernel in cost.kernels), scale)
+        kernels = merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale)
         rows.append(_row(block, op, choice[block, op], calls, scale, roofline_ms=roofline_ms, kernels=kernels))
     return rows
 
@@ -50,7 +50,7 @@ def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
-    merged = _merged(kernels, plan.rank.config.layers / len(plan.layers))
+    merged = merged_kernels(kernels, plan.rank.config.layers / len(plan.layers))
     calls, ms = round(sum(kernel.calls for kernel in merged)), sum((kernel.ms for kernel in merged), 0.0)
     return OpRow(UNATTRIBUTED, "-", "-", PHASE, calls, ms, "measured", kernels=merged)
 
@@ -87,7 +87,7 @@ def _row(
     return OpRow(op, block, backend, PHASE, round(len(calls) * scale), ms, source, roofline_ms, collective, kernels)
 
 
-def _merged(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:
+def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:
     totals: dict[str, tuple[float, float]] = {}
     for kernel in kernels:
         calls, ms = totals.get(kernel.name, (0.0, 0.0))

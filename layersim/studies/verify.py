@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from layersim.backends import Backend, backends_for, find_backend, plugins
-from layersim.backends.selection import Choice, not_installed
+from layersim.backends.selection import not_installed
 from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.checking import check, trial_shapes
-from layersim.measure.pool import Task, run_all
+from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import SHARED, Progress, quiet
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Call, Shape
@@ -19,6 +19,7 @@ from layersim.studies.target import local_device
 
 GPU_MODEL = "qwen35-122b", 4
 CPU_MODEL = "tiny", 1
+SLOW_OPS = ("gdn", "attention")
 FP32_COPIES = 6
 """Checking holds the inputs twice in bf16 and once in fp32, and both results."""
 
@@ -66,26 +67,33 @@ def verify(
             verdicts[backend.op, backend.name] = verdict
         else:
             gpu_bytes = FP32_COPIES * round(max(map(OPS[backend.op].bytes, shapes)))
-            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, backend.library.name))
-    tasks.sort(key=lambda task: (task.args[0] not in ("gdn", "attention"), str(task.family)))
-    for task, outcome in run_all(tasks, card.memory_bytes, request.timeout_s, progress=progress):
-        op, name = task.args[:2]
-        verdicts[op, name] = (
-            outcome if isinstance(outcome, Verdict) else Verdict(op, name, "failed", reason=str(outcome))
-        )
+            # Backends that compile in seconds share a worker, and so its import of their library.
+            family = backend.library.name if backend.op not in SLOW_OPS else (backend.op, backend.name)
+            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, family))
+    tasks.sort(key=lambda task: task.args[0] not in SLOW_OPS)
+    with Pool(card.memory_bytes, request.timeout_s) as pool:
+        for task, outcome in pool.run(tasks, progress):
+            op, name = task.args[:2]
+            failed = isinstance(outcome, LayersimError)
+            verdicts[op, name] = Verdict(op, name, "failed", reason=str(outcome)) if failed else outcome
     return [verdict for verdict in verdicts.values() if verdict]
 
 
-def require_correct(plan: Plan, choice: Choice, card: Card, timeout_s: float, progress: Progress) -> None:
-    """A user's own kernel gets no time until it has matched the reference."""
-    for op, name in dict.fromkeys((op, name) for (_, op), name in choice.items()):
-        if plugins.is_plugin(backend := find_backend(op, name)):
-            if SHARED.call(plugins.edited_since_import, progress=progress):
-                SHARED.stop()
-            shapes, _ = _trials(backend, plan.calls)
-            verdict = SHARED.call(check, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
-            if verdict.status != "passed":
-                raise LayersimError(f"{op} backend {name} does not match the reference: {verdict.reason}")
+def require_correct(
+    plan: Plan, used: Iterable[Backend], card: Card, timeout_s: float, progress: Progress
+) -> dict[tuple[str, str], str]:
+    """A user's own kernel gets no time until it has matched the reference. Returns a digest of each one's source."""
+    own = {(backend.op, backend.name): backend for backend in used if plugins.is_plugin(backend)}
+    if not own:
+        return {}
+    if SHARED.call(plugins.edited_since_import, progress=progress):
+        SHARED.stop()
+    for (op, name), backend in own.items():
+        shapes, _ = _trials(backend, plan.calls)
+        verdict = SHARED.call(check, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
+        if verdict.status != "passed":
+            raise LayersimError(f"{op} backend {name} does not match the reference: {verdict.reason}")
+    return {key: SHARED.call(plugins.source_digest, backend.run) for key, backend in own.items()}
 
 
 def _trials(backend: Backend, calls: Iterable[Call]) -> tuple[list[Shape], str | None]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from layersim.backends.base import at_most
 from layersim.backends.vllm.dense import swiglu
 from layersim.backends.vllm.library import LIBRARY
+from layersim.spec.calls import Shape
 
 
 @LIBRARY.backend("route", "topkGating", "moeTopK")
@@ -27,7 +28,15 @@ def _expert_map(first: int, held: int, experts: int, device: torch.device) -> Te
     return places.to(device)
 
 
-@LIBRARY.backend("moe", "fused_moe_kernel", limits=(at_most("experts", 992),))
+def _tiles_used(shape: Shape) -> str:
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_moe_configs
+
+    name = get_config_file_name(shape["held"], shape["width"], None)
+    tuned = get_moe_configs(shape["held"], shape["width"], None, 0, 0)
+    return f"vllm's experts use the tiles of {name}" if tuned else f"vllm's experts use default tiles: no {name}"
+
+
+@LIBRARY.backend("moe", "fused_moe_kernel", limits=(at_most("experts", 992),), sensitive=True, note=_tiles_used)
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
     """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
     import triton.language as tl

@@ -1,0 +1,48 @@
+"""The `calibrate` command."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import layersim
+from layersim.cli import options as o
+from layersim.cli.output import print_json, progress, stdout
+from layersim.report.listings import print_calibration_end, print_calibration_plan
+from layersim.spec.result import plain
+
+
+def calibrate(
+    models: Annotated[list[str] | None, typer.Argument(help="By default the eight Qwen3.5 sizes.")] = None,
+    tp: Annotated[str | None, Option(help="A list, by default 1,2,4,8.")] = None,
+    budget: Annotated[float | None, Option(help="Minutes to spend, on the most useful points first.")] = None,
+    grid: Annotated[str | None, Option(metavar="FILE", help="Workloads to use in place of the shipped ones.")] = None,
+    store: Annotated[str | None, Option(metavar="DIR", help="Where to save; by default the user's store.")] = None,
+    ignore_shipped: Annotated[bool, Option("--ignore-shipped", help="Measure what layersim ships too.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the points and stop.")] = False,
+    gpu: Annotated[str | None, Option(help="With --dry-run: plan for this card.")] = None,
+    timeout: o.Timeout = None,
+    json: o.Json = False,
+) -> None:
+    """Measure op times on the local GPU, for estimates. Resumes where it stopped. Exits 1 if a point fails."""
+    console = stdout()
+    with progress() as update:
+        done = layersim.calibrate(
+            models or (),
+            tp=o.counts("--tp", tp),
+            grid=grid,
+            budget_minutes=budget,
+            store=store,
+            ignore_shipped=ignore_shipped,
+            dry_run=dry_run,
+            gpu=gpu,
+            timeout=timeout,
+            progress=update,
+            on_plan=None if json else lambda plan: print_calibration_plan(plan, console, every_point=dry_run),
+        )
+    if json:
+        print_json(plain(done))
+    elif done.planned and not dry_run:
+        print_calibration_end(done, console)
+    if done.failures:
+        raise typer.Exit(1)

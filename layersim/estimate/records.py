@@ -1,0 +1,49 @@
+"""What the store holds."""
+
+from dataclasses import dataclass
+
+from layersim.spec.calls import Shape
+from layersim.spec.result import KernelRow
+
+
+@dataclass(frozen=True)
+class Series:
+    """Everything but the shape that a time belongs to."""
+
+    op: str
+    backend: str
+    library: str
+    version: str
+    code: str
+    """A digest of the adapter."""
+    dtype: str
+    values: str
+    """The gates for `gdn`, the routing for `moe`, and empty for other ops."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    series: Series
+    shape: Shape
+    ms: float
+    kernels: tuple[KernelRow, ...]
+    scratch_bytes: int
+    clock_mhz: float
+    """0 if unknown."""
+    calls: int
+    """How often the step made this call; 0 if the backend only ran beside the step's own."""
+    rested_ms: float | None = None
+    """The same call at the point's `rested_clock_mhz`."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One step that was measured, with the load that it put on the card."""
+
+    subject: str
+    measured_at: str
+    wall_ms: float
+    clock_mhz: float
+    power_w: float | None
+    rested_clock_mhz: float | None
+    samples: tuple[Sample, ...]

@@ -1,0 +1,89 @@
+"""Measurements on disk: those shipped with layersim, and the user's own.
+
+Files are only ever added, each under a name made from its content, so concurrent runs cannot clash and two stores
+merge by copying one into the other.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from layersim.estimate import store_format
+from layersim.estimate.records import Point
+from layersim.spec.cards import Card
+from layersim.spec.folders import cache_folder, write_whole
+
+SHIPPED = Path(__file__).parent / "data" / "store"
+
+File = tuple[Path, int, int]
+"""With its size and time of change, so that what is cached for it ends when it is rewritten."""
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    card: Card | None
+    """None if nothing is stored for it."""
+    points: tuple[Point, ...]
+    warnings: tuple[str, ...]
+
+
+def user_folder() -> Path:
+    chosen = os.environ.get("LAYERSIM_STORE")
+    return Path(chosen).expanduser() if chosen else cache_folder() / "store"
+
+
+def save(card: Card, points: Iterable[Point], folder: Path | None = None) -> Path:
+    data = store_format.dumps(card, points).encode()
+    path = (folder or user_folder()) / f"{card.key}.{hashlib.sha256(data).hexdigest()[:16]}.json"
+    write_whole(path, data)
+    return path
+
+
+def read(gpu: str, folder: Path | None = None, shipped: bool = True) -> Contents:
+    """The same object is returned for as long as the files stay the same."""
+    # The shipped files are large, and their names can be trusted.
+    ours = [file for file in _files(SHIPPED) if shipped and file[0].name.startswith(f"{gpu}.")]
+    return _contents(gpu, (*ours, *_files(folder or user_folder())))
+
+
+def card_keys() -> list[str]:
+    theirs = (found[0].key for found in map(_parsed, _files(user_folder())) if not isinstance(found, str))
+    return sorted({*(file[0].name.split(".")[0] for file in _files(SHIPPED)), *theirs})
+
+
+def _files(folder: Path) -> list[File]:
+    found = []
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names if name.endswith(".json") and not name.startswith(".")):
+            try:
+                status = path.stat()
+                found.append((path, status.st_size, status.st_mtime_ns))
+            except OSError:
+                found.append((path, 0, 0))
+    return sorted(found)
+
+
+@lru_cache(maxsize=8)
+def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
+    card, points, warnings = None, {}, []
+    for file, found in zip(files, map(_parsed, files), strict=True):
+        if isinstance(found, str):
+            warnings.append(f"skipped the store file {file[0]}: {found}")
+        elif found[0].key == gpu:
+            card = found[0]
+            # A file that was copied in twice counts once.
+            points.update({(p.subject, p.measured_at, p.wall_ms, len(p.samples)): p for p in found[1]})
+    return Contents(card, tuple(points.values()), tuple(warnings))
+
+
+@lru_cache(maxsize=1 << 14)
+def _parsed(file: File) -> tuple[Card, list[Point]] | str:
+    try:
+        return store_format.loads(file[0].read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        return error.strerror or "it cannot be read"
+    except ValueError as error:
+        return str(error)[:200]

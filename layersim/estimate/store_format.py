@@ -1,0 +1,149 @@
+"""The text of a store file: JSON with one point to a line. docs/estimates.md describes it."""
+
+import json
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import asdict, astuple
+from itertools import groupby
+from typing import Any
+
+from layersim.estimate.records import Point, Sample, Series
+from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
+from layersim.spec.result import KernelRow
+
+SCHEMA = 1
+NAME_CHARACTERS = 200
+SHARE_UNITS = 1000
+MOST_SEQUENCES = 2**16
+
+
+class _Table(dict[Any, int]):
+    def number(self, entry: Hashable) -> int:
+        return self.setdefault(entry, len(self))
+
+
+def dumps(card: Card, points: Iterable[Point]) -> str:
+    series, dims, workloads, names, kernels = (_Table() for _ in range(5))
+
+    def sample_row(sample: Sample) -> list[Any]:
+        shape = sample.shape
+        launched = tuple((names.number(k.name[:NAME_CHARACTERS]), _short(k.calls)) for k in sample.kernels)
+        row = [
+            series.number(astuple(sample.series)),
+            dims.number(shape.dims),
+            workloads.number((shape.tokens, _runs(shape.lengths), _runs(shape.prefixes))),
+            _short(sample.ms * 1e3),
+            round(sample.clock_mhz),
+            sample.calls,
+            sample.scratch_bytes >> 20,
+            kernels.number(launched),
+            [round(kernel.ms / sample.ms * SHARE_UNITS) for kernel in sample.kernels[1:]],
+        ]
+        return [*row, _short(sample.rested_ms * 1e3)] if sample.rested_ms else row
+
+    rows = [
+        {
+            **{name: _short(v) if isinstance(v, float) else v for name, v in vars(point).items()},
+            "samples": list(map(sample_row, point.samples)),
+        }
+        for point in points
+    ]
+    tables = {
+        "series": series,
+        "dims": map(dict, dims),
+        "workloads": workloads,
+        "names": names,
+        "kernels": kernels,
+        "points": rows,
+    }
+    parts = [f'{{"schema":{SCHEMA}', f'"card":{_compact(asdict(card))}']
+    parts += [f'"{name}":[\n' + ",\n".join(map(_compact, table)) + "\n]" for name, table in tables.items()]
+    return ",\n".join(parts) + "}\n"
+
+
+def loads(text: str) -> tuple[Card, list[Point]]:
+    """Raises ValueError, saying what is wrong, unless the whole file is sound."""
+    try:
+        data = json.loads(text)
+        if data["schema"] != SCHEMA:
+            raise ValueError(f"it has schema {data['schema']!r}, and this version reads {SCHEMA}")
+        return _card(data["card"]), _points(data)
+    except (KeyError, IndexError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is not laid out as a store file ({type(error).__name__}: {error})") from None
+
+
+def _card(data: dict[str, Any]) -> Card:
+    card = Card(**data)
+    _texts(card.key, card.name)
+    _positive(card.generation, card.memory_bytes, card.peak_flops, card.peak_bytes)
+    return card
+
+
+def _points(data: dict[str, Any]) -> list[Point]:
+    series = [Series(*_texts(*entry)) for entry in data["series"]]
+    dims = [tuple((name, _count(size)) for name, size in entry.items()) for entry in data["dims"]]
+    workloads = [(_count(_positive(n)), _expanded(a), _expanded(b)) for n, a, b in data["workloads"]]
+    names = _texts(*data["names"])
+    kernels = [[(names[name], _positive(calls)) for name, calls in entry] for entry in data["kernels"]]
+
+    def sample(row: list[Any]) -> Sample:
+        of_series, of_dims, workload, us, clock_mhz, calls, scratch_mib, launched, later, *rested_us = row
+        ms = _positive(us, *rested_us) / 1e3
+        shares = zip(kernels[launched], (max(0, SHARE_UNITS - sum(later)), *later), strict=True)
+        return Sample(
+            series[of_series],
+            Shape(dims[of_dims], *workloads[workload]),
+            ms,
+            tuple([KernelRow(name, count, ms * share / SHARE_UNITS) for (name, count), share in shares]),
+            _count(scratch_mib) << 20,
+            _count(clock_mhz),
+            _count(calls),
+            rested_us[0] / 1e3 if rested_us else None,
+        )
+
+    points = [Point(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
+    for point in points:
+        _texts(point.subject, point.measured_at)
+        _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1)
+    return points
+
+
+def _positive(*numbers: Any) -> Any:
+    """Returns the first."""
+    for number in numbers:
+        if not 0 < number < math.inf:
+            raise ValueError(f"it holds {number!r} where a number above 0 belongs")
+    return numbers[0]
+
+
+def _count(number: Any) -> int:
+    if type(number) is not int or number < 0:
+        raise ValueError(f"it holds {number!r} where a count belongs")
+    return number
+
+
+def _texts(*values: Any) -> tuple[str, ...]:
+    if not all(isinstance(value, str) for value in values):
+        raise ValueError("it holds something else where a name belongs")
+    return values
+
+
+def _runs(values: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    return tuple((len(list(run)), value) for value, run in groupby(values))
+
+
+def _expanded(runs: list[list[int]]) -> tuple[int, ...]:
+    if sum(_count(count) for count, _ in runs) > MOST_SEQUENCES:
+        raise ValueError("it holds a batch of too many sequences")
+    return tuple(_count(value) for count, value in runs for _ in range(count))
+
+
+def _short(number: float) -> float:
+    """Four significant digits, which is more than a time repeats to."""
+    rounded = float(f"{number:.4g}")
+    return int(rounded) if rounded.is_integer() else rounded
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

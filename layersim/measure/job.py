@@ -1,0 +1,77 @@
+"""What a worker is asked to time, and what it answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from layersim.backends.selection import Choice
+from layersim.blocks.plan import Plan
+from layersim.measure.runners import Shadows
+from layersim.spec.cards import Card
+from layersim.spec.result import KernelRow, Load
+from layersim.spec.values import Values
+
+
+@dataclass(frozen=True)
+class Pace:
+    settle_s: float = 0.8
+    """How long the step loops before it is profiled, while the power limit sets the clock."""
+    profile_s: float = 0.3
+    """Longer than the dips in the clock, so that some profiled steps lie outside one."""
+    most_calls: int = 1000
+    """Bounds the profiled steps, since reading a trace takes longer than recording it."""
+    warmed: bool = False
+    """Whether this process has run these calls before, so that first-call costs are already paid."""
+    rest_s: float = 0.0
+    """If above 0, one more step is timed after this long a pause, at the card's full clock."""
+
+
+@dataclass(frozen=True)
+class Extra:
+    """One more step under the job's load, for the sake of its shadows."""
+
+    values: Values
+    shadows: Shadows
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    values: Values
+    card: Card
+    choice: Choice
+    extras: tuple[Extra, ...] = ()
+    trace: Path | None = None
+    pace: Pace = Pace()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One call of the plan, answered by one backend."""
+
+    position: int
+    backend: str
+    values: Values
+    kernels: tuple[KernelRow, ...]
+    scratch_bytes: int
+    clock_mhz: float | None
+
+    @property
+    def ms(self) -> float:
+        return sum(kernel.ms for kernel in self.kernels)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    calls: tuple[Timing, ...]
+    """The chosen backends, in the order of the plan's calls."""
+    rested: tuple[Timing, ...]
+    shadows: tuple[Timing, ...]
+    unattributed: tuple[KernelRow, ...]
+    load: Load
+    wall_ms: float
+    activation_bytes: int | None
+    allocated_bytes: int | None
+    failures: tuple[str, ...]
+    """Why shadows are missing."""
+    notes: tuple[str, ...]
+    """What backends say about how they ran."""

@@ -1,0 +1,169 @@
+"""Fills the store for the local card: compiles in parallel, then times one point at a time."""
+
+import os
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from layersim.backends import find_backend
+from layersim.backends.selection import not_installed
+from layersim.blocks.plan import make_plan
+from layersim.estimate import store as stores
+from layersim.measure.device import other_processes_busy
+from layersim.measure.job import Extra, Job
+from layersim.measure.pool import Pool, Task, worker_count
+from layersim.measure.timing import measure, warm
+from layersim.measure.worker import SHARED, Progress, quiet
+from layersim.spec.calibration import Calibration
+from layersim.spec.cards import CARDS, Card
+from layersim.spec.catalog import load_model
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.folders import check_writable
+from layersim.spec.grid import Grid, load_grid
+from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, positive
+from layersim.spec.sharding import Rank, shard
+from layersim.studies.calibration_plan import PlannedPoint, gpu_bytes, lightest, plan_points, stored_keys, within
+from layersim.studies.keeping import point_of, subject_of
+from layersim.studies.target import local_gpu
+
+
+def calibrate(
+    models: Iterable[ModelSource] = (),
+    *,
+    tp: Iterable[int] = (),
+    grid: str | os.PathLike[str] | None = None,
+    budget_minutes: float | None = None,
+    store: str | os.PathLike[str] | None = None,
+    ignore_shipped: bool = False,
+    dry_run: bool = False,
+    gpu: str | None = None,
+    timeout: float | None = None,
+    progress: Progress = quiet,
+    on_plan: Callable[[Calibration], None] | None = None,
+) -> Calibration:
+    """Measures what the store lacks for today's code and libraries. Each point is saved as it ends."""
+    started, chosen = time.monotonic(), load_grid(grid)
+    budget_s = None if budget_minutes is None else 60 * positive(budget_minutes, "--budget")
+    timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
+    ranks = _ranks(chosen, list(models), list(tp))
+    card = _card(gpu, dry_run, progress)
+    folder = Path(store).expanduser() if store else stores.user_folder()
+    contents = stores.read(card.key, folder, shipped=not ignore_shipped)
+    progress("choosing the points")
+    with Pool(card.memory_bytes, timeout_s) as pool:
+        points, warnings = plan_points(
+            chosen, ranks, card, stored_keys(contents.points), pool.room_bytes, not_installed
+        )
+        count, compile_s, timing_s = within(points, budget_s, worker_count(card.memory_bytes))
+        plan = Calibration(
+            gpu=card.key,
+            store=str(folder),
+            planned=tuple(subject_of(point.job) for point in points[:count]),
+            samples=sum(len(point.new) for point in points[:count]),
+            beyond_budget=len(points) - count,
+            compile_s=compile_s,
+            timing_s=timing_s,
+            warnings=(*contents.warnings, *warnings),
+        )
+        if on_plan:
+            on_plan(plan)
+        if dry_run or not points:
+            return plan
+        check_writable(folder)
+        if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
+            raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
+        deadline = started + (budget_s or float("inf"))
+        _compile(points[:count], pool, deadline - timing_s / 2, progress)
+        measured, failures = _time(points[:count], pool, folder, deadline, timeout_s, progress)
+    return replace(plan, measured=measured, failures=tuple(failures))
+
+
+def _ranks(grid: Grid, models: list[ModelSource], tps: list[int]) -> list[Rank]:
+    """A TP of the grid that a model cannot take is left out; one that was asked for is an error."""
+    ranks = []
+    for config in map(load_model, models or grid.models):
+        for tp in tps or grid.tp:
+            try:
+                ranks.append(shard(config, tp))
+            except LayersimError:
+                if tps:
+                    raise
+    return ranks
+
+
+def _card(gpu: str | None, dry_run: bool, progress: Progress) -> Card:
+    if gpu and not dry_run:
+        raise LayersimError("calibrate measures the local GPU; --gpu only goes with --dry-run")
+    if gpu:
+        if gpu.lower() not in CARDS:
+            raise unknown("--gpu", gpu, CARDS)
+        return CARDS[gpu.lower()]
+    if card := local_gpu(progress):
+        return card
+    if dry_run:
+        return CARDS["h200"]
+    raise LayersimError("calibrate measures on an NVIDIA GPU, and there is none here; --dry-run shows its plan")
+
+
+def _family(job: Job) -> Hashable:
+    return job.plan.rank.config.name, job.plan.rank.tp
+
+
+def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> None:
+    """Failures are not reported here: whatever fails again when it is timed is reported then."""
+    slow = [task for point in points for task in _slow_tasks(point.job)]
+    slow.sort(key=lambda task: str(task.family), reverse=True)
+    hosts = {_family(task.args[0]) for task in slow}
+    rest = []
+    for point in points:
+        job = _on_fewer_layers(point.job)
+        rest.append(Task(warm, (job,), gpu_bytes(job.plan), _family(job)))
+    # The models that carry the slow kernels go last, when those are in the caches on disk.
+    rest.sort(key=lambda task: task.family in hosts)
+    for _ in pool.run([*slow, *rest], progress):
+        if time.monotonic() > deadline:
+            pool.interrupt()
+            return
+
+
+def _slow_tasks(job: Job) -> Iterator[Task]:
+    """Kernels that take minutes for each head count get a worker of their own."""
+    wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.shadows.items() for name in names}
+    for block, op, name, dims in {(c.block, c.op, name, c.shape.dims) for c, name in wanted}:
+        if find_backend(op, name).slow_compile:
+            plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk)
+            choice = {(call.block, call.op): name if call.op == op else "torch" for call in plan.calls}
+            # Some tuning is shared between head counts that differ only in their key heads.
+            family = name, dict(dims).get("value_heads", dims)
+            yield Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family)
+
+
+def _on_fewer_layers(job: Job) -> Job:
+    plan = lightest(job.plan)
+    places = {call: position for position, call in enumerate(plan.calls)}
+    extras = (Extra(e.values, {places[job.plan.calls[at]]: n for at, n in e.shadows.items()}) for e in job.extras)
+    return replace(job, plan=plan, extras=tuple(extras))
+
+
+def _time(
+    points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, timeout_s: float, progress: Progress
+) -> tuple[int, list[str]]:
+    measured, failures = 0, []
+    for index, point in enumerate(points):
+        if index and time.monotonic() > deadline:
+            break
+        job = point.job
+        progress(f"timing point {index + 1} of {len(points)}: {subject_of(job)}")
+        try:
+            found = pool.worker_of(_family(job)).call(measure, job, timeout_s=timeout_s)
+        except LayersimError as error:
+            failures.append(f"{subject_of(job)}: {error}")
+            continue
+        try:
+            stores.save(job.card, [point_of(job, found, {})], folder)
+        except OSError as error:
+            raise LayersimError(f"cannot write to {folder}: {error.strerror}; {measured} points are saved") from None
+        failures += found.failures
+        measured += 1
+    return measured, failures

@@ -1,0 +1,141 @@
+"""Which points `calibrate` measures, in what order, and how long they should take."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from layersim.backends import Backend, backends_for, find_backend
+from layersim.backends.selection import Obstacle, select, why_not
+from layersim.blocks.plan import Plan, make_plan
+from layersim.estimate.records import Point, Series
+from layersim.measure.job import Extra, Job, Pace
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from layersim.spec.cards import GIB, Card
+from layersim.spec.grid import Grid, GridWorkload
+from layersim.spec.presets import load_preset
+from layersim.spec.sharding import Rank
+from layersim.spec.values import GATES, ROUTINGS, Values
+from layersim.spec.workload import parse_seqlens
+from layersim.studies.keeping import series_of
+
+Key = tuple[Series, Shape]
+
+BUSY_CALL_MS = 0.035
+"""With less roofline time for each call, a step is so launch-bound that the card keeps its full clock."""
+MIXERS = ("conv", "gdn", "attention")
+SETTLE_S = 0.24
+REST_S = 0.15
+OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]
+
+# Rough costs on an H200 host, for the expected time only.
+POINT_S = 0.25
+STEPS_OVER_ROOFLINE = 12
+COMPILE_CORE_S = 2.0
+SLOW_COMPILE_CORE_S = 90.0
+IMPORT_S = 30.0
+
+
+@dataclass(frozen=True)
+class PlannedPoint:
+    job: Job
+    new: frozenset[Key]
+    """The samples that it adds to the store."""
+    gpu_bytes: int
+    seconds: float
+
+
+def stored_keys(points: Iterable[Point]) -> set[Key]:
+    return {(sample.series, sample.shape) for point in points for sample in point.samples}
+
+
+def plan_points(
+    grid: Grid, ranks: Sequence[Rank], card: Card, known: set[Key], room_bytes: int, obstacle: Obstacle
+) -> tuple[list[PlannedPoint], list[str]]:
+    """The points that add to `known`, most useful first, and warnings about what cannot be measured."""
+    preset, known = load_preset(grid.preset), set(known)
+    points, warnings = [], dict[str, None]()
+    for workload in grid.workloads:
+        for rank in ranks:
+            plan = make_plan(rank, rank.config.period(), parse_seqlens(workload.seqlens), workload.chunk)
+            if plan.built.weight_bytes > room_bytes / 3:
+                plan = lightest(plan)
+            if gpu_bytes(plan) > room_bytes:
+                warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {workload.seqlens} tokens"] = None
+                continue
+            chosen = select(plan.calls, card, preset, {}, obstacle, substitute=True)
+            warnings.update(dict.fromkeys(chosen.warnings))
+            job = Job(plan, Values(), card, chosen.choice)
+            new = {(series_of(c.op, job.choice[c.block, c.op], job.values), c.shape) for c in plan.calls} - known
+            known |= new
+            extras = []
+            for values in (job.values, *(OTHER_VALUES if workload.values else ())):
+                wanted = _shadows(job, values, workload, grid, obstacle)
+                missing = [(at, key) for at, key in wanted if key not in known]
+                shadows: dict[int, tuple[str, ...]] = {}
+                for at, (series, _) in missing:
+                    shadows[at] = (*shadows.get(at, ()), series.backend)
+                extras += [Extra(values, shadows)] if shadows else []
+                new.update(key for _, key in missing)
+                known |= new
+            # The head's few rows differ with every number of sequences, and are not worth a point.
+            if any(shape.tokens > len(plan.seqlens) for _, shape in new):
+                points.append(_paced(replace(job, extras=tuple(extras)), workload, frozenset(new)))
+    return points, list(warnings)
+
+
+def lightest(plan: Plan) -> Plan:
+    """The same calls from one layer of each kind."""
+    return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk)
+
+
+def gpu_bytes(plan: Plan) -> int:
+    """Generous, for the copies that shadows work on and for the references' fp32 temporaries."""
+    built = plan.built
+    return built.weight_bytes + 2 * (built.state_bytes + built.kv_bytes) + 3 * max(plan.live_bytes) + GIB
+
+
+def _shadows(
+    job: Job, values: Values, workload: GridWorkload, grid: Grid, obstacle: Obstacle
+) -> Iterator[tuple[int, Key]]:
+    seen = set()
+    for position, call in enumerate(job.plan.calls):
+        op = OPS[call.op]
+        if workload.others == "none" or (workload.others == "mixers" and call.op not in MIXERS):
+            candidates = [find_backend(call.op, job.choice[call.block, call.op])]
+        else:
+            candidates = list(backends_for(call.op).values())
+        for backend in candidates:
+            too_long = call.shape.tokens > grid.most_tokens.get(call.op, {}).get(backend.name, call.shape.tokens)
+            # Each layer draws its own gates, so a backend that is sensitive to them is timed in every layer.
+            repeated = (call.op, backend.name, call.shape) in seen and not (backend.sensitive and op.sequential)
+            if too_long or repeated or (values != job.values and not backend.sensitive):
+                continue
+            if not why_not(backend, [call.shape], job.card, obstacle):
+                seen.add((call.op, backend.name, call.shape))
+                yield position, (series_of(call.op, backend.name, values), call.shape)
+
+
+def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
+    roofline_ms = sum(job.card.roofline_ms(OPS[c.op].flops(c.shape), OPS[c.op].bytes(c.shape)) for c in job.plan.calls)
+    busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
+    pace = Pace(SETTLE_S * busy, profile_s=0.03, warmed=True, rest_s=REST_S * (busy and workload.rested))
+    seconds = POINT_S + pace.settle_s + pace.rest_s + STEPS_OVER_ROOFLINE * roofline_ms / 1e3
+    return PlannedPoint(replace(job, pace=pace), new, gpu_bytes(job.plan), seconds)
+
+
+def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, int], ...]]]:
+    return {(find_backend(series.op, series.backend), shape.dims) for series, shape in point.new}
+
+
+def within(points: Sequence[PlannedPoint], budget_s: float | None, workers: int) -> tuple[int, float, float]:
+    """How many of the first points fit the budget, with their seconds of compiling (from cold) and of timing."""
+    compiled: set[object] = set()
+    compile_s, timing_s = IMPORT_S if points else 0.0, 0.0
+    for count, point in enumerate(points):
+        units = compile_units(point) - compiled
+        more_s = sum(SLOW_COMPILE_CORE_S if b.slow_compile else COMPILE_CORE_S * bool(b.kernels) for b, _ in units)
+        if count and budget_s is not None and compile_s + more_s / workers + timing_s + point.seconds > budget_s:
+            return count, compile_s, timing_s
+        compiled |= units
+        compile_s, timing_s = compile_s + more_s / workers, timing_s + point.seconds
+    return len(points), compile_s, timing_s

@@ -1,0 +1,90 @@
+"""Holds estimates against measurements that calibration never saw: `python scripts/check_held_out.py`.
+
+With --measure, first measures the points on the local GPU and saves them in tests/data/held_out/. Exits 1 if the
+median error is over 4% or the 90th percentile over 10%.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import layersim
+
+DATA = Path(__file__).parent.parent / "tests" / "data"
+MEDIAN_LIMIT, P90_LIMIT = 0.04, 0.10
+RAGGED = "9000+2500+700+33"
+POINTS: list[dict[str, Any]] = [
+    {"model": "qwen35-122b", "tp": 4, "seqlens": RAGGED},
+    {"model": "qwen35-122b", "tp": 4, "seqlens": "20000", "chunk": 6000},
+    {"model": "qwen35-122b", "tp": 4, "seqlens": "12000", "backends": {"gdn": "flash_qla"}, "gates": "mixed"},
+    {"model": "qwen35-122b", "tp": 4, "seqlens": "3x1000", "routing": "skewed"},
+    {"model": "qwen35-0.8b", "tp": 1, "seqlens": RAGGED},
+    {"model": "qwen35-0.8b", "tp": 1, "seqlens": "50000", "backends": {"gdn": "fla"}},
+    {"model": "qwen35-0.8b", "tp": 1, "seqlens": "6x3000", "backends": {"gdn": "flash_qla", "attention": "flash_attn"}},
+    {"model": "qwen35-4b", "tp": 1, "seqlens": RAGGED},
+    {"model": "qwen35-4b", "tp": 1, "seqlens": "1500", "backends": {"norm": "liger", "swiglu": "vllm"}},
+    {"model": "qwen35-35b", "tp": 4, "seqlens": "24x700"},
+    {"model": "qwen35-35b", "tp": 4, "seqlens": "300"},
+    {"model": "qwen35-397b", "tp": 8, "seqlens": "15000+5000"},
+    {"model": "qwen35-27b", "tp": 2, "seqlens": RAGGED},
+    {"model": "qwen35-27b", "tp": 2, "seqlens": "5000"},
+    {"model": "qwen35-9b", "tp": 4, "seqlens": "5x5000", "chunk": 8192},
+    {"model": "Qwen3-Next-80B-A3B.json", "tp": 2, "seqlens": "8192"},
+    {"model": "Qwen3-Next-80B-A3B.json", "tp": 2, "seqlens": RAGGED},
+    {"model": "Qwen3-8B.json", "tp": 1, "seqlens": "8192"},
+    {"model": "Qwen3-8B.json", "tp": 1, "seqlens": "4x600"},
+]
+
+
+def simulate(point: dict[str, Any], gpu: str | None = None) -> layersim.Result:
+    options = dict(point)
+    name = options.pop("model")
+    return layersim.simulate(DATA / "hf_configs" / name if name.endswith(".json") else name, gpu=gpu, **options)
+
+
+def measure() -> None:
+    entries = []
+    for point in POINTS:
+        result = simulate(point | {"device": "cuda", "preset": "vllm"})
+        ops_ms = {op: round(sum(r.ms for r in result.ops if r.op == op), 3) for op in (r.op for r in result.ops)}
+        found = {"compute_ms": round(result.compute_ms, 3), "clock_mhz": round(result.load.clock_mhz or 0)}
+        entries.append({"point": point, **found, "activations_gib": result.memory_gib.activations, "ops_ms": ops_ms})
+        (DATA / "held_out" / f"{result.gpu}.json").write_text("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
+
+
+def report(path: Path) -> bool:
+    errors, inside = [], 0
+    print(f"{path.stem}: measured ms, estimated ms, error, point")
+    for entry in json.loads(path.read_text()):
+        result, truth_ms = simulate(entry["point"], path.stem), entry["compute_ms"]
+        low, high = result.compute_range_ms or (0, 0)
+        errors.append(abs(result.compute_ms / truth_ms - 1))
+        inside += low <= truth_ms <= high
+        print(
+            f"{truth_ms:9.2f} {result.compute_ms:9.2f} {result.compute_ms / truth_ms - 1:+6.1%}",
+            *entry["point"].values(),
+        )
+    median, p90 = statistics.median(errors), statistics.quantiles(errors, n=10, method="inclusive")[-1]
+    print(
+        f"median {median:.1%}, 90th percentile {p90:.1%}, worst {max(errors):.1%}; {inside} of {len(errors)} in range"
+    )
+    return median <= MEDIAN_LIMIT and p90 <= P90_LIMIT
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measure", action="store_true")
+    if parser.parse_args().measure:
+        measure()
+    # Measuring adds to the user's store, and the points must stay unseen.
+    with tempfile.TemporaryDirectory() as os.environ["LAYERSIM_STORE"]:
+        return not all([report(path) for path in sorted((DATA / "held_out").glob("*.json"))])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,27 @@
+import pytest
+
+import layersim
+
+pytestmark = pytest.mark.gpu
+
+
+def test_every_backend_matches_its_reference():
+    verdicts = layersim.verify()
+    print(len(verdicts), "backends; largest error", max(verdict.error or 0 for verdict in verdicts))
+    assert [verdict for verdict in verdicts if verdict.status != "passed"] == []
+
+
+def test_a_wrong_backend_fails():
+    (verdict,) = layersim.verify(backends={"gdn": "tests.kernels_under_test:ignores_initial_state"})
+    assert verdict.status == "failed"
+    assert "is off by" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"), [("exhausts_memory", "out of memory"), ("accesses_illegally", "illegal memory access")]
+)
+def test_a_fault_names_the_backend_and_the_shape_and_the_next_run_works(kernel, cause):
+    options = {"seqlens": 100, "preset": "torch"}
+    with pytest.raises(layersim.LayersimError, match=f"{cause} while .*{kernel} at tokens=100 width=64"):
+        layersim.simulate("tiny", backends={"swiglu": f"tests.kernels_under_test:{kernel}"}, **options)
+    assert layersim.simulate("tiny", **options).compute_ms > 0
