@@ -74,13 +74,6 @@ def _handle() -> Any:
     return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
 
 
-def clock_mhz() -> float | None:
-    """The driver's reading, which is up to a tenth of a second old."""
-    with suppress(pynvml.NVMLError):
-        return pynvml.nvmlDeviceGetClockInfo(_handle(), pynvml.NVML_CLOCK_SM)
-    return None
-
-
 def power_w() -> float | None:
     with suppress(pynvml.NVMLError):
         (field,) = pynvml.nvmlDeviceGetFieldValues(_handle(), [pynvml.NVML_FI_DEV_POWER_INSTANT])

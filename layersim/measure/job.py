@@ -13,11 +13,11 @@ from layersim.spec.values import Values
 
 @dataclass(frozen=True)
 class Pace:
-    settle_s: float = 0.8
-    """How long the step loops before it is profiled, while the power limit sets the clock."""
-    profile_s: float = 0.3
-    """Longer than the dips in the clock, so that some profiled steps lie outside one."""
-    most_calls: int = 1000
+    settle_s: float = 0.3
+    """How long the step loops before it is profiled. The power limit sets the clock within half of this."""
+    profile_s: float = 0.55
+    """Over twice as long as a dip in the clock, so that most profiled steps lie outside one."""
+    most_calls: int = 2000
     """Bounds the profiled steps, since reading a trace takes longer than recording it."""
     warmed: bool = False
     """Whether this process has run these calls before, so that first-call costs are already paid."""

@@ -23,8 +23,6 @@ class Stepper:
         self.choice, self.device, self.on_gpu = job.choice, gpu.torch_device(job.card), not job.card.is_cpu
         self.model = Model(Site(plan.rank, self.device, torch.bfloat16, job.values), plan.block_names).initialise()
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
-        self.clocks_mhz: list[float] = []
-        """The driver's readings during `loop`."""
 
     def step(self, runner: Runner) -> None:
         """Starts from the tokens each time. Feeding the output back would collapse it and shift the routing."""
@@ -48,6 +46,4 @@ class Stepper:
                 queued.append(torch.cuda.current_stream().record_event())
                 if len(queued) > 1:
                     queued.popleft().synchronize()
-                if clock_mhz := gpu.clock_mhz():
-                    self.clocks_mhz.append(clock_mhz)
         return steps

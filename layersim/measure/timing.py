@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch.profiler import record_function
 
@@ -22,15 +21,19 @@ from layersim.spec.result import KernelRow, Load
 from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
 from layersim.trace.export import write_trace
 from layersim.trace.labels import step_label
+from layersim.trace.timeline import Trace
 
+LeadIn = Callable[[], object]
 ATTEMPTS = 3
-"""The profiler now and then drops events."""
+GAPS = 1.05
+"""Elapsed over busy time, for kernels that run back to back."""
 
 
 @dataclass(frozen=True)
 class _Step:
     events: dict[Answer, tuple[Event, ...]]
     unattributed: tuple[Event, ...]
+    elapsed_ms: float
     clocks_mhz: dict[Answer | None, float]
     """After each shadow, and under None after the whole step. Empty on a CPU."""
 
@@ -70,15 +73,13 @@ def _guard(stepper: Stepper, job: Job) -> Guarded:
 
 def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> Measurement:
     pace, plain, on_gpu = job.pace, Extra(job.values, {}), stepper.on_gpu
-    rested = _profile(stepper, job, [plain], lambda: time.sleep(pace.rest_s)) if pace.rest_s else []
+    rested = _profile(stepper, job, [plain], lambda: time.sleep(pace.rest_s))[1] if pace.rest_s else []
 
     start = time.perf_counter()
     count = stepper.loop(pace.settle_s / 2 if on_gpu else 0)
     gpu.synchronize(stepper.device)
     wall_s = (time.perf_counter() - start) / count
     repeats = max(1, min(math.ceil(pace.profile_s / wall_s), pace.most_calls // len(job.plan.calls)))
-    # The first readings are from before the power limit has acted.
-    del stepper.clocks_mhz[: len(stepper.clocks_mhz) // 2]
     power_w: list[float | None] = [None]
 
     def lead_in() -> None:
@@ -92,8 +93,14 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         )
         for e in job.extras
     ]
-    steps = _profile(stepper, job, [plain] * repeats + extras, lead_in, job.trace)
-    usual = _usual(steps[:repeats], stepper.clocks_mhz)
+    for _ in range(ATTEMPTS):
+        trace, steps = _profile(stepper, job, [plain] * repeats + extras, lead_in)
+        usual = _usual(steps[:repeats])
+        # If only the profiled steps waited for the host, they ran under less load than the loop did.
+        if extras or _back_to_back(steps) or wall_s * 1e3 > GAPS * usual[0].ms:
+            break
+    if job.trace:
+        write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
 
     def timing(some: Sequence[_Step], answer: Answer, extra: Extra = plain) -> Timing:
         position, shadow = answer
@@ -128,19 +135,20 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
     )
 
 
-def _usual(steps: list[_Step], loop_clocks_mhz: list[float]) -> list[_Step]:
-    """The third of the steps that ran most like the loop before them.
+def _back_to_back(steps: list[_Step]) -> list[_Step]:
+    """The steps that never waited for the host, if there are enough of them to stand for a sustained load."""
+    unbroken = [step for step in steps if step.elapsed_ms <= GAPS * step.ms]
+    return unbroken if 3 * len(unbroken) >= len(steps) else []
 
-    At its power limit a card holds one clock, but about once a second drops far below it for a moment. A mean
-    over a short profile would depend on whether it caught such a dip.
+
+def _usual(steps: list[_Step]) -> list[_Step]:
+    """The middle third by time.
+
+    At its power limit a card holds one clock, but about once a second drops far below it for a moment, and
+    whenever the host stalls it rises above it. A mean would depend on which of these the profile caught.
     """
-    if loop_clocks_mhz and all(step.clocks_mhz for step in steps):
-        clock_mhz = statistics.median(loop_clocks_mhz)
-        ranked = sorted(steps, key=lambda step: abs(step.clocks_mhz[None] - clock_mhz))
-    else:
-        ms = statistics.median_low(step.ms for step in steps)
-        ranked = sorted(steps, key=lambda step: abs(step.ms - ms))
-    return ranked[: math.ceil(len(steps) / 3)]
+    ranked = sorted(_back_to_back(steps) or steps, key=lambda step: step.ms)
+    return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
 
 
 def _notes(job: Job) -> Iterable[str]:
@@ -149,20 +157,17 @@ def _notes(job: Job) -> Iterable[str]:
     return dict.fromkeys(found)
 
 
-def _profile(
-    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Callable[[], object], folder: Path | None = None
-) -> list[_Step]:
+def _profile(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:
+    """The profiler now and then drops events, so this tries more than once."""
     for _ in range(ATTEMPTS - 1):
         try:
-            return _profile_once(stepper, job, kinds, lead_in, folder)
+            return _profile_once(stepper, job, kinds, lead_in)
         except IncompleteTrace:
             continue
-    return _profile_once(stepper, job, kinds, lead_in, folder)
+    return _profile_once(stepper, job, kinds, lead_in)
 
 
-def _profile_once(
-    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Callable[[], object], folder: Path | None
-) -> list[_Step]:
+def _profile_once(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:
     runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
 
     def work() -> None:
@@ -182,13 +187,12 @@ def _profile_once(
     probes_ms = kernel_ms(trace, gpu.PROBE_KERNEL)
     if stepper.on_gpu and len(probes_ms) != len(gpu.PROBE_CYCLES) * sum(map(len, probed)):
         raise IncompleteTrace("the profiler lost some of the kernels that read the clock; run again")
-    if folder:
-        write_trace(trace, folder, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
     clocks_mhz = iter(gpu.probed_clocks_mhz(probes_ms))
-    return [
+    return trace, [
         _Step(
             {answer: span.events for answer, span in zip(runner.answers, step.spans, strict=True)},
             step.unattributed,
+            step.elapsed_ms,
             dict(zip(places, clocks_mhz, strict=False)),
         )
         for runner, step, places in zip(runners, found, probed, strict=True)

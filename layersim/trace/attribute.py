@@ -54,6 +54,8 @@ class Step:
     name: str
     spans: tuple[Span, ...]
     unattributed: tuple[Event, ...]
+    elapsed_ms: float = 0.0
+    """From the start of its first GPU event to the end of its last, launch gaps included."""
 
 
 def attribute(trace: Trace, device: Literal["cuda", "cpu"]) -> list[Step]:
@@ -104,7 +106,8 @@ def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
     for record in in_order(step.gpu):
         owners.get(correlation(record), unattributed).append(Event(record["name"], share_ms[id(record)]))
     spans = tuple(Span(*_block_and_op(label["name"]), tuple(events[id(label)])) for label in step.ops)
-    return Step(step.name, spans, tuple(unattributed))
+    elapsed_us = max(map(end, step.gpu)) - min(record["ts"] for record in step.gpu) if step.gpu else 0.0
+    return Step(step.name, spans, tuple(unattributed), elapsed_us / 1e3)
 
 
 def _cpu_step(step: StepRecords) -> Step:

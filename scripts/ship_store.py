@@ -1,0 +1,37 @@
+"""Packs what `layersim calibrate --store DIR` measured into the package: `python scripts/ship_store.py DIR`.
+
+The shipped file keeps the samples that DIR does not measure anew.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from layersim.estimate import store, store_format
+from layersim.estimate.records import Sample
+from layersim.spec.cards import CARDS
+from layersim.spec.folders import write_whole
+
+
+def subject(sample: Sample) -> object:
+    return sample.series.op, sample.series.backend, sample.series.values, sample.series.dtype, sample.shape
+
+
+def main(folder: Path) -> None:
+    for key, card in CARDS.items():
+        new = store.read(key, folder, shipped=False)
+        for warning in new.warnings:
+            print(warning)
+        if not new.points:
+            continue
+        fresh = {subject(sample) for point in new.points for sample in point.samples}
+        old = store.read(key, store.SHIPPED, shipped=False).points
+        kept = (replace(p, samples=tuple(s for s in p.samples if subject(s) not in fresh)) for p in old)
+        points = sorted([*(p for p in kept if p.samples), *new.points], key=lambda point: point.measured_at)
+        path = store.SHIPPED / f"{key}.prefill.json"
+        write_whole(path, store_format.dumps(card, points).encode())
+        print(f"{path.name}: {len(points)} points, {path.stat().st_size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
