@@ -8,11 +8,13 @@ from layersim.spec.result import Result
 
 if TYPE_CHECKING:
     from layersim.studies.calibrate import calibrate
+    from layersim.studies.compare import compare
     from layersim.studies.show import show
     from layersim.studies.simulate import simulate
+    from layersim.studies.tune import tune
     from layersim.studies.verify import verify
 
-__all__ = ["LayersimError", "Result", "calibrate", "show", "simulate", "verify"]
+__all__ = ["LayersimError", "Result", "calibrate", "compare", "show", "simulate", "tune", "verify"]
 
 
 def __getattr__(name: str) -> Any:

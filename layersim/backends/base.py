@@ -30,6 +30,8 @@ class Backend:
     """Whether its work depends on the gates or the routing, and not only on shapes."""
     slow_compile: bool = False
     """Whether it takes a minute or more to compile for each set of head counts."""
+    path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
+    """For a library that switches kernels by a known rule: which it takes, and what drives their time."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
 

@@ -12,10 +12,23 @@ from layersim.backends.base import Library, multiple_of, one_of
 from layersim.backends.shared import norm_then_rotate
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch
+from layersim.ops.occupancy import MULTIPROCESSORS, makespan
+from layersim.spec.calls import Shape
 
 LIBRARY = Library("flashinfer", ("flashinfer-python",), "flashinfer")
+PIECE_TOKENS = 512
 WORKSPACE_BYTES = 256 * 2**20
 _FP32_TABLES = WeakTensorKeyDictionary()
+
+
+def _gdn_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
+    """With too few sequences and heads to fill half the GPU, flashinfer cuts the sequences into pieces."""
+    heads = shape["value_heads"]
+    if len(shape.lengths) * heads >= MULTIPROCESSORS // 2:
+        return "fused", ()
+    size = -(-shape.tokens // (MULTIPROCESSORS // heads * PIECE_TOKENS)) * PIECE_TOKENS
+    pieces = [min(size, length - start) for length in shape.lengths for start in range(0, length, size)]
+    return "cut", (makespan(pieces, heads), -(-max(shape.lengths) // size), shape.tokens * len(shape.lengths) * heads)
 
 
 @LIBRARY.backend(
@@ -24,6 +37,7 @@ _FP32_TABLES = WeakTensorKeyDictionary()
     "delta_rule",
     limits=(one_of("key_dim", 128), one_of("value_dim", 128)),
     generations=(9,),
+    path=_gdn_path,
 )
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from layersim.cli import calibrating, catalogue, steps
+from layersim.cli import calibrating, catalogue, questions, steps
 from layersim.cli.output import print_error
 from layersim.spec.errors import LayersimError
 
@@ -14,7 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (steps.run, steps.verify, calibrating.calibrate, catalogue.show, catalogue.models, catalogue.backends):
+for _command in (
+    steps.run,
+    questions.compare,
+    questions.tune,
+    steps.verify,
+    calibrating.calibrate,
+    catalogue.show,
+    catalogue.models,
+    catalogue.backends,
+):
     app.command()(_command)
 
 

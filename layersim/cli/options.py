@@ -11,6 +11,7 @@ _WORK, _KERNELS, _WHERE = "Model and workload", "Kernels and values", "Where it 
 
 Model = Annotated[str, Argument(help="A name from `layersim models`, a YAML file, a config.json or its folder.")]
 Tp = Annotated[int | None, Option(help="Tensor-parallel ranks (1).", rich_help_panel=_WORK)]
+TpList = Annotated[str | None, Option(help="Tensor-parallel ranks (1), or a list.", rich_help_panel=_WORK)]
 Ep = Annotated[bool, Option("--ep", help="Spread whole experts over the ranks.", rich_help_panel=_WORK)]
 Seqlens = Annotated[str, Option(help="As 8192, 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
 Batch = Annotated[int, Option(help="Repeat the list of lengths.", rich_help_panel=_WORK)]
@@ -33,6 +34,10 @@ Backends = Annotated[
 Gates = Annotated[str, Option(help="GDN decay: init, decaying, mixed or none.", rich_help_panel=_KERNELS)]
 Routing = Annotated[str, Option(help="Experts' loads: random, balanced or skewed.", rich_help_panel=_KERNELS)]
 Seed = Annotated[int, Option(help="For the random weights and tokens.", rich_help_panel=_KERNELS)]
+WhatIf = Annotated[
+    list[str] | None,
+    Option(metavar="OP=GAIN", help="Assume an op is faster, as gdn=2.5x or moe=roofline.", rich_help_panel=_KERNELS),
+]
 Gpu = Annotated[
     str | None,
     Option(help="Estimate for this card: h100, h200 or one you calibrated.", rich_help_panel=_WHERE),
@@ -60,6 +65,15 @@ def pairs(flag: str, items: list[str] | None, example: str) -> dict[str, str]:
 
 def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",")]
+
+
+def listed_pairs(flag: str, items: list[str] | None, example: str) -> dict[str, list[str]]:
+    """Repeated `OP=A,B` options. Naming an op again adds to its list."""
+    found: dict[str, list[str]] = {}
+    for item in items or ():
+        for op, values in pairs(flag, [item], example).items():
+            found.setdefault(op, []).extend(listed(values))
+    return found
 
 
 def counts(flag: str, text: str | None) -> list[int]:

@@ -27,6 +27,7 @@ def run(
     gates: o.Gates = "init",
     routing: o.Routing = "random",
     seed: o.Seed = 0,
+    what_if: o.WhatIf = None,
     gpu: o.Gpu = None,
     device: o.Device = None,
     layers: o.Layers = "period",
@@ -52,6 +53,7 @@ def run(
             gates=gates,
             routing=routing,
             seed=seed,
+            what_if=o.pairs("--what-if", what_if, "gdn=2.5x"),
             gpu=gpu,
             device=device,
             layers=layers,
@@ -79,10 +81,7 @@ def verify(
     json: o.Json = False,
 ) -> None:
     """Check backends against their references. Exits 1 if one fails."""
-    named: dict[str, list[str]] = {}
-    for item in backend or ():
-        for name, choices in o.pairs("--backend", [item], "gdn=fla,flashinfer").items():
-            named.setdefault(name, []).extend(o.listed(choices))
+    named = o.listed_pairs("--backend", backend, "gdn=fla,flashinfer")
     with progress() as update:
         verdicts = layersim.verify(
             model, tp=tp, ep=ep, ops=op or (), backends=named, device=device, timeout=timeout, progress=update

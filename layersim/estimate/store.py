@@ -4,6 +4,7 @@ Files are only ever added, each under a name made from its content, so concurren
 merge by copying one into the other.
 """
 
+import gc
 import hashlib
 import os
 from collections.abc import Iterable
@@ -81,9 +82,15 @@ def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
 
 @lru_cache(maxsize=1 << 14)
 def _parsed(file: File) -> tuple[Card, list[Point]] | str:
+    # With torch imported, collections during this many allocations would take longer than the reading.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         return store_format.loads(file[0].read_text(encoding="utf-8-sig"))
     except OSError as error:
         return error.strerror or "it cannot be read"
     except ValueError as error:
         return str(error)[:200]
+    finally:
+        if collecting:
+            gc.enable()

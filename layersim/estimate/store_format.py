@@ -90,12 +90,13 @@ def _points(data: dict[str, Any]) -> list[Point]:
     def sample(row: list[Any]) -> Sample:
         of_series, of_dims, workload, us, clock_mhz, calls, scratch_mib, launched, later, *rested_us = row
         ms = _positive(us, *rested_us) / 1e3
-        shares = zip(kernels[launched], (max(0, SHARE_UNITS - sum(later)), *later), strict=True)
+        units = max(SHARE_UNITS, sum(later))  # rounding can take the later shares past the whole
+        shares = zip(kernels[launched], (units - sum(later), *later), strict=True)
         return Sample(
             series[of_series],
             Shape(dims[of_dims], *workloads[workload]),
             ms,
-            tuple([KernelRow(name, count, ms * share / SHARE_UNITS) for (name, count), share in shares]),
+            tuple([KernelRow(name, count, ms * share / units) for (name, count), share in shares]),
             _count(scratch_mib) << 20,
             _count(clock_mhz),
             _count(calls),

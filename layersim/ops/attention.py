@@ -13,6 +13,7 @@ from layersim.ops.base import BF16, Op, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
+QUERY_TILE = 128
 ANY_KERNEL = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -126,6 +127,16 @@ class Attention(Op):
     def bytes(self, shape: Shape) -> float:
         rows = shape.tokens * shape["heads"] + (shape.tokens + sum(shape.prefixes)) * shape["kv_heads"]
         return 2 * rows * shape["head_dim"] * BF16
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """Tiles of queries, the keys that the last of them must pass in turn, and calls of a kernel without varlen."""
+        tiles = sum(-(-length // QUERY_TILE) for length in shape.lengths) * shape["heads"]
+        keys = [sum(piece) for piece in zip(shape.lengths, shape.prefixes, strict=True)]
+        return tiles * shape["head_dim"], max(keys) * shape["head_dim"], len(list(groupby(keys)))
+
+    def place(self, shape: Shape) -> tuple[float, ...]:
+        keys_per_query = self.flops(shape) / (4 * shape["heads"] * shape["head_dim"] * shape.tokens)
+        return shape.tokens, keys_per_query, (1 + sum(shape.prefixes) / shape.tokens) ** 0.5
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         keys_and_cache = _keys_and_cache(shape, make)

@@ -68,6 +68,14 @@ class Op:
         """Each input read once and each output written once, in bf16."""
         raise NotImplementedError
 
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """For estimates: what a kernel's time may grow with, besides its FLOPs and bytes."""
+        return ()
+
+    def place(self, shape: Shape) -> tuple[float, ...]:
+        """For estimates: the sizes of the workload that efficiency varies with, each above 0."""
+        return (shape.tokens, len(shape.lengths)) if shape.lengths else (shape.tokens,)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         """Arguments laid out as the block passes them, with values that expose mistakes."""
         raise NotImplementedError

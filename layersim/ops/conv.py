@@ -44,6 +44,9 @@ class Conv(Op):
     def bytes(self, shape: Shape) -> float:
         return 2 * shape.tokens * shape["channels"] * BF16
 
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        return (len(shape.lengths),)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         channels, width, batch = shape["channels"], shape["width"], make.batch(shape)
         x = make.normal(shape.tokens, 2 * channels)[:, :channels]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.ops.batch import Batch
+from layersim.ops.occupancy import makespan
 from layersim.spec.calls import Shape
 from layersim.spec.values import Values
 
@@ -123,6 +124,15 @@ class Gdn(Op):
         values = shape["value_heads"] * shape["value_dim"]
         token_bytes = (qkv_channels(shape) + values) * BF16 + 2 * shape["value_heads"] * FP32
         return shape.tokens * token_bytes + 2 * len(shape.lengths) * values * shape["key_dim"] * FP32
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """A head of one sequence is serial work, so few heads or one long sequence leave the GPU part idle."""
+        heads, chunks = shape["value_heads"], [-(-length // CHUNK_TOKENS) for length in shape.lengths]
+        serial = (makespan(chunks, heads * split) / split for split in (1, 2, 4))
+        return sum(chunks) * heads, max(chunks), len(chunks) * heads, *serial
+
+    def place(self, shape: Shape) -> tuple[float, ...]:
+        return shape.tokens, max(shape.lengths), len(shape.lengths) ** 0.5
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         tokens, heads, batch = shape.tokens, shape["value_heads"], make.batch(shape)

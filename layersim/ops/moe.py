@@ -39,6 +39,9 @@ class Route(Op):
     def bytes(self, shape: Shape) -> float:
         return shape.tokens * (shape["experts"] * BF16 + 2 * shape["top_k"] * FP32)
 
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        return (shape.tokens * shape["experts"] * shape["top_k"],)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         return _logits(shape, make), shape["top_k"], bool(shape["renormalize"])
 
@@ -87,6 +90,14 @@ class Moe(Op):
     def bytes(self, shape: Shape) -> float:
         used = shape["held"] * (1 - (1 - shape["top_k"] / shape["experts"]) ** shape.tokens)
         return (3 * used * shape["width"] + shape.tokens * (1 + shape["top_k"])) * shape["hidden"] * BF16
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """The weights, since each expert's last tile of rows is part empty, and the rows that are moved."""
+        rows = shape.tokens * shape["top_k"]
+        return shape["held"] * shape["hidden"] * shape["width"], rows * shape["hidden"], rows
+
+    def place(self, shape: Shape) -> tuple[float, ...]:
+        return (shape.tokens * shape["top_k"] / shape["experts"],)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         held, hidden, width = shape["held"], shape["hidden"], shape["width"]

@@ -86,6 +86,9 @@ class Rotary(Op):
         touched = shape["head_dim"] if shape["normed"] else shape["rotary_dim"]
         return 2 * shape.tokens * (shape["heads"] + shape["kv_heads"]) * touched * BF16
 
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        return (shape.tokens * (shape["heads"] + shape["kv_heads"]) * shape["head_dim"],)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         heads, kv_heads, dim = shape["heads"], shape["kv_heads"], shape["head_dim"]
         widths = [heads * dim * (1 + shape["gated"]), kv_heads * dim, kv_heads * dim]

@@ -69,6 +69,9 @@ class StateStore(Op):
     def bytes(self, shape: Shape) -> float:
         return 2 * len(shape.lengths) * _state_bytes(shape)
 
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        return (shape.tokens * shape["heads"] * shape["value_dim"],)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         batch = make.batch(shape)
         out = make.normal(shape.tokens, shape["heads"], shape["value_dim"])

@@ -60,6 +60,10 @@ def _headline(result: Result) -> Iterator[Text]:
 
 
 def _facts(result: Result) -> Iterator[tuple[str, str]]:
+    if what_if := result.what_if:
+        assumed = ", ".join(f"{op}={gain}" for op, gain in what_if.ops.items())
+        baseline = format_ms(what_if.baseline_total_ms)
+        yield "what if", f"{assumed}: upper bound of {what_if.speedup:.3f}x on the model, from {baseline} ms"
     yield "compute", _compute(result)
     if any(row.collective for row in result.ops):
         yield "comm", f"{format_ms(result.comm_ms)} ms estimated from link tables"
@@ -123,7 +127,7 @@ def _small_print(result: Result) -> Iterator[tuple[str, str]]:
 def _keyed(key: str, value: str, console: Console, width: int, style: str = "") -> list[Text]:
     """`key  value`, with long values wrapped under themselves."""
     text = Text(printable(value), style=style)
-    text.highlight_words(["launch-bound", "DOES NOT FIT"], "bold yellow")
+    text.highlight_words(["launch-bound", "DOES NOT FIT", "upper bound"], "bold yellow")
     return [
         Text.assemble(((key if index == 0 else "").ljust(_KEY_WIDTH), style or "dim"), line)
         for index, line in enumerate(text.wrap(console, max(width - _KEY_WIDTH, 20)))

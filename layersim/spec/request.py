@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     gates: str | None
     routing: str | None
     seed: int | None
+    what_if: Mapping[str, str | float] | None
     inter_node_bandwidth: float | None
     trace: str | os.PathLike[str] | None
     timeout: float | None
@@ -57,9 +58,15 @@ class Request:
     gpu: str | None
     device: str | None
     values: Values
+    what_if: Mapping[str, float | None]
+    """How many times faster each op is assumed to be; None for as fast as its roofline."""
     inter_node_bytes_per_s: float | None
     trace: Path | None
     timeout_s: float
+
+    @property
+    def fastest(self) -> bool:
+        return _lowered(self.preset) == "fastest"
 
 
 def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
@@ -90,6 +97,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         gpu=_lowered(given["gpu"]) if "gpu" in given else None,
         device=device,
         values=Values(_lowered(given.get("gates", "init")), _lowered(given.get("routing", "random")), seed),
+        what_if=_what_if(given.get("what_if", {})),
         inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
         timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
@@ -122,8 +130,12 @@ def _mode(value: object) -> str:
     return _word("--mode", value, ("prefill",))
 
 
+def check_dtype_name(value: object) -> str:
+    return _word("--dtype", value, DTYPES)
+
+
 def _dtype(config: ModelConfig, value: object) -> str:
-    dtype = _word("--dtype", config.dtype if value is None else value, DTYPES)
+    dtype = check_dtype_name(config.dtype if value is None else value)
     if dtype != "bf16":
         subject = f"{config.name} is in {dtype}, which" if value is None else f"--dtype {dtype}"
         raise LayersimError(f"{subject} is not modelled; --dtype bf16 times the same shapes in bf16")
@@ -134,6 +146,22 @@ def _backends(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping) or not all(isinstance(x, str) for item in value.items() for x in item):
         raise LayersimError(f"backends maps ops to names, as {{'gdn': 'fla'}} does; {shown(value)} does not")
     return dict(value)
+
+
+def _what_if(value: object) -> dict[str, float | None]:
+    if not isinstance(value, Mapping):
+        raise LayersimError(f"what_if maps ops to gains, as {{'gdn': '2.5x'}} does; {shown(value)} does not")
+    gains: dict[str, float | None] = {}
+    for op, gain in value.items():
+        what, text = f"--what-if {op}", _lowered(gain).removesuffix("x").removesuffix("\N{MULTIPLICATION SIGN}")
+        try:
+            factor = None if text == "roofline" else real_number(text)
+        except ValueError:
+            raise LayersimError(f"{what}={gain}: write a speedup such as 2.5x, or roofline") from None
+        if factor is not None and not 1 <= factor < math.inf:
+            raise LayersimError(f"{what}={gain}: a speedup is a number from 1, such as 2.5x")
+        gains[_lowered(op)] = factor
+    return gains
 
 
 def _layers(config: ModelConfig, value: str | int) -> tuple[tuple[str, ...], ...]:

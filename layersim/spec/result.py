@@ -31,6 +31,8 @@ class OpRow:
     """The least time that the card's peak arithmetic and bandwidth allow; None for collectives and CPUs."""
     collective: bool = False
     kernels: tuple[KernelRow, ...] = ()
+    error_ms: float | None = None
+    """For an estimate, the root mean square of the leave-one-out error near these calls."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class Load:
 
     clock_mhz: float | None = None
     power_w: float | None = None
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """The rows of `ops` hold assumed times. All else is as it was, so the gain is an upper bound."""
+
+    ops: dict[str, str]
+    baseline_total_ms: float
+    speedup: float
+    upper_bound: bool = True
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class Result:
     """For an estimate, the range of `compute_ms` that leave-one-out error gives."""
     allocated_gib: float | None = None
     """The most GPU memory that the measurement itself held; `memory_gib` is the whole rank's need."""
+    what_if: WhatIf | None = None
     notes: tuple[str, ...] = ()
     """What backends say about the settings that they ran with."""
     warnings: tuple[str, ...] = ()

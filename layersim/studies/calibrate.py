@@ -8,10 +8,9 @@ from pathlib import Path
 
 from layersim.backends import find_backend
 from layersim.backends.selection import not_installed
-from layersim.blocks.plan import make_plan
 from layersim.estimate import store as stores
 from layersim.measure.device import other_processes_busy
-from layersim.measure.job import Extra, Job
+from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task, worker_count
 from layersim.measure.timing import measure, warm
 from layersim.measure.worker import SHARED, Progress, quiet
@@ -23,9 +22,10 @@ from layersim.spec.folders import check_writable
 from layersim.spec.grid import Grid, load_grid
 from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, positive
 from layersim.spec.sharding import Rank, shard
-from layersim.studies.calibration_plan import PlannedPoint, gpu_bytes, lightest, plan_points, stored_keys, within
+from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
 from layersim.studies.keeping import point_of, subject_of
 from layersim.studies.target import local_gpu
+from layersim.studies.warming import gpu_bytes, on_fewer_layers, one_block
 
 
 def calibrate(
@@ -113,11 +113,10 @@ def _family(job: Job) -> Hashable:
 def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> None:
     """Failures are not reported here: whatever fails again when it is timed is reported then."""
     slow = [task for point in points for task in _slow_tasks(point.job)]
-    slow.sort(key=lambda task: str(task.family), reverse=True)
     hosts = {_family(task.args[0]) for task in slow}
     rest = []
     for point in points:
-        job = _on_fewer_layers(point.job)
+        job = on_fewer_layers(point.job)
         rest.append(Task(warm, (job,), gpu_bytes(job.plan), _family(job)))
     # The models that carry the slow kernels go last, when those are in the caches on disk.
     rest.sort(key=lambda task: task.family in hosts)
@@ -131,19 +130,10 @@ def _slow_tasks(job: Job) -> Iterator[Task]:
     """Kernels that take minutes for each head count get a worker of their own."""
     wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.shadows.items() for name in names}
     for block, op, name, dims in {(c.block, c.op, name, c.shape.dims) for c, name in wanted}:
-        if find_backend(op, name).slow_compile:
-            plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk)
-            choice = {(call.block, call.op): name if call.op == op else "torch" for call in plan.calls}
+        if (backend := find_backend(op, name)).slow_compile:
+            alone = one_block(job, block, backend)
             # Some tuning is shared between head counts that differ only in their key heads.
-            family = name, dict(dims).get("value_heads", dims)
-            yield Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family)
-
-
-def _on_fewer_layers(job: Job) -> Job:
-    plan = lightest(job.plan)
-    places = {call: position for position, call in enumerate(plan.calls)}
-    extras = (Extra(e.values, {places[job.plan.calls[at]]: n for at, n in e.shadows.items()}) for e in job.extras)
-    return replace(job, plan=plan, extras=tuple(extras))
+            yield Task(warm, (alone,), gpu_bytes(alone.plan), (name, dict(dims).get("value_heads", dims)))
 
 
 def _time(

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 from layersim.backends import Backend, backends_for, find_backend
 from layersim.backends.selection import Obstacle, select, why_not
-from layersim.blocks.plan import Plan, make_plan
+from layersim.blocks.plan import make_plan
 from layersim.estimate.records import Point, Series
 from layersim.measure.job import Extra, Job, Pace
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
-from layersim.spec.cards import GIB, Card
+from layersim.spec.cards import Card
 from layersim.spec.grid import Grid, GridWorkload
 from layersim.spec.presets import load_preset
 from layersim.spec.sharding import Rank
 from layersim.spec.values import GATES, ROUTINGS, Values
 from layersim.spec.workload import parse_seqlens
 from layersim.studies.keeping import series_of
+from layersim.studies.warming import gpu_bytes, lightest
 
 Key = tuple[Series, Shape]
 
@@ -81,17 +82,6 @@ def plan_points(
             if any(shape.tokens > len(plan.seqlens) for _, shape in new):
                 points.append(_paced(replace(job, extras=tuple(extras)), workload, frozenset(new)))
     return points, list(warnings)
-
-
-def lightest(plan: Plan) -> Plan:
-    """The same calls from one layer of each kind."""
-    return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk)
-
-
-def gpu_bytes(plan: Plan) -> int:
-    """Generous, for the copies that shadows work on and for the references' fp32 temporaries."""
-    built = plan.built
-    return built.weight_bytes + 2 * (built.state_bytes + built.kv_bytes) + 3 * max(plan.live_bytes) + GIB
 
 
 def _shadows(

@@ -21,6 +21,7 @@ class CallCost:
     ms: float
     source: RowSource
     kernels: tuple[KernelRow, ...] = ()
+    error_ms: float | None = None
 
 
 def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -> list[OpRow]:
@@ -84,7 +85,10 @@ def _row(
     sources = {cost.source for _, cost in calls}
     source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
     ms = scale * sum(cost.ms for _, cost in calls)
-    return OpRow(op, block, backend, PHASE, round(len(calls) * scale), ms, source, roofline_ms, collective, kernels)
+    errors_ms = [cost.error_ms for _, cost in calls if cost.error_ms is not None]
+    error_ms = scale * sum(errors_ms) if errors_ms else None
+    count = round(len(calls) * scale)
+    return OpRow(op, block, backend, PHASE, count, ms, source, roofline_ms, collective, kernels, error_ms)
 
 
 def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:

@@ -1,15 +1,25 @@
-"""A request made concrete: its calls, its card and its backends. Bad input ends here, before any work."""
+"""A request made concrete: its calls, its card and its backends."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from layersim.backends.selection import Choice
-from layersim.blocks.plan import Plan
-from layersim.estimate import links
-from layersim.spec.cards import Card
+from layersim.backends.selection import Choice, Obstacle, checked_names, not_installed, select
+from layersim.blocks.plan import Plan, make_plan
+from layersim.estimate import links, store
+from layersim.estimate.estimator import Estimator, estimator_of
+from layersim.spec.cards import Card, card_key
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.presets import load_preset
 from layersim.spec.request import Request
 from layersim.spec.result import Load, OpRow, Result
-from layersim.studies import rows
+from layersim.studies import rows, what_if
+
+DEFAULT_GPU = "h200"
+
+
+def obstacle_for(request: Request, estimator: Estimator | None) -> Obstacle:
+    return partial(estimator.why_not, values=request.values) if estimator else not_installed
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,12 @@ class Setup:
     preset: str
     choice: Choice
     warnings: tuple[str, ...]
+    estimator: Estimator | None
+    """None if the step is to be measured."""
+
+    @property
+    def obstacle(self) -> Obstacle:
+        return obstacle_for(self.request, self.estimator)
 
     def result(
         self,
@@ -62,3 +78,32 @@ class Setup:
             load=load,
             warnings=tuple(notes),
         )
+
+
+def make_setup(request: Request, local: Card | None) -> Setup:
+    """Measures on `local`, or with None estimates. Whatever cannot be done is refused here, before any work."""
+    overrides, warnings = checked_names(request.backends), list[str]()
+    plan = make_plan(request.rank, request.layers, request.seqlens, request.chunk)
+    card, estimator = local, None
+    if card is None:
+        estimator, warnings = _estimator(request)
+        card = estimator.card
+    links.check_group(card.key, request.rank.tp, request.inter_node_bytes_per_s)
+    what_if.check(request.what_if, plan, card)
+    default = not request.preset or request.fastest
+    preset = load_preset(("torch" if card.is_cpu else "vllm") if default else request.preset or "")
+    chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
+    return Setup(request, plan, card, preset.name, chosen.choice, (*warnings, *chosen.warnings), estimator)
+
+
+def _estimator(request: Request) -> tuple[Estimator, list[str]]:
+    if request.trace:
+        raise LayersimError("--trace records a real run, and this is an estimate; run on a GPU or with --device cpu")
+    contents = store.read(card_key(request.gpu or DEFAULT_GPU))
+    if not contents.points:
+        raise LayersimError(
+            f"there are no measurements for --gpu {request.gpu or DEFAULT_GPU}; use {listing(store.card_keys())}, "
+            "or run `layersim calibrate` on that card and copy its store here"
+        )
+    unasked = [] if request.gpu else [f"there is no GPU here, so this is an estimate for the {DEFAULT_GPU.upper()}"]
+    return estimator_of(contents), [*unasked, *contents.warnings]

@@ -5,19 +5,14 @@ from typing import Unpack
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.request import ModelSource, Options, make_request
 from layersim.spec.result import Result
-from layersim.studies.target import local_device
+from layersim.studies.target import where
 
 
 def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpack[Options]) -> Result:
+    """Measures on the local GPU, or estimates if there is none or `gpu` is given. The options are `run`'s."""
     request = make_request(model, **options)
-    card = local_device(request.device, progress)
-    from layersim.backends.selection import checked_names, select
-    from layersim.blocks.plan import make_plan
-    from layersim.spec.presets import load_preset
-    from layersim.studies.measured import measured
-    from layersim.studies.setup import Setup
+    local = where(request, progress)
+    # Imported late, so that bad input is refused at once and the worker loads torch while this process does.
+    from layersim.studies import evaluating, what_if
 
-    plan = make_plan(request.rank, request.layers, request.seqlens, request.chunk)
-    preset = load_preset(request.preset or ("torch" if card.is_cpu else "vllm"))
-    chosen = select(plan.calls, card, preset, checked_names(request.backends), substitute=not request.preset)
-    return measured(Setup(request, plan, card, preset.name, chosen.choice, chosen.warnings), progress)
+    return what_if.apply(evaluating.evaluate(evaluating.prepare(request, local, progress), progress), request.what_if)

@@ -5,6 +5,7 @@ import ctypes
 from layersim.measure.worker import SHARED, Progress
 from layersim.spec.cards import CPU, Card
 from layersim.spec.errors import LayersimError
+from layersim.spec.request import Request
 
 
 def has_driver() -> bool:
@@ -24,6 +25,13 @@ def local_gpu(progress: Progress) -> Card | None:
     from layersim.measure.device import local_card
 
     return SHARED.call(local_card, progress=progress)
+
+
+def where(request: Request, progress: Progress) -> Card | None:
+    """The device to measure on, or None for an estimate."""
+    if request.gpu:
+        return None
+    return local_device(request.device, progress) if request.device else local_gpu(progress)
 
 
 def local_device(device: str | None, progress: Progress) -> Card:

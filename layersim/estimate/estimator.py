@@ -1,0 +1,132 @@
+"""The cost of a step's calls on one card, from the store."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from layersim.backends import Backend, find_backend, plugins
+from layersim.backends.selection import Choice, shapes_by_site
+from layersim.estimate.load import Demand, LoadModel, Sensitivities
+from layersim.estimate.records import Point, Sample, Series
+from layersim.estimate.store import Contents
+from layersim.estimate.surface import Surface
+from layersim.ops import OPS
+from layersim.spec.calls import Call, Shape
+from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError
+from layersim.spec.result import KernelRow
+from layersim.spec.values import Values
+
+
+@dataclass(frozen=True)
+class CallEstimate:
+    ms: float
+    error_ms: float
+    extrapolated: bool
+    kernels: tuple[KernelRow, ...]
+    """Those of the nearest sample, in its proportions."""
+    scratch_bytes: float
+    series: Series
+
+
+@dataclass(frozen=True)
+class StepEstimate:
+    calls: tuple[CallEstimate, ...]
+    throttle: float
+    clock_mhz: float | None
+    load_error_ms: float
+    """The standard error that the uncertain clock adds to the scaled step."""
+
+
+class Estimator:
+    def __init__(self, card: Card, points: Sequence[Point]) -> None:
+        self.card = card
+        # Files from a later version may hold ops that this one does not have.
+        points = [replace(p, samples=tuple(filter(_understood, p.samples))) for p in points]
+        self._sensitivities = Sensitivities(card, points)
+        self._load = LoadModel(self._sensitivities, points)
+        self._samples: dict[tuple[str, str], list[Sample]] = {}
+        for point in sorted(points, key=lambda point: point.measured_at):
+            for sample in point.samples:
+                self._samples.setdefault((sample.series.op, sample.series.backend), []).append(sample)
+        self._surfaces: dict[tuple[str, str, str], list[Surface]] = {}
+
+    def why_not(self, backend: Backend, values: Values) -> str | None:
+        if self._versions(backend, values):
+            return None
+        setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
+        how = "run it once" if plugins.is_plugin(backend) else "run `layersim calibrate`"
+        return f"there are no measurements of it{setting} on {self.card.name} ({how} on that card)"
+
+    def surface(self, backend: Backend, values: Values, shapes: Collection[Shape]) -> Surface:
+        """Versions are never mixed: the newest that needs no extrapolation is used, or else the best sampled."""
+        able = [found for found in self._versions(backend, values) if all(map(found.covers, shapes))]
+        if not able:
+            raise LayersimError(
+                f"{backend.op} backend {backend.name} cannot be used: its kernels for {next(iter(shapes))} have not "
+                f"been measured on {self.card.name}; run `layersim calibrate` on that card"
+            )
+        inside = (found for found in able if not any(found.predict(shape).extrapolated for shape in shapes))
+        return able[0] if len(able) == 1 else next(inside, max(able, key=lambda found: found.size))
+
+    def step(self, calls: Sequence[Call], scales: dict[str, float], choice: Choice, values: Values) -> StepEstimate:
+        surfaces = {
+            site: self.surface(find_backend(site[1], choice[site]), values, shapes)
+            for site, shapes in shapes_by_site(calls).items()
+        }
+        counts = {call: count * scales[call.block] for call, count in Counter(calls).items()}
+        found = {call: surfaces[call.block, call.op].predict(call.shape) for call in counts}
+        throttle, throttle_error = self._load.throttle(
+            Demand(
+                sum(count * found[call].ms for call, count in counts.items()),
+                sum(count * OPS[call.op].flops(call.shape) for call, count in counts.items()),
+                sum(count * OPS[call.op].bytes(call.shape) for call, count in counts.items()),
+                sum(counts.values()),
+            )
+        )
+        estimates = {call: self.call(surfaces[call.block, call.op], call, throttle) for call in counts}
+        exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
+        clock_mhz = self._sensitivities.full_mhz * math.exp(-throttle)
+        return StepEstimate(
+            tuple(estimates[c] for c in calls), throttle, clock_mhz or None, exposed_ms * throttle_error
+        )
+
+    def call(self, surface: Surface, call: Call, throttle: float) -> CallEstimate:
+        op, prediction = OPS[call.op], surface.predict(call.shape)
+        nearest, ms = prediction.nearest, prediction.ms
+        ms *= math.exp(self._sensitivities.of(call.op, call.shape) * throttle) if throttle else 1
+        return CallEstimate(
+            ms=ms,
+            error_ms=ms * prediction.error,
+            extrapolated=prediction.extrapolated,
+            kernels=tuple(KernelRow(k.name, k.calls, k.ms * ms / nearest.ms) for k in nearest.kernels),
+            scratch_bytes=nearest.scratch_bytes * op.bytes(call.shape) / op.bytes(nearest.shape),
+            series=nearest.series,
+        )
+
+    def _versions(self, backend: Backend, values: Values) -> list[Surface]:
+        """A surface for each version of the library and the adapter, the most recently measured first."""
+        setting = OPS[backend.op].setting(values) if backend.sensitive else ""
+        key = backend.op, backend.name, setting
+        if key not in self._surfaces:
+            groups: dict[tuple[str, str, str], list[Sample]] = {}
+            for sample in reversed(self._samples.get(key[:2], [])):
+                if not setting or sample.series.values == setting:
+                    series = sample.series
+                    groups.setdefault((series.library, series.version, series.code), []).append(sample)
+            # An earlier state of a user's own kernel is of no interest.
+            kept = list(groups.values())[: 1 if plugins.is_plugin(backend) else None]
+            self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in kept]
+        return self._surfaces[key]
+
+
+def _understood(sample: Sample) -> bool:
+    return sample.series.op in OPS and sample.series.dtype == "bf16"
+
+
+@lru_cache(maxsize=4)
+def estimator_of(contents: Contents) -> Estimator:
+    assert contents.card
+    return Estimator(contents.card, contents.points)

@@ -1,0 +1,42 @@
+"""The three small pieces of numerical fitting that estimates use."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+def nonnegative_relative_fit(features: Array, target: Array) -> Array:
+    """Weights of at least 0 that make `features @ weights / target` closest to 1."""
+    scaled = features / target[:, None]
+    sizes = np.linalg.norm(scaled, axis=0)
+    weights, kept = np.zeros(len(sizes)), np.flatnonzero(sizes)
+    while True:
+        # A little ridge shares the weight among features that the samples cannot tell apart.
+        unit = scaled[:, kept] / sizes[kept]
+        found = np.linalg.solve(unit.T @ unit + 1e-6 * np.eye(len(kept)), unit.sum(axis=0))
+        if found.min() >= 0:
+            weights[kept] = found / sizes[kept]
+            return weights
+        kept = np.delete(kept, found.argmin())
+
+
+def robust_fit(features: Array, target: Array, scale: float) -> Array:
+    """Least squares in which a residual much above `scale` counts for little."""
+    weights = np.ones(len(target))
+    for _ in range(10):
+        found = np.linalg.lstsq(features * weights[:, None], target * weights, rcond=None)[0]
+        weights = (1 + ((features @ found - target) / scale) ** 2) ** -0.5
+    return found
+
+
+def kriging_weights(between: Array, to_query: Array, noise: Array) -> Array:
+    """Weights that sum to 1, for values whose variance of difference is the distance between them.
+
+    Along one axis and without noise this is linear interpolation, and beyond the last sample it is constant.
+    """
+    count = len(to_query)
+    system = np.ones((count + 1, count + 1))
+    system[:count, :count] = between - np.diag(noise)
+    system[count, count] = 0
+    return np.linalg.solve(system, np.append(to_query, 1))[:count]

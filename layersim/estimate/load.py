@@ -1,0 +1,149 @@
+"""How far a step's power draw lowers the card's clock, and what that costs each op.
+
+The throttle is log(full clock / clock). An op's time grows by exp(sensitivity * throttle).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layersim.estimate.fitting import Array, robust_fit
+from layersim.estimate.records import Point, Sample
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
+
+PROBE_NOISE = 0.015
+CLEAR_THROTTLE = 0.06
+"""Below this, a rested and a loaded time differ by too little to give a sensitivity."""
+UNKNOWN_SENSITIVITY = 0.5
+GPU_BOUND, LAUNCH_BOUND = 1.05, 1.5
+"""Bounds on wall time over busy time."""
+FEWEST_POINTS = 8
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A step at the full clock."""
+
+    busy_ms: float
+    flops: float
+    moved_bytes: float
+    calls: float
+
+
+class Sensitivities:
+    """From calls that were timed both after a rest and under load."""
+
+    def __init__(self, card: Card, points: Sequence[Point]) -> None:
+        clocks = [sample.clock_mhz for point in points for sample in point.samples[:1] if sample.clock_mhz]
+        clocks += [point.rested_clock_mhz for point in points if point.rested_clock_mhz]
+        self.card, self.full_mhz = card, float(np.quantile(clocks, 0.8)) if clocks else 0.0
+        pairs: dict[str, list[tuple[float, float]]] = {}
+        for point in points:
+            rested_mhz = point.rested_clock_mhz
+            if (
+                rested_mhz
+                and not self.throttle(rested_mhz)
+                and (drop := self.throttle(point.clock_mhz)) > CLEAR_THROTTLE
+            ):
+                for sample in point.samples:
+                    if sample.rested_ms:
+                        pair = (
+                            self._balance(sample.series.op, sample.shape),
+                            math.log(sample.ms / sample.rested_ms) / drop,
+                        )
+                        pairs.setdefault(sample.series.op, []).append(pair)
+        self._curves = {op: _curve(found) for op, found in pairs.items()}
+
+    def throttle(self, clock_mhz: float) -> float:
+        drop = math.log(self.full_mhz / clock_mhz) if clock_mhz and self.full_mhz else 0.0
+        return drop if drop > PROBE_NOISE else 0.0
+
+    def of(self, op: str, shape: Shape) -> float:
+        if op not in self._curves:
+            return UNKNOWN_SENSITIVITY
+        balances, sensitivities = self._curves[op]
+        return (
+            sensitivities[0]
+            if len(balances) == 1
+            else float(np.interp(self._balance(op, shape), balances, sensitivities))
+        )
+
+    def full_clock_ms(self, sample: Sample) -> float:
+        throttle = self.throttle(sample.clock_mhz)
+        return sample.ms * math.exp(-throttle * self.of(sample.series.op, sample.shape)) if throttle else sample.ms
+
+    def _balance(self, op: str, shape: Shape) -> float:
+        """0 for a call that only moves bytes, 1 for one that only multiplies. The memory clock never drops."""
+        arithmetic = OPS[op].flops(shape) / self.card.peak_flops
+        return arithmetic / (arithmetic + OPS[op].bytes(shape) / self.card.peak_bytes)
+
+
+def _curve(pairs: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    """The median sensitivity in each quarter of the range of balance."""
+    quarters = ([pair for pair in pairs if min(int(pair[0] * 4), 3) == quarter] for quarter in range(4))
+    medians = [np.median(quarter, axis=0) for quarter in quarters if quarter]
+    return [float(median[0]) for median in medians], [float(np.clip(median[1], 0, 1)) for median in medians]
+
+
+class LoadModel:
+    """Fitted to the clocks of the stored points, never to any whole model's time.
+
+    A step that keeps the GPU busy is throttled according to its use of the tensor cores and of memory. One that
+    waits for the host draws less power in proportion, and is throttled less or not at all.
+    """
+
+    def __init__(self, sensitivities: Sensitivities, points: Sequence[Point]) -> None:
+        self._card = sensitivities.card
+        steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz]
+        steps = [(point, demand) for point, demand in steps if demand.calls]
+        throttles = np.array([sensitivities.throttle(point.clock_mhz) for point, _ in steps])
+        walls = np.array([point.wall_ms for point, _ in steps])
+        waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
+        per_call = walls / np.array([demand.calls for _, demand in steps])
+        uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 3)
+        self._host_ms = _spread(per_call[waiting > LAUNCH_BOUND])
+
+        busy = waiting < GPU_BOUND
+        if busy.sum() >= FEWEST_POINTS:
+            self._weights = robust_fit(uses[busy], throttles[busy], scale=0.02)
+            self._most = float(throttles[busy].max())
+            self.error = float(np.std(throttles[busy] - uses[busy] @ self._weights))
+        else:
+            self._most = float(np.median(throttles[busy])) if busy.any() else 0.0
+            self._weights, self.error = np.array([self._most, 0, 0]), CLEAR_THROTTLE
+        sustained = np.clip(uses @ self._weights, 0, self._most)
+        duties = np.minimum(1, np.array([demand.busy_ms for _, demand in steps]) / walls)
+
+        def misfit(relief: float) -> float:
+            return float(np.abs(np.maximum(0, sustained + relief * np.log(duties)) - throttles)[~busy].sum())
+
+        self._relief = min(np.linspace(2, 0.2, 19).tolist(), key=misfit)
+
+    def throttle(self, demand: Demand) -> tuple[float, float]:
+        """The throttle to expect and its standard error, which includes how the host's speed varies."""
+        sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
+        duties = [min(1.0, demand.busy_ms / (host_ms * demand.calls)) if host_ms else 1.0 for host_ms in self._host_ms]
+        each = [max(0.0, sustained + self._relief * math.log(duty)) for duty in duties]
+        return sum(each) / len(each), math.hypot(self.error * (each[0] > 0), float(np.std(each)))
+
+    def _uses(self, demand: Demand) -> Array:
+        seconds, card = demand.busy_ms / 1e3, self._card
+        return np.array([1, demand.flops / seconds / card.peak_flops, demand.moved_bytes / seconds / card.peak_bytes])
+
+
+def _spread(values: Array) -> list[float]:
+    return np.quantile(values, [0.1, 0.3, 0.5, 0.7, 0.9]).tolist() if len(values) else [0.0]
+
+
+def _demand(point: Point, sensitivities: Sensitivities) -> Demand:
+    own = [(sample, OPS[sample.series.op]) for sample in point.samples if sample.calls]
+    return Demand(
+        sum(sample.calls * sensitivities.full_clock_ms(sample) for sample, _ in own),
+        sum(sample.calls * op.flops(sample.shape) for sample, op in own),
+        sum(sample.calls * op.bytes(sample.shape) for sample, op in own),
+        sum(sample.calls for sample, _ in own),
+    )

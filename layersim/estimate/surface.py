@@ -1,0 +1,141 @@
+"""The time of one backend of one op at any shape, from its samples.
+
+A sum of the roofline's terms and the op's other drivers gives the trend. What is interpolated between neighbouring
+samples is their efficiency against that trend.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from layersim.backends import Backend
+from layersim.estimate.fitting import Array, kriging_weights, nonnegative_relative_fit
+from layersim.estimate.load import Sensitivities
+from layersim.estimate.records import Sample
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+
+NEIGHBOURS = 14
+ERROR_NEIGHBOURS = 6
+# Distances are in doublings of a size.
+OTHER_DIMS = 0.5
+"""Added between different widths or head counts, for which libraries pick other tiles."""
+SWITCH = 6.0
+NOISE, THROTTLED_NOISE = 0.02, 1.0
+"""A throttled sample is less sure, because its correction to the full clock is."""
+SLACK = 0.1
+"""How far past the last sample still counts as between samples."""
+LEAST_ERROR, LONE_ERROR, ERROR_PER_DOUBLING = 0.005, 0.3, 0.03
+
+
+@dataclass(frozen=True)
+class Prediction:
+    ms: float
+    """At the card's full clock."""
+    error: float
+    """Relative: the root mean square of the leave-one-out errors of the nearest samples."""
+    extrapolated: bool
+    nearest: Sample
+
+
+class Surface:
+    def __init__(self, backend: Backend, samples: Sequence[Sample], sensitivities: Sensitivities) -> None:
+        self.backend, self.op, self.card = backend, OPS[backend.op], sensitivities.card
+        self.series = samples[0].series
+        by_shape: dict[Shape, list[Sample]] = {}
+        for sample in samples:
+            by_shape.setdefault(sample.shape, []).append(sample)
+        self.size = len(by_shape)
+        by_path: dict[str, list[list[Sample]]] = {}
+        for shape, alike in by_shape.items():
+            by_path.setdefault(self.path(shape), []).append(alike)
+        self._patches = {path: _Patch(self, groups, sensitivities) for path, groups in by_path.items()}
+        self.predict = lru_cache(maxsize=1 << 12)(self._predict)
+
+    def path(self, shape: Shape) -> str:
+        return self.backend.path(shape)[0] if self.backend.path else ""
+
+    def covers(self, shape: Shape) -> bool:
+        """Kernels that were never measured are not guessed from the library's other kernels."""
+        return self.path(shape) in self._patches
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        flops, moved = self.op.flops(shape), self.op.bytes(shape)
+        own = self.backend.path(shape)[1] if self.backend.path else ()
+        return 1.0, self.card.roofline_ms(flops, moved), flops, moved, *self.op.drivers(shape), *own
+
+    def coordinates(self, shape: Shape) -> list[float]:
+        """The fixed sizes, then the workload. A switch is a size of 0 or 1, and lies far from its opposite."""
+        sizes = (math.log2(size) if size else -SWITCH for _, size in shape.dims)
+        return [*sizes, *map(math.log2, self.op.place(shape))]
+
+    def _predict(self, shape: Shape) -> Prediction:
+        return self._patches[self.path(shape)].predict(shape)
+
+
+class _Patch:
+    """The samples of one of a backend's kernel paths."""
+
+    def __init__(self, surface: Surface, groups: list[list[Sample]], sensitivities: Sensitivities) -> None:
+        self.surface, self.samples = surface, [alike[-1] for alike in groups]
+        shapes = [sample.shape for sample in self.samples]
+        merged = [_merged(alike, sensitivities) for alike in groups]
+        times_ms, self.noise = np.array(merged).T
+        drivers = np.array([surface.drivers(shape) for shape in shapes])
+        if len(shapes) < 2 * drivers.shape[1]:
+            # Too few to fit a trend: the roofline and one launch stand in for it.
+            self.trend = np.array([2e-3, 1, *[0] * (drivers.shape[1] - 2)])
+        else:
+            self.trend = nonnegative_relative_fit(drivers, times_ms)
+        self.residuals = np.log(times_ms / (drivers @ self.trend))
+        self.points = np.array([surface.coordinates(shape) for shape in shapes])
+        self.kinds = {dims: number for number, dims in enumerate(dict.fromkeys(shape.dims for shape in shapes))}
+        self.kind = np.array([self.kinds[shape.dims] for shape in shapes])
+        self._misses: dict[tuple[int, bool], float] = {}
+
+    def predict(self, shape: Shape) -> Prediction:
+        point, kind = np.array(self.surface.coordinates(shape)), self.kinds.get(shape.dims, -1)
+        distances = self._distances(point, kind)
+        residual, nearest = self._interpolate(distances)
+        # An unseen width or head count is as far off as the samples are when all of their own kind is left out.
+        misses = [self._miss(index, kind < 0) for index in nearest[:ERROR_NEIGHBOURS].tolist()]
+        error = math.sqrt(sum(miss**2 for miss in misses) / len(misses))
+        peers = self.points[self.kind == kind] if kind >= 0 else self.points
+        beyond = float(np.maximum(peers.min(axis=0) - point, point - peers.max(axis=0)).max())
+        if kind >= 0 and beyond <= SLACK:
+            # Leaving a sample out opens a gap of two steps of the grid, and a query lies within half a step.
+            error *= min(1.0, math.sqrt(distances[nearest[0]] + 0.1))
+        error = max(LEAST_ERROR, math.hypot(error, ERROR_PER_DOUBLING * max(0.0, beyond)))
+        ms = float(np.dot(self.surface.drivers(shape), self.trend)) * math.exp(residual)
+        return Prediction(ms, error, kind < 0 or beyond > SLACK, self.samples[nearest[0]])
+
+    def _distances(self, point: Array, kind: int) -> Array:
+        return np.sqrt(((self.points - point) ** 2).sum(axis=1)) + OTHER_DIMS * (self.kind != kind)
+
+    def _interpolate(self, distances: Array) -> tuple[float, np.ndarray]:
+        nearest = np.argsort(distances, kind="stable")[:NEIGHBOURS]
+        nearest = nearest[np.isfinite(distances[nearest])]
+        points, kinds = self.points[nearest], self.kind[nearest]
+        between = np.sqrt(((points[:, None] - points) ** 2).sum(axis=2)) + OTHER_DIMS * (kinds[:, None] != kinds)
+        weights = kriging_weights(between, distances[nearest], self.noise[nearest])
+        return float(weights @ self.residuals[nearest]), nearest
+
+    def _miss(self, index: int, whole_kind: bool) -> float:
+        """The log error at a sample when it is left out."""
+        if (index, whole_kind) not in self._misses:
+            distances = self._distances(self.points[index], self.kind[index])
+            distances[self.kind == self.kind[index] if whole_kind else index] = np.inf
+            others = np.isfinite(distances).any()
+            miss = self._interpolate(distances)[0] - self.residuals[index] if others else LONE_ERROR
+            self._misses[index, whole_kind] = float(miss)
+        return self._misses[index, whole_kind]
+
+
+def _merged(alike: list[Sample], sensitivities: Sensitivities) -> tuple[float, float]:
+    """The time at the full clock of samples of one shape, and how noisy it is."""
+    trust = [1 / (NOISE + THROTTLED_NOISE * sensitivities.throttle(sample.clock_mhz)) for sample in alike]
+    logs = sum(weight * math.log(sensitivities.full_clock_ms(s)) for weight, s in zip(trust, alike, strict=True))
+    return math.exp(logs / sum(trust)), 1 / sum(trust)

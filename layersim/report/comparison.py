@@ -1,0 +1,102 @@
+"""The reports of `compare` and `tune`."""
+
+from rich.console import Console
+
+from layersim.report.tables import print_line, print_table
+from layersim.report.terminal import LEFT_OUT
+from layersim.report.text import format_ms, gpu_name
+from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
+from layersim.spec.result import Result
+from layersim.spec.workload import describe_seqlens
+
+NOTABLE_SHARE = 0.02
+
+
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    results = [variant.result for variant in comparison.variants if variant.result]
+    _print_headline(comparison, results, console)
+    ops = "+".join(comparison.ops) if len(comparison.ops) < 3 else "ops"
+    headers = ("variant", f">{ops} ms", ">share", f">{ops} speedup", ">model ms", ">model speedup", ">interval", "")
+    print_table(console, headers, [_cells(variant, comparison) for variant in comparison.variants])
+    console.print()
+    for variant in comparison.variants:
+        if variant.error:
+            print_line(console, f"{variant.name} failed: {variant.error}", "yellow")
+    for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
+        print_line(console, f"warning: {warning}", "yellow")
+    if any(result.wall_ms and result.gpu != "cpu" and result.wall_ms > 1.15 * result.compute_ms for result in results):
+        print_line(
+            console, "Run eagerly this step is launch-bound; the speedups assume no gaps between launches.", "dim"
+        )
+    versions = {name: version for result in results for name, version in result.versions.items()}
+    print_line(
+        console, "versions: " + ", ".join(f"{name} {version}" for name, version in sorted(versions.items())), "dim"
+    )
+    print_line(console, f"left out: {LEFT_OUT}", "dim")
+
+
+def _print_headline(comparison: Comparison, results: list[Result], console: Console) -> None:
+    def shared(text: str, field: str) -> list[str]:
+        values = {getattr(result, field) for result in results}
+        return [text.format(*values)] if len(values) == 1 and any(values) else []
+
+    first = results[0]
+    parts = [*shared("TP {}", "tp"), *shared("with EP", "ep"), *shared("{}", "dtype")]
+    parts += [f"{first.mode} of {describe_seqlens(first.seqlens)}", *shared("chunks of {:,}", "chunk")]
+    print_line(console, f"{first.model}: {', '.join(parts)}", "bold")
+    gpu = gpu_name(first.gpu)
+    how = (
+        f"measured on {gpu} in {comparison.rounds} interleaved rounds" if comparison.rounds else f"estimated for {gpu}"
+    )
+    parts = [how + (", with communication from link tables" if any(result.comm_ms for result in results) else "")]
+    parts += [*shared("preset {}", "preset"), *shared("gates {}", "gates"), *shared("routing {}", "routing")]
+    print_line(console, "; ".join(parts))
+    console.print()
+
+
+def _cells(variant: Variant, comparison: Comparison) -> tuple[str, ...]:
+    result = variant.result
+    if result is None:
+        return variant.name, *[""] * 6, "failed"
+    outside = [row for row in result.ops if row.source == "extrapolated"]
+    marks = {
+        "baseline": variant is next(v for v in comparison.variants if v.result),
+        "tie": variant.tie,
+        "upper bound": variant.upper_bound,
+        "extrapolated": not variant.upper_bound
+        and any(row.op in comparison.ops or row.ms > NOTABLE_SHARE * result.total_ms for row in outside),
+        "does not fit": result.fits is False,
+    }
+    return (
+        variant.name,
+        format_ms(variant.op_ms) if variant.op_ms else "",
+        f"{variant.op_share:.1%}" if variant.op_share else "",
+        f"{variant.op_speedup:.2f}x" if variant.op_speedup else "",
+        format_ms(result.total_ms),
+        f"{variant.speedup:.3f}x",
+        "{:.3f}-{:.3f}".format(*variant.interval) if variant.interval else "",
+        ", ".join(mark for mark, applies in marks.items() if applies),
+    )
+
+
+def print_tuning(tuning: Tuning, console: Console) -> None:
+    def cells(entry: OpRanking) -> tuple[str, ...]:
+        times = {time.backend: format_ms(time.ms) + "*" * (time.source == "extrapolated") for time in entry.times}
+        others = (f"{name} {ms}" for name, ms in times.items() if name not in (entry.current, entry.fastest))
+        return (
+            entry.op,
+            entry.current,
+            times.get(entry.current, "-"),
+            entry.fastest,
+            times[entry.fastest],
+            ", ".join(others),
+        )
+
+    contested = [entry for entry in tuning.ranking if len(entry.times) > 1]
+    print_table(console, ("op", "in use", ">ms", "fastest", ">ms", "others"), map(cells, contested))
+    if any(time.source == "extrapolated" for entry in contested for time in entry.times):
+        print_line(console, "* extrapolated", "dim")
+    console.print()
+    print_comparison(tuning.comparison, console)
+    if tuning.path:
+        print_line(console, f"wrote {tuning.path}; use it with --preset {tuning.path}", "bold")

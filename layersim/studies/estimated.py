@@ -1,0 +1,50 @@
+"""Looks a setup's calls up in the store and scales them to the whole model."""
+
+import math
+from dataclasses import replace
+
+from layersim.estimate.estimator import Estimator
+from layersim.spec.errors import listing
+from layersim.spec.result import Load, Result
+from layersim.studies import rows
+from layersim.studies.setup import Setup
+
+RANGE_ERRORS = 2.0
+REPEAT_ERROR = 0.01
+"""What no leave-one-out error shows: all of a step's kernels vary together from one run or card to the next."""
+NOTABLE_SHARE = 0.02
+
+
+def estimated(setup: Setup, estimator: Estimator) -> Result:
+    plan = setup.plan
+    step = estimator.step(plan.calls, plan.scales, setup.choice, setup.request.values)
+    costs = [
+        rows.CallCost(call.ms, "extrapolated" if call.extrapolated else "interpolated", call.kernels, call.error_ms)
+        for call in step.calls
+    ]
+    ops = rows.op_rows(plan, setup.choice, setup.card, costs)
+    compute_ms = sum(row.ms for row in ops)
+    error_ms = math.hypot(*(row.error_ms or 0 for row in ops), step.load_error_ms, REPEAT_ERROR * compute_ms)
+    factor = math.exp(RANGE_ERRORS * error_ms / compute_ms)
+
+    outside = [
+        (call, cost.ms * plan.scales[call.block])
+        for call, cost in zip(plan.calls, step.calls, strict=True)
+        if cost.extrapolated
+    ]
+    share, warnings = sum(ms for _, ms in outside) / compute_ms, []
+    if share > NOTABLE_SHARE:
+        names = listing(dict.fromkeys(call.op for call, _ in sorted(outside, key=lambda item: -item[1])), "and")
+        warnings.append(f"{share:.0%} of the compute time is extrapolated from other shapes: {names}")
+    versions: dict[str, dict[str, None]] = {}
+    for series in {call.series for call in step.calls if call.series.library}:
+        versions.setdefault(series.library, {})[series.version] = None
+    result = setup.result(
+        ops,
+        launches=sum(kernel.calls for row in ops for kernel in row.kernels),
+        activation_bytes=max(live + call.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)),
+        versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
+        load=Load(step.clock_mhz),
+        warnings=warnings,
+    )
+    return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))

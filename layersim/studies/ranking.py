@@ -1,0 +1,118 @@
+"""Every usable backend's time for each op of a step."""
+
+from collections import Counter
+from statistics import fmean
+
+from layersim.backends import Backend, backends_for, plugins
+from layersim.backends.selection import checked_names, why_not
+from layersim.estimate.estimator import Estimator
+from layersim.measure.job import Extra, Job
+from layersim.measure.pool import Pool, Task
+from layersim.measure.timing import warm
+from layersim.measure.worker import Progress
+from layersim.spec.comparison import BackendTime, OpRanking
+from layersim.spec.errors import LayersimError
+from layersim.studies.measured import run_job
+from layersim.studies.setup import Setup
+from layersim.studies.verify import require_correct
+from layersim.studies.warming import gpu_bytes, one_block
+
+MARGIN = 0.02
+"""A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
+STEPS = 2
+SLOW_REFERENCE_TOKENS = 4096
+"""Beyond this the gdn reference, which is never the fastest, takes too long to profile."""
+
+Times = dict[tuple[str, str], BackendTime]
+
+
+def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
+    """Ops whose backend the request names are left alone. Returns warnings too."""
+    candidates = _candidates(setup)
+    if setup.estimator:
+        times, warnings = _estimated(setup, setup.estimator, candidates), list[str]()
+    else:
+        times, warnings = _measured(setup, candidates, progress)
+    ranking = []
+    for op in dict.fromkeys(op for op, _ in times):
+        found = sorted((time for (of, _), time in times.items() if of == op), key=lambda time: time.ms)
+        current = next(name for (_, of), name in setup.choice.items() if of == op)
+        current_ms = times[op, current].ms if (op, current) in times else float("inf")
+        fastest = found[0].backend if found[0].ms < (1 - MARGIN) * current_ms else current
+        ranking.append(OpRanking(op, current, fastest, tuple(found)))
+    return ranking, warnings
+
+
+def _candidates(setup: Setup) -> list[Backend]:
+    fixed, found = checked_names(setup.request.backends), []
+    for op in dict.fromkeys(call.op for call in setup.plan.calls if call.op not in fixed):
+        shapes = {call.shape for call in setup.plan.calls if call.op == op}
+        usable = [
+            b
+            for b in backends_for(op, with_plugins=True).values()
+            if not why_not(b, shapes, setup.card, setup.obstacle)
+        ]
+        if op == "gdn" and not setup.estimator and sum(setup.plan.seqlens) > SLOW_REFERENCE_TOKENS:
+            usable = [backend for backend in usable if backend.name != "torch"] or usable
+        found += usable
+    return found
+
+
+def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:
+    """Each at the clock of the step as it stands, as a measurement beside the chosen backend would be."""
+    plan, values, times = setup.plan, setup.request.values, {}
+    step = estimator.step(plan.calls, plan.scales, setup.choice, values)
+    counts = Counter(plan.calls)
+    for backend in candidates:
+        calls = [call for call in counts if call.op == backend.op]
+        try:
+            surface = estimator.surface(backend, values, {call.shape for call in calls})
+        except LayersimError:
+            continue
+        found = [estimator.call(surface, call, step.throttle) for call in calls]
+        ms = sum(each.ms * counts[call] * plan.scales[call.block] for call, each in zip(calls, found, strict=True))
+        outside = any(each.extrapolated for each in found)
+        times[backend.op, backend.name] = BackendTime(backend.name, ms, "extrapolated" if outside else "interpolated")
+    return times
+
+
+def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tuple[Times, list[str]]:
+    plan, request, warnings = setup.plan, setup.request, []
+    for backend in [backend for backend in candidates if plugins.is_plugin(backend)]:
+        try:
+            require_correct(plan, [backend], setup.card, request.timeout_s, progress)
+        except LayersimError as error:
+            candidates.remove(backend)
+            warnings.append(f"left out: {error}")
+    if not setup.card.is_cpu:
+        for backend, error in _compile(setup, candidates, progress):
+            candidates.remove(backend)
+            warnings.append(f"left out: {error}")
+    # The backend in use is timed as a shadow too, so that all are on the same footing.
+    shadows = {at: tuple(b.name for b in candidates if b.op == call.op) for at, call in enumerate(plan.calls)}
+    found, unkept = run_job(setup, progress, (Extra(request.values, shadows),) * STEPS)
+    each: dict[tuple[str, str], dict[int, list[float]]] = {}
+    for timing in found.shadows:
+        key = plan.calls[timing.position].op, timing.backend
+        each.setdefault(key, {}).setdefault(timing.position, []).append(timing.ms)
+    times = {
+        (op, name): BackendTime(
+            name, sum(fmean(ms) * plan.scales[plan.calls[at].block] for at, ms in by_call.items()), "measured"
+        )
+        for (op, name), by_call in each.items()
+        if len(by_call) == sum(call.op == op for call in plan.calls)
+    }
+    return times, [*warnings, *unkept, *(f"left out: {failure}" for failure in dict.fromkeys(found.failures))]
+
+
+def _compile(setup: Setup, candidates: list[Backend], progress: Progress) -> list[tuple[Backend, LayersimError]]:
+    """Compiles the slow kernels side by side, and returns those that fail."""
+    job, tasks = Job(setup.plan, setup.request.values, setup.card, setup.choice), {}
+    for backend in candidates:
+        if backend.slow_compile:
+            call = next(call for call in setup.plan.calls if call.op == backend.op)
+            alone = one_block(job, call.block, backend)
+            tasks[Task(warm, (alone,), gpu_bytes(alone.plan), backend.name)] = backend
+    with Pool(setup.card.memory_bytes, setup.request.timeout_s) as pool:
+        outcomes = list(pool.run(list(tasks), progress))
+    return [(tasks[task], outcome) for task, outcome in outcomes if isinstance(outcome, LayersimError)]

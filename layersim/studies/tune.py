@@ -1,0 +1,44 @@
+"""The fastest backend for each op."""
+
+import os
+from pathlib import Path
+from typing import Unpack
+
+from layersim.measure.worker import Progress, quiet
+from layersim.spec.comparison import Tuning
+from layersim.spec.errors import LayersimError
+from layersim.spec.presets import write_preset
+from layersim.spec.request import ModelSource, Options, make_request
+from layersim.spec.workload import describe_seqlens
+from layersim.studies.contest import DEFAULT_ROUNDS, Entrant, contest
+from layersim.studies.evaluating import with_fastest
+from layersim.studies.ranking import rank_backends
+from layersim.studies.setup import make_setup
+from layersim.studies.target import where
+
+
+def tune(
+    model: ModelSource,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[Options],
+) -> Tuning:
+    """Takes `simulate`'s options, and writes the preset to `output` if that is given."""
+    request = make_request(model, **options)
+    if request.what_if or request.trace:
+        raise LayersimError("tune takes neither --what-if nor --trace; use them with run")
+    if any(":" in name for name in request.backends.values()):
+        raise LayersimError("a preset cannot name package.module:function; give the kernel an entry point instead")
+    if output is not None and not Path(output).expanduser().absolute().parent.is_dir():
+        raise LayersimError(f"cannot write {output}: its folder does not exist")
+    before = make_setup(request, where(request, progress))
+    ranking, warnings = rank_backends(before, progress)
+    after = with_fastest(before, {entry.op: entry.fastest for entry in ranking}, warnings)
+    backends = {op: name for (_, op), name in after.choice.items()}
+    if output is not None:
+        how = "estimated" if before.estimator else "measured"
+        subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"
+        write_preset(output, backends, f"The fastest backends for {subject}, {how} on {before.card.name}")
+    comparison = contest([Entrant(before.preset, before), Entrant(after.preset, after)], (), DEFAULT_ROUNDS, progress)
+    return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

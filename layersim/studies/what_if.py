@@ -1,0 +1,52 @@
+"""What a kernel that is not yet written would be worth."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from layersim.blocks.plan import Plan
+from layersim.estimate import links
+from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.result import OpRow, Result, WhatIf
+
+Gains = Mapping[str, float | None]
+
+
+def check(gains: Gains, plan: Plan, card: Card) -> None:
+    collectives = dict.fromkeys(call.op for call in plan.collectives if links.has_links(card.key))
+    ops = dict.fromkeys(call.op for call in plan.calls) | collectives
+    for op, gain in gains.items():
+        if op not in ops:
+            raise LayersimError(f"--what-if: this step has no op {op!r}; use {listing(ops)}")
+        if gain is None and (card.is_cpu or op in collectives):
+            subject = "a CPU" if card.is_cpu else op
+            raise LayersimError(f"--what-if {op}=roofline: {subject} has no roofline; give a speedup such as 2x")
+
+
+def describe(gain: float | None) -> str:
+    return "roofline" if gain is None else f"{gain:g}x"
+
+
+def apply(result: Result, gains: Gains) -> Result:
+    """The other kernels keep their times, though a faster one would raise the power draw and slow them."""
+    if not gains:
+        return result
+
+    def assumed(row: OpRow) -> OpRow:
+        if row.op not in gains:
+            return row
+        gain = gains[row.op]
+        ms = row.ms / gain if gain else min(row.ms, row.roofline_ms or row.ms)
+        error_ms = row.error_ms and (row.error_ms / gain if gain else 0.0)
+        backend = f"{row.backend} at {describe(gain)}"
+        return replace(row, backend=backend, ms=ms, source="extrapolated", kernels=(), error_ms=error_ms)
+
+    after = replace(result, ops=tuple(sorted(map(assumed, result.ops), key=lambda row: -row.ms)))
+    shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
+    return replace(
+        after,
+        compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
+        what_if=WhatIf(
+            {op: describe(gain) for op, gain in gains.items()}, result.total_ms, result.total_ms / after.total_ms
+        ),
+    )
