@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import layersim
+from layersim.spec.folders import write_whole
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 MEDIAN_LIMIT, P90_LIMIT = 0.04, 0.10
@@ -54,7 +55,8 @@ def measure() -> None:
         ops_ms = {op: round(sum(r.ms for r in result.ops if r.op == op), 3) for op in (r.op for r in result.ops)}
         found = {"compute_ms": round(result.compute_ms, 3), "clock_mhz": round(result.load.clock_mhz or 0)}
         entries.append({"point": point, **found, "activations_gib": result.memory_gib.activations, "ops_ms": ops_ms})
-        (DATA / "held_out" / f"{result.gpu}.json").write_text("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
+        text = "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n"
+        write_whole(DATA / "held_out" / f"{result.gpu}.json", text.encode())
 
 
 def report(path: Path) -> bool:

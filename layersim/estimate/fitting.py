@@ -27,7 +27,7 @@ def robust_fit(features: Array, target: Array, scale: float) -> Array:
     for _ in range(10):
         found = np.linalg.lstsq(features * weights[:, None], target * weights, rcond=None)[0]
         weights = (1 + ((features @ found - target) / scale) ** 2) ** -0.5
-    return found
+    return np.asarray(found, dtype=np.float64)
 
 
 def kriging_weights(between: Array, to_query: Array, noise: Array) -> Array:

@@ -21,7 +21,7 @@ Progress = Callable[[str], None]
 """Told what is under way, when that changes and about once a second."""
 
 STARTUP_TIMEOUT_S = 300.0
-STARTING = "starting PyTorch"
+STARTING = "starting"
 ENVIRONMENT = {
     # A pool of compile processes takes longer to start than one glue kernel takes to compile.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -85,9 +85,9 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
             candidates.remove(backend)
             warnings.append(f"left out: {error}")
     if not setup.card.is_cpu:
-        for backend, error in _compile(setup, candidates, progress):
+        for backend, failure in _compile(setup, candidates, progress):
             candidates.remove(backend)
-            warnings.append(f"left out: {error}")
+            warnings.append(f"left out: {failure}")
     # The backend in use is timed as a shadow too, so that all are on the same footing.
     shadows = {at: tuple(b.name for b in candidates if b.op == call.op) for at, call in enumerate(plan.calls)}
     found, unkept = run_job(setup, progress, (Extra(request.values, shadows),) * STEPS)

@@ -14,16 +14,12 @@ workloads:
   - {seqlens: 16x1024, others: all, values: true, rested: true}
   - {seqlens: 128, others: all, values: true}
   - {seqlens: 65536, others: all, values: true}
-  - {seqlens: 512, others: all, values: true}
   - {seqlens: 2900+800+300+96, others: mixers, values: true}
   - {seqlens: 32768, chunk: 8192, others: mixers}
-  - {seqlens: 4x256, others: mixers}
-  - {seqlens: 24000+6000+2000+768, others: mixers, values: true}
+  - {seqlens: 512, others: all, values: true}
   - {seqlens: 8x1024, others: mixers}
-  - {seqlens: 12288+4096, others: mixers, values: true}
-  - {seqlens: 8192, chunk: 2048, others: mixers}
-  - {seqlens: 64x128, others: mixers}
-  - {seqlens: 8x4096, others: mixers, values: true}
+  - {seqlens: 24000+6000+2000+768, others: mixers, values: true}
+  - {seqlens: 4x256, others: mixers}
 
 # The gdn reference launches several kernels for every 64 tokens, so it is slow to profile.
 most_tokens:

@@ -38,7 +38,9 @@ def test_397b_is_measured_in_under_24_gib():
     assert result.memory_gib.weights > 90
 
 
-@pytest.mark.parametrize(("model", "tp", "tokens"), [("qwen35-122b", 4, 8192), ("qwen35-4b", 1, 32768)])
+@pytest.mark.parametrize(
+    ("model", "tp", "tokens"), [("qwen35-122b", 4, 8192), ("qwen35-4b", 1, 8192), ("qwen35-4b", 1, 32768)]
+)
 def test_five_repeats_agree_and_each_takes_under_two_seconds(model, tp, tokens):
     layersim.simulate(model, tp=tp, seqlens=tokens)
     times_ms, seconds = [], []
