@@ -1,0 +1,44 @@
+# Each target builds the environment that it needs. See docs/install.md.
+PYTHON ?= python3
+VENV ?= .venv
+KERNELS_VENV ?= .venv-kernels
+TORCH ?= torch==2.13.0
+
+DEMO_VENV := $(if $(wildcard $(KERNELS_VENV)/bin/layersim)$(filter kernels,$(MAKECMDGOALS)),$(KERNELS_VENV),$(VENV))
+
+.PHONY: demo test lint kernels test-gpu
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/layersim run qwen35-122b --tp 4
+
+test: $(VENV)/.test-tools
+	$(VENV)/bin/python -m pytest
+
+lint: $(VENV)/.test-tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+kernels: $(KERNELS_VENV)/.installed
+
+# Only tests/gpu is collected, because the other folders import the test extra.
+test-gpu: $(KERNELS_VENV)/.installed
+	$(KERNELS_VENV)/bin/python -m pytest -m gpu -s tests/gpu
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet "$(TORCH)"
+	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" -e ".[test]"
+	touch $@
+
+# pip cannot override a package's pins, and uv can. Unlike pip, uv writes .pyc files only when asked.
+$(KERNELS_VENV)/.installed: pyproject.toml kernel-overrides.txt
+	test -x $(KERNELS_VENV)/bin/pip || $(PYTHON) -m venv $(KERNELS_VENV)
+	$(KERNELS_VENV)/bin/python -m pip install --quiet uv
+	$(KERNELS_VENV)/bin/uv pip install --python $(KERNELS_VENV)/bin/python --compile-bytecode \
+		--override kernel-overrides.txt -e ".[kernels]" pytest
+	touch $@
