@@ -32,7 +32,7 @@ def test_the_owner_is_the_label_around_the_launch_not_the_one_open_while_it_runs
         Span("mlp", "swiglu", (Event("triton", 0.5), Event("Memset", 0.25))),
         Span("mlp", "view", ()),
     )
-    assert attribute(made.trace, "cuda") == [Step("timed", spans, ())]
+    assert attribute(made.trace, "cuda") == [Step("timed", spans, (), elapsed_ms=1.75)]
     assert busy_ms(made.trace) == 1.75
 
 
@@ -45,6 +45,18 @@ def test_overlap_goes_to_the_event_that_started_first(made):
     [step] = attribute(made.trace, "cuda")
     assert [event.ms for event in step.unattributed] == [1.0, 0.0, 0.5, 0.25]
     assert busy_ms(made.trace) == 1.75
+
+
+def test_elapsed_time_runs_from_the_first_event_to_the_last_end_and_includes_gaps(made):
+    made.step("gaps", 0, 100)
+    made.kernel("first", 1, 1000, 500)
+    made.kernel("ends last", 3, 3000, 2000)
+    made.kernel("starts last", 5, 3500, 100)
+    made.kernel("outside the steps", 150, 6000, 100)
+    made.step("idle", 200, 100)
+    gaps, idle = attribute(made.trace, "cuda")
+    assert (gaps.elapsed_ms, sum(event.ms for event in gaps.unattributed)) == (4.0, 2.5)
+    assert idle.elapsed_ms == 0
 
 
 def test_what_is_unattributed_and_what_is_left_out(made):
@@ -64,7 +76,7 @@ def test_what_is_unattributed_and_what_is_left_out(made):
     a, b = attribute(made.trace, "cuda")
     assert a.spans == (Span("gdn", "conv", (Event("conv", 0.1),)),)
     assert names(a.unattributed) == ["other thread", "no launch", "between ops"]
-    assert b == Step("b", (), (Event("next", 0.1),))
+    assert b == Step("b", (), (Event("next", 0.1),), elapsed_ms=0.1)
 
 
 def test_nested_ops_count_once(made):

@@ -1,0 +1,73 @@
+import json
+import re
+
+import pytest
+
+import layersim
+from layersim.measure import pool
+
+KERNELS = "tests.kernels_under_test:"
+RIGHT = [("gdn", "torch"), ("gdn", KERNELS + "right_gdn"), ("swiglu", KERNELS + "right_swiglu"), ("swiglu", "compile")]
+WRONG = [
+    ("gdn", "ignores_initial_state", r"result \d is off by"),
+    ("gdn", "transposes_state", r"result \d is off by"),
+    ("gdn", "skips_lone_token", r"result 0 is off by 0\.\d+%, and by .* in row 0,"),
+    ("gdn", "forgets_final_state", r"it returned cpu bfloat16\[1219, 8, 32\], not \(.*float32\[5, 8, 32, 32\]\)"),
+    ("swiglu", "three_percent_high", r"result 0 is off by (2\.9|3\.0)\d%"),
+    ("swiglu", "gives_nan", "off by nan"),
+    ("swiglu", "overwrites_input", "it overwrote argument 0"),
+    ("swiglu", "no_such_function", "has no attribute 'no_such_function'"),
+]
+
+
+@pytest.fixture(scope="module")
+def verdicts():
+    """One call with one worker checks them all."""
+    named = {"gdn": ["fla"], "swiglu": []}
+    for op, name in [*RIGHT, *((op, KERNELS + kernel) for op, kernel, _ in WRONG)]:
+        named[op].append(name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "MOST_WORKERS", 1)
+        return {(v.op, v.backend): v for v in layersim.verify(ops=["gdn"], backends=named, device="cpu")}
+
+
+@pytest.mark.parametrize("backend", RIGHT, ids="=".join)
+def test_a_right_backend_passes_with_the_error_of_bf16(verdicts, backend):
+    assert verdicts[backend].status == "passed", verdicts[backend].reason
+    assert 1e-4 < verdicts[backend].error < 5e-3
+
+
+@pytest.mark.parametrize(("op", "kernel", "reason"), WRONG, ids=[kernel for _, kernel, _ in WRONG])
+def test_a_wrong_backend_fails_for_its_own_reason(verdicts, op, kernel, reason):
+    verdict = verdicts[op, KERNELS + kernel]
+    assert (verdict.status, verdict.error) == ("failed", None)
+    assert re.search(reason, verdict.reason), verdict.reason
+
+
+def test_a_backend_that_cannot_run_fails_if_it_was_named_and_is_skipped_otherwise(verdicts):
+    assert [verdicts["gdn", name].status for name in ("fla", "flashinfer")] == ["failed", "skipped"]
+    assert verdicts["gdn", "fla"].reason == "it needs an NVIDIA GPU"
+    assert {op for op, _ in verdicts} == {"gdn", "swiglu"}
+    assert ("swiglu", "liger") not in verdicts
+
+
+def test_an_op_that_the_model_lacks_is_refused():
+    with pytest.raises(layersim.LayersimError, match=r"qwen35-4b has no moe op; it has .*gdn"):
+        layersim.verify("qwen35-4b", ops=["moe"], device="cpu")
+
+
+def test_entry_points_are_checked_and_a_failure_exits_with_1(shell, tmp_path):
+    package = tmp_path / "my_kernels-1.2.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: my-kernels\nVersion: 1.2\n")
+    (package / "entry_points.txt").write_text(
+        "[layersim.backends]\n"
+        f"gdn.mine = {KERNELS}right_gdn\n"
+        f"gdn.forgetful = {KERNELS}forgets_final_state\n"
+        f"gdn.torch = {KERNELS}forgets_final_state\n"
+        f"swiglu.other = {KERNELS}right_swiglu\n"
+    )
+    done = shell("verify", "--op", "gdn", "--device", "cpu", "--json", PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1, done.stderr
+    checked = {v["backend"]: v["status"] for v in json.loads(done.stdout) if v["status"] != "skipped"}
+    assert checked == {"mine": "passed", "forgetful": "failed", "torch": "passed"}
