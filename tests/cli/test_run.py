@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 def printed(shell, folder):
     """One real command, whose kernel writes to stdout."""
     (folder / "noisy.py").write_text(NOISY)
-    options = "--tp", 2, "--seqlens", "2x512", "--backend", "swiglu=noisy:swiglu", "--trace", folder / "traces"
+    options = "--tp", 2, "--seqlens", "2x48", "--backend", "swiglu=noisy:swiglu", "--trace", folder / "traces"
     done = shell("run", "tiny", "--device", "cpu", "--json", *options, PYTHONPATH=str(folder))
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -60,7 +60,7 @@ def test_stdout_is_only_json_though_a_kernel_prints(printed):
 def test_the_keys_that_scripts_rely_on(printed):
     result = json.loads(printed)
     asked = {"schema": 1, "model": "tiny", "gpu": "cpu", "mode": "prefill", "tp": 2, "dtype": "bf16"}
-    assert result.items() >= (asked | {"seqlens": [512, 512], "source": "measured", "fits": None}).items()
+    assert result.items() >= (asked | {"seqlens": [48, 48], "source": "measured", "fits": None}).items()
     assert result["wall_ms"] >= result["compute_ms"] > 0
     assert result["launches"] > 0
     assert result["memory_gib"]["peak"] > result["memory_gib"]["weights"] > 0
@@ -74,7 +74,7 @@ def test_the_figures_add_up(printed):
     result = json.loads(printed)
     assert sum(row["ms"] for row in result["ops"]) == pytest.approx(result["total_ms"])
     assert result["compute_ms"] + result["comm_ms"] == pytest.approx(result["total_ms"])
-    assert result["tokens_per_s"] == pytest.approx(1024 / result["total_ms"] * 1e3)
+    assert result["tokens_per_s"] == pytest.approx(96 / result["total_ms"] * 1e3)
     assert "unattributed" in {row["op"] for row in result["ops"]}
     for row in result["ops"]:
         assert sum(kernel["ms"] for kernel in row["kernels"]) == pytest.approx(row["ms"])
