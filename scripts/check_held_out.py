@@ -9,7 +9,6 @@ import json
 import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ POINTS: list[dict[str, Any]] = [
     {"model": "qwen35-122b", "tp": 4, "seqlens": "20000", "chunk": 6000},
     {"model": "qwen35-122b", "tp": 4, "seqlens": "12000", "backends": {"gdn": "flash_qla"}, "gates": "mixed"},
     {"model": "qwen35-122b", "tp": 4, "seqlens": "3x1000", "routing": "skewed"},
+    {"model": "qwen35-122b", "tp": 4, "seqlens": "8192", "ep": True},
     {"model": "qwen35-0.8b", "tp": 1, "seqlens": RAGGED},
     {"model": "qwen35-0.8b", "tp": 1, "seqlens": "50000", "backends": {"gdn": "fla"}},
     {"model": "qwen35-0.8b", "tp": 1, "seqlens": "6x3000", "backends": {"gdn": "flash_qla", "attention": "flash_attn"}},
@@ -51,7 +51,11 @@ def simulate(point: dict[str, Any], gpu: str | None = None) -> layersim.Result:
 def measure() -> None:
     entries = []
     for point in POINTS:
-        result = simulate(point | {"device": "cuda", "preset": "vllm"})
+        try:
+            result = simulate(point | {"device": "cuda", "preset": "vllm"})
+        except layersim.LayersimError as error:
+            print("failed:", point, error)
+            continue
         ops_ms = {op: round(sum(r.ms for r in result.ops if r.op == op), 3) for op in (r.op for r in result.ops)}
         found = {"compute_ms": round(result.compute_ms, 3), "clock_mhz": round(result.load.clock_mhz or 0)}
         entries.append({"point": point, **found, "activations_gib": result.memory_gib.activations, "ops_ms": ops_ms})
@@ -84,8 +88,9 @@ def main() -> int:
     if parser.parse_args().measure:
         measure()
     # Measuring adds to the user's store, and the points must stay unseen.
-    with tempfile.TemporaryDirectory() as os.environ["LAYERSIM_STORE"]:
-        return not all([report(path) for path in sorted((DATA / "held_out").glob("*.json"))])
+    os.environ["LAYERSIM_STORE"] = os.devnull
+    passed = [report(path) for path in sorted((DATA / "held_out").glob("*.json"))]
+    return not (passed and all(passed))
 
 
 if __name__ == "__main__":

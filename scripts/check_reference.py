@@ -7,6 +7,7 @@ error is over 4% or the worst over 10%.
 import argparse
 import csv
 import json
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -45,6 +46,9 @@ def main() -> int:
     rows = reference_rows(card.key) if card else reference_rows() if args.estimate else []
     if not rows:
         parser.error("the reference runs are from an H100 and an H200, and neither is here; use --estimate")
+    if args.estimate:
+        # Measuring these very rows adds them to the user's store; the check is of the shipped data.
+        os.environ["LAYERSIM_STORE"] = os.devnull
     errors: dict[str, list[float]] = {}
     results = {}
     print("run gpu  model       tp gdn        seqlens chunk   vLLM ms  layersim ms   error")

@@ -1,6 +1,6 @@
 """Packs what `layersim calibrate --store DIR` measured into the package: `python scripts/ship_store.py DIR`.
 
-The shipped file keeps the samples that DIR does not measure anew.
+The points join those already shipped. Delete the shipped file first to replace it.
 """
 
 import sys
@@ -26,8 +26,9 @@ def main(folder: Path) -> None:
             continue
         fresh = {subject(sample) for point in new.points for sample in point.samples}
         old = store.read(key, store.SHIPPED, shipped=False).points
-        kept = (replace(p, samples=tuple(s for s in p.samples if subject(s) not in fresh)) for p in old)
-        points = sorted([*(p for p in kept if p.samples), *new.points], key=lambda point: point.measured_at)
+        # A step's own calls stay, because together they say what load it put on the card.
+        kept = (replace(p, samples=tuple(s for s in p.samples if s.calls or subject(s) not in fresh)) for p in old)
+        points = sorted([*kept, *new.points], key=lambda point: point.measured_at)
         path = store.SHIPPED / f"{key}.prefill.json"
         write_whole(path, store_format.dumps(card, points).encode())
         print(f"{path.name}: {len(points)} points, {path.stat().st_size / 1e6:.2f} MB")

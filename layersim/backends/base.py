@@ -30,6 +30,10 @@ class Backend:
     """Whether its work depends on the gates or the routing, and not only on shapes."""
     slow_compile: bool = False
     """Whether it takes a minute or more to compile for each set of head counts."""
+    tunes_alone: bool = False
+    """Whether it picks tiles by timing kernels of a few microseconds, which other processes would upset."""
+    revision: int = 0
+    """Raised when something outside the adapter's code changes its times, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """For a library that switches kernels by a known rule: which it takes, and what drives their time."""
     note: Callable[[Shape], str] | None = None

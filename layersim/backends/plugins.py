@@ -33,10 +33,11 @@ class Target:
 def _resolve(path: str) -> Callable[..., Any]:
     importlib.invalidate_caches()
     before = set(sys.modules)
-    function = pkgutil.resolve_name(path)
-    files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in set(sys.modules) - before)
-    _imported.update((file, _stamp(file)) for file in files if isinstance(file, str))
-    return function
+    try:
+        return pkgutil.resolve_name(path)
+    finally:
+        files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in set(sys.modules) - before)
+        _imported.update((file, _stamp(file)) for file in files if isinstance(file, str))
 
 
 def _stamp(file: str) -> int | None:
@@ -49,10 +50,12 @@ def edited_since_import() -> bool:
 
 
 def source_digest(target: Target) -> str:
-    """Imports the user's code, so it belongs in a worker. Covers the file that defines the function."""
-    _resolve(target.path)
-    file = sys.modules[target.path.partition(":")[0]].__file__
-    return digest(Path(file).read_bytes() if file else b"")
+    """Covers the loaded files of the function's top-level package. It imports them, so it belongs in a worker."""
+    names = target.path.partition(":")[0], getattr(_resolve(target.path), "__module__", None) or ""
+    packages = {name.partition(".")[0] for name in names}
+    modules = [sys.modules[name] for name in sorted(sys.modules) if name.partition(".")[0] in packages]
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    return digest(b"".join(Path(file).read_bytes() for file in files if isinstance(file, str) and os.path.isfile(file)))
 
 
 def is_plugin(backend: Backend) -> bool:

@@ -44,17 +44,21 @@ class MixtureOfExperts(Block):
         routing = self.site.values.routing
         if routing == "random" or logits.is_meta:
             return logits
-        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k))
+        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k, len(self.held)))
 
 
-def forced_logits(routing: str, like: Tensor, top_k: int) -> Tensor:
-    """`balanced` gives all experts equal loads; `skewed` draws them by Zipf's law, in a shuffled order."""
+def forced_logits(routing: str, like: Tensor, top_k: int, held: int) -> Tensor:
+    """`balanced` gives all experts equal loads; `skewed` draws them by Zipf's law, in a shuffled order.
+
+    The first `held` experts are the busiest group: a step waits for its slowest rank, and rank 0 is the one timed.
+    """
     (tokens, experts), device = like.shape, like.device
     generator = torch.Generator(device).manual_seed(0)
     if routing == "balanced":
         places = torch.randperm(tokens, generator=generator, device=device)
         turns = (places[:, None] * top_k + torch.arange(top_k, device=device)) % experts
         return torch.zeros_like(like).scatter(1, turns, 4.0)
-    popularity = -torch.randperm(experts, generator=generator, device=device).add(1).log()
+    groups = torch.randperm(experts, generator=generator, device=device).add(1).reciprocal().view(-1, held)
+    popularity = groups[groups.sum(dim=1).argsort(descending=True)].flatten().log()
     gumbel = -torch.empty(tokens, experts, device=device).exponential_(generator=generator).log()
     return (popularity + gumbel).to(like.dtype)

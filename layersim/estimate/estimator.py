@@ -11,7 +11,7 @@ from layersim.backends.selection import Choice, shapes_by_site
 from layersim.estimate.load import Demand, LoadModel, Sensitivities
 from layersim.estimate.records import Point, Sample, Series
 from layersim.estimate.store import Contents
-from layersim.estimate.surface import Surface
+from layersim.estimate.surface import Surface, dim_names
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
@@ -111,11 +111,13 @@ class Estimator:
         setting = OPS[backend.op].setting(values) if backend.sensitive else ""
         key = backend.op, backend.name, setting
         if key not in self._surfaces:
-            groups: dict[tuple[str, str, str], list[Sample]] = {}
+            groups: dict[tuple[object, ...], list[Sample]] = {}
             for sample in reversed(self._samples.get(key[:2], [])):
                 if not setting or sample.series.values == setting:
                     series = sample.series
-                    groups.setdefault((series.library, series.version, series.code), []).append(sample)
+                    groups.setdefault(
+                        (series.library, series.version, series.code, dim_names(sample.shape)), []
+                    ).append(sample)
             # An earlier state of a user's own kernel is of no interest.
             kept = list(groups.values())[: 1 if plugins.is_plugin(backend) else None]
             self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in kept]

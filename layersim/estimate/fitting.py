@@ -10,15 +10,25 @@ def nonnegative_relative_fit(features: Array, target: Array) -> Array:
     """Weights of at least 0 that make `features @ weights / target` closest to 1."""
     scaled = features / target[:, None]
     sizes = np.linalg.norm(scaled, axis=0)
-    weights, kept = np.zeros(len(sizes)), np.flatnonzero(sizes)
-    while True:
-        # A little ridge shares the weight among features that the samples cannot tell apart.
-        unit = scaled[:, kept] / sizes[kept]
-        found = np.linalg.solve(unit.T @ unit + 1e-6 * np.eye(len(kept)), unit.sum(axis=0))
-        if found.min() >= 0:
-            weights[kept] = found / sizes[kept]
-            return weights
-        kept = np.delete(kept, found.argmin())
+    unit = scaled / np.where(sizes, sizes, 1)
+    # A little ridge shares the weight among features that the samples cannot tell apart.
+    gram, pull = unit.T @ unit + 1e-8 * np.eye(len(sizes)), unit.sum(axis=0)
+    # Lawson and Hanson: admit the feature that helps most, and step back to drop any that turns negative.
+    weights, active = np.zeros(len(sizes)), np.zeros(len(sizes), dtype=bool)
+    for _ in range(3 * len(sizes)):
+        gains = np.where(active, 0, pull - gram @ weights)
+        if gains.max() < 1e-7:
+            break
+        active[gains.argmax()] = True
+        while True:
+            found = np.zeros(len(sizes))
+            found[active] = np.linalg.solve(gram[np.ix_(active, active)], pull[active])
+            if not (negative := found < 0).any():
+                break
+            weights += (found - weights) * (weights[negative] / (weights - found)[negative]).min()
+            active &= weights > 1e-12
+        weights = found
+    return weights / np.where(sizes, sizes, 1)
 
 
 def robust_fit(features: Array, target: Array, scale: float) -> Array:

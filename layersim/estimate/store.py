@@ -14,7 +14,8 @@ from pathlib import Path
 
 from layersim.estimate import store_format
 from layersim.estimate.records import Point
-from layersim.spec.cards import Card
+from layersim.ops import OPS
+from layersim.spec.cards import CARDS, Card
 from layersim.spec.folders import cache_folder, write_whole
 
 SHIPPED = Path(__file__).parent / "data" / "store"
@@ -86,7 +87,10 @@ def _parsed(file: File) -> tuple[Card, list[Point]] | str:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return store_format.loads(file[0].read_text(encoding="utf-8-sig"))
+        card, points = store_format.loads(file[0].read_text(encoding="utf-8-sig"))
+        if SHIPPED not in file[0].parents:
+            _check_shapes(points)
+        return CARDS.get(card.key, card), points
     except OSError as error:
         return error.strerror or "it cannot be read"
     except ValueError as error:
@@ -94,3 +98,14 @@ def _parsed(file: File) -> tuple[Card, list[Point]] | str:
     finally:
         if collecting:
             gc.enable()
+
+
+def _check_shapes(points: list[Point]) -> None:
+    for name, shape in {(sample.series.op, sample.shape) for point in points for sample in point.samples}:
+        if op := OPS.get(name):  # an op of a later version is passed over when estimating
+            try:
+                sound = min(op.bytes(shape), *op.place(shape)) > 0 and min([op.flops(shape), *op.drivers(shape)]) >= 0
+            except (KeyError, ValueError, ArithmeticError):
+                sound = False
+            if not sound:
+                raise ValueError(f"{name} cannot have the shape {shape}")

@@ -28,6 +28,10 @@ NOISE, THROTTLED_NOISE = 0.02, 1.0
 """A throttled sample is less sure, because its correction to the full clock is."""
 SLACK = 0.1
 """How far past the last sample still counts as between samples."""
+REACH = 1.0
+"""How far in tokens the nearest sample may lie: the calibration grid has steps of two doublings."""
+REPEAT_ERROR = 0.05
+"""The most that is expected of a shape that was itself measured."""
 LEAST_ERROR, LONE_ERROR, ERROR_PER_DOUBLING = 0.005, 0.3, 0.03
 
 
@@ -41,6 +45,10 @@ class Prediction:
     nearest: Sample
 
 
+def dim_names(shape: Shape) -> tuple[str, ...]:
+    return tuple(name for name, _ in shape.dims)
+
+
 class Surface:
     def __init__(self, backend: Backend, samples: Sequence[Sample], sensitivities: Sensitivities) -> None:
         self.backend, self.op, self.card = backend, OPS[backend.op], sensitivities.card
@@ -48,7 +56,7 @@ class Surface:
         by_shape: dict[Shape, list[Sample]] = {}
         for sample in samples:
             by_shape.setdefault(sample.shape, []).append(sample)
-        self.size = len(by_shape)
+        self.size, self._names = len(by_shape), dim_names(samples[0].shape)
         by_path: dict[str, list[list[Sample]]] = {}
         for shape, alike in by_shape.items():
             by_path.setdefault(self.path(shape), []).append(alike)
@@ -60,7 +68,7 @@ class Surface:
 
     def covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
-        return self.path(shape) in self._patches
+        return dim_names(shape) == self._names and self.path(shape) in self._patches
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         flops, moved = self.op.flops(shape), self.op.bytes(shape)
@@ -105,6 +113,9 @@ class _Patch:
         error = math.sqrt(sum(miss**2 for miss in misses) / len(misses))
         peers = self.points[self.kind == kind] if kind >= 0 else self.points
         beyond = float(np.maximum(peers.min(axis=0) - point, point - peers.max(axis=0)).max())
+        beyond = max(beyond, float(np.abs(peers[:, len(shape.dims)] - point[len(shape.dims)]).min()) - REACH)
+        if distances[nearest[0]] == 0:
+            error = min(error, REPEAT_ERROR)
         if kind >= 0 and beyond <= SLACK:
             # Leaving a sample out opens a gap of two steps of the grid, and a query lies within half a step.
             error *= min(1.0, math.sqrt(distances[nearest[0]] + 0.1))

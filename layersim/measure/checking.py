@@ -9,7 +9,7 @@ from torch.profiler import record_function
 
 from layersim.backends import Backend, find_backend
 from layersim.measure.device import synchronize, torch_device
-from layersim.measure.profiling import record, require_kernels
+from layersim.measure.profiling import record, require_kernels, until_complete
 from layersim.measure.status import announce
 from layersim.ops import OPS, Op
 from layersim.ops.base import Sampler
@@ -97,5 +97,5 @@ def _prove(backend: Backend, args: tuple[Any, ...], device: torch.device) -> Non
         with record_function(step_label("check")), record_function(op_label("check", backend.op)):
             backend.run(*args)
 
-    (step,) = attribute(record(device, lambda: backend.run(*args), work), "cuda")
+    (step,) = until_complete(lambda: attribute(record(device, lambda: backend.run(*args), work), "cuda"))
     require_kernels(backend, (event.name for event in step.spans[0].events))

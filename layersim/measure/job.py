@@ -75,3 +75,4 @@ class Measurement:
     """Why shadows are missing."""
     notes: tuple[str, ...]
     """What backends say about how they ran."""
+    warnings: tuple[str, ...]

@@ -16,6 +16,7 @@ CONTEXT_BYTES = GIB
 """GPU memory that an idle worker holds."""
 HOST_BYTES = 4 * GIB
 MOST_WORKERS = 16
+NO_TUNING_CACHE = {"TRITON_CACHE_AUTOTUNING": "0", "FLA_CACHE_RESULTS": "0"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,8 @@ class Task:
     gpu_bytes: int
     family: Hashable
     """Tasks of one family go to one worker, which keeps in memory what they compile."""
+    forget_tuning: bool = False
+    """Keeps the compiled kernels but not the autotuner's choice among them, in memory or on disk."""
 
 
 def worker_count(gpu_bytes: int) -> int:
@@ -55,6 +58,7 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._waiting: list[Task] = []
         self._running: set[Task] = set()
+        self._dropped = 0
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +69,9 @@ class Pool:
             worker.stop()
 
     def worker_of(self, family: Hashable) -> Worker:
-        return self._owners.get(family, self._workers[0])
+        worker = self._owners.get(family, self._workers[0])
+        worker.environment = {}
+        return worker
 
     def run(self, tasks: Sequence[Task], progress: Progress = quiet) -> Iterator[tuple[Task, Any]]:
         """Yields each task, roughly in order, with its result or its LayersimError."""
@@ -75,8 +81,8 @@ class Pool:
         self._threads = [threading.Thread(target=self._work, args=(w, finished), daemon=True) for w in self._workers]
         for thread in self._threads:
             thread.start()
-        done = 0
-        while done < len(tasks):
+        done = self._dropped = 0
+        while done + self._dropped < len(tasks):
             progress(f"compiling in up to {len(self._workers)} processes: {done} of {len(tasks)} done")
             try:
                 task, outcome = finished.get(timeout=1)
@@ -87,12 +93,17 @@ class Pool:
             done += 1
             yield task, outcome
 
+    def drop_waiting(self) -> None:
+        """`run` then ends when the tasks under way have."""
+        with self._changed:
+            self._dropped += len(self._waiting)
+            self._waiting.clear()
+            self._changed.notify_all()
+
     def interrupt(self) -> None:
         """Drops the waiting tasks and ends the workers that are in the middle of one."""
         self._stopping.set()
-        with self._changed:
-            self._waiting.clear()
-            self._changed.notify_all()
+        self.drop_waiting()
         for thread in self._threads:
             thread.join()
 
@@ -116,6 +127,7 @@ class Pool:
 
     def _work(self, worker: Worker, finished: SimpleQueue[tuple[Task, Any]]) -> None:
         while task := self._take(worker):
+            worker.environment = NO_TUNING_CACHE if task.forget_tuning else {}
             try:
                 outcome = worker.call(
                     _briefly_tuned, task.job, *task.args, timeout_s=self._timeout_s, progress=self._watch

@@ -3,8 +3,9 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile, schedule
@@ -13,6 +14,9 @@ from layersim.backends import Backend
 from layersim.measure.device import synchronize
 from layersim.measure.faults import WorkerFault
 from layersim.spec.errors import listing
+from layersim.trace.attribute import IncompleteTrace
+
+T = TypeVar("T")
 
 
 def record(device: torch.device, lead_in: Callable[[], object], work: Callable[[], object]) -> dict[str, Any]:
@@ -37,3 +41,11 @@ def require_kernels(backend: Backend, launched: Iterable[str]) -> None:
             f"{backend.op} backend {backend.name} did not run its own kernel ({listing(backend.kernels)}); "
             f"it launched {seen}"
         )
+
+
+def until_complete(attempt: Callable[[], T]) -> T:
+    """The profiler now and then drops events, so a recording gets three tries."""
+    for _ in range(2):
+        with suppress(IncompleteTrace):
+            return attempt()
+    return attempt()

@@ -13,7 +13,7 @@ from layersim.backends import find_backend
 from layersim.measure import device as gpu
 from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
-from layersim.measure.profiling import record, require_kernels
+from layersim.measure.profiling import record, require_kernels, until_complete
 from layersim.measure.runners import Answer, Guarded, Labelled
 from layersim.measure.status import announce
 from layersim.measure.stepper import Stepper
@@ -24,7 +24,11 @@ from layersim.trace.labels import step_label
 from layersim.trace.timeline import Trace
 
 LeadIn = Callable[[], object]
-ATTEMPTS = 3
+ATTEMPTS = 2
+UNDERLOADED = (
+    "the GPU waited for the host while the step was profiled but not before, so it ran cooler and the time may be "
+    "a few percent low"
+)
 GAPS = 1.05
 """Elapsed over busy time, for kernels that run back to back."""
 
@@ -50,7 +54,7 @@ def warm(job: Job) -> tuple[str, ...]:
 def measure(job: Job) -> Measurement:
     stepper = Stepper(job)
     if not job.pace.warmed and stepper.on_gpu:
-        stepper.guarded_step({})
+        _guard(stepper, job)
     resting_bytes = gpu.allocated_bytes(stepper.device)
     guard = _guard(stepper, job)
     chosen = sorted({f"{op}={name}" for (_, op), name in job.choice.items() if name != "torch"})
@@ -96,8 +100,8 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
     for _ in range(ATTEMPTS):
         trace, steps = _profile(stepper, job, [plain] * repeats + extras, lead_in)
         usual = _usual(steps[:repeats])
-        # If only the profiled steps waited for the host, they ran under less load than the loop did.
-        if extras or _back_to_back(steps) or wall_s * 1e3 > GAPS * usual[0].ms:
+        underloaded = on_gpu and not _back_to_back(steps[:repeats]) and wall_s * 1e3 <= GAPS * usual[0].ms
+        if extras or not underloaded:
             break
     if job.trace:
         write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
@@ -132,6 +136,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         allocated_bytes=guard.peak_bytes if on_gpu else None,
         failures=tuple(failures),
         notes=tuple(_notes(job)),
+        warnings=(UNDERLOADED,) if underloaded else (),
     )
 
 
@@ -158,13 +163,7 @@ def _notes(job: Job) -> Iterable[str]:
 
 
 def _profile(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:
-    """The profiler now and then drops events, so this tries more than once."""
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return _profile_once(stepper, job, kinds, lead_in)
-        except IncompleteTrace:
-            continue
-    return _profile_once(stepper, job, kinds, lead_in)
+    return until_complete(lambda: _profile_once(stepper, job, kinds, lead_in))
 
 
 def _profile_once(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -43,10 +43,12 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._surroundings: object = None
+        self.environment: Mapping[str, str] = {}
+        """Variables to set there. A change takes effect in a new process."""
 
     def start(self) -> None:
         """Returns at once, so that the worker imports torch while the caller does something else."""
-        surroundings = os.getcwd(), list(sys.path), _settings()
+        surroundings = os.getcwd(), list(sys.path), _settings(), self.environment
         if self._process and self._process.poll() is None and surroundings == self._surroundings:
             return
         self.stop()
@@ -64,6 +66,7 @@ class Worker:
                 env={
                     **ENVIRONMENT,
                     **os.environ,
+                    **self.environment,
                     "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
                 },
             )

@@ -94,7 +94,7 @@ class Moe(Op):
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         """The weights, since each expert's last tile of rows is part empty, and the rows that are moved."""
         rows = shape.tokens * shape["top_k"]
-        return shape["held"] * shape["hidden"] * shape["width"], rows * shape["hidden"], rows
+        return shape["held"] * shape["hidden"] * shape["width"], rows * shape["hidden"], rows * shape["width"], rows
 
     def place(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * shape["top_k"] / shape["experts"],)

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import LEFT_OUT
+from layersim.report.terminal import LAUNCH_BOUND, LEFT_OUT
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.result import Result
@@ -23,8 +23,13 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         if variant.error:
             print_line(console, f"{variant.name} failed: {variant.error}", "yellow")
     for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
-        print_line(console, f"warning: {warning}", "yellow")
-    if any(result.wall_ms and result.gpu != "cpu" and result.wall_ms > 1.15 * result.compute_ms for result in results):
+        names = [v.name for v in comparison.variants if v.result and warning in v.result.warnings]
+        whose = "" if len(names) == len(results) else f" ({', '.join(names)})"
+        print_line(console, f"warning{whose}: {warning}", "yellow")
+    if any(
+        result.wall_ms and result.gpu != "cpu" and result.wall_ms > LAUNCH_BOUND * result.compute_ms
+        for result in results
+    ):
         print_line(
             console, "Run eagerly this step is launch-bound; the speedups assume no gaps between launches.", "dim"
         )

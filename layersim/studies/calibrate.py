@@ -12,7 +12,7 @@ from layersim.estimate import store as stores
 from layersim.measure.device import other_processes_busy
 from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task, worker_count
-from layersim.measure.timing import measure, warm
+from layersim.measure.timing import measure
 from layersim.measure.worker import SHARED, Progress, quiet
 from layersim.spec.calibration import Calibration
 from layersim.spec.cards import CARDS, Card
@@ -25,7 +25,7 @@ from layersim.spec.sharding import Rank, shard
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
 from layersim.studies.keeping import point_of, subject_of
 from layersim.studies.target import local_gpu
-from layersim.studies.warming import gpu_bytes, on_fewer_layers, one_block
+from layersim.studies.warming import compile_task, warm_task
 
 
 def calibrate(
@@ -74,8 +74,8 @@ def calibrate(
         if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
             raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
         deadline = started + (budget_s or float("inf"))
-        _compile(points[:count], pool, deadline - timing_s / 2, progress)
-        measured, failures = _time(points[:count], pool, folder, deadline, timeout_s, progress)
+        ordered = _compile(points[:count], pool, deadline - timing_s, progress)
+        measured, failures = _time(ordered, pool, folder, deadline, timeout_s, progress)
     return replace(plan, measured=measured, failures=tuple(failures))
 
 
@@ -110,30 +110,27 @@ def _family(job: Job) -> Hashable:
     return job.plan.rank.config.name, job.plan.rank.tp
 
 
-def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> None:
-    """Failures are not reported here: whatever fails again when it is timed is reported then."""
+def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> list[PlannedPoint]:
+    """Returns the points, first those that were reached in time. What fails here is reported when it is timed."""
     slow = [task for point in points for task in _slow_tasks(point.job)]
     hosts = {_family(task.args[0]) for task in slow}
-    rest = []
-    for point in points:
-        job = on_fewer_layers(point.job)
-        rest.append(Task(warm, (job,), gpu_bytes(job.plan), _family(job)))
+    tasks = [warm_task(point.job, _family(point.job)) for point in points]
+    reached = set()
     # The models that carry the slow kernels go last, when those are in the caches on disk.
-    rest.sort(key=lambda task: task.family in hosts)
-    for _ in pool.run([*slow, *rest], progress):
+    for task, _ in pool.run([*slow, *sorted(tasks, key=lambda task: task.family in hosts)], progress):
+        reached.add(task)
         if time.monotonic() > deadline:
-            pool.interrupt()
-            return
+            pool.drop_waiting()
+    return [point for _, point in sorted(zip(tasks, points, strict=True), key=lambda pair: pair[0] not in reached)]
 
 
 def _slow_tasks(job: Job) -> Iterator[Task]:
     """Kernels that take minutes for each head count get a worker of their own."""
     wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.shadows.items() for name in names}
-    for block, op, name, dims in {(c.block, c.op, name, c.shape.dims) for c, name in wanted}:
+    for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
-            alone = one_block(job, block, backend)
             # Some tuning is shared between head counts that differ only in their key heads.
-            yield Task(warm, (alone,), gpu_bytes(alone.plan), (name, dict(dims).get("value_heads", dims)))
+            yield compile_task(job, block, backend, (name, dict(dims).get("value_heads", dims)))
 
 
 def _time(

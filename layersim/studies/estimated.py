@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
-from layersim.estimate.estimator import Estimator
-from layersim.spec.errors import listing
+from layersim.backends import find_backend, plugins
+from layersim.estimate.estimator import Estimator, StepEstimate
+from layersim.ops import OPS
+from layersim.spec.errors import LayersimError, listing
 from layersim.spec.result import Load, Result
+from layersim.spec.values import Values
 from layersim.studies import rows
 from layersim.studies.setup import Setup
 
@@ -18,6 +21,7 @@ NOTABLE_SHARE = 0.02
 def estimated(setup: Setup, estimator: Estimator) -> Result:
     plan = setup.plan
     step = estimator.step(plan.calls, plan.scales, setup.choice, setup.request.values)
+    _require_even_ranks(setup, step)
     costs = [
         rows.CallCost(call.ms, "extrapolated" if call.extrapolated else "interpolated", call.kernels, call.error_ms)
         for call in step.calls
@@ -36,6 +40,7 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
     if share > NOTABLE_SHARE:
         names = listing(dict.fromkeys(call.op for call, _ in sorted(outside, key=lambda item: -item[1])), "and")
         warnings.append(f"{share:.0%} of the compute time is extrapolated from other shapes: {names}")
+    warnings += _assumptions(setup)
     versions: dict[str, dict[str, None]] = {}
     for series in {call.series for call in step.calls if call.series.library}:
         versions.setdefault(series.library, {})[series.version] = None
@@ -48,3 +53,26 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
         warnings=warnings,
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
+
+
+def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:
+    rank, calls = setup.plan.rank, zip(setup.plan.calls, step.calls, strict=True)
+    uneven = rank.ep and rank.tp > 1 and setup.request.values.routing == "skewed"
+    if uneven and any(call.op == "moe" and found.extrapolated for call, found in calls):
+        raise LayersimError(
+            "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
+            "busy it is; measure this on a GPU, or use --routing random"
+        )
+
+
+def _assumptions(setup: Setup) -> list[str]:
+    found = []
+    for op, name in dict.fromkeys((op, name) for (_, op), name in setup.choice.items()):
+        backend, setting = find_backend(op, name), OPS[op].setting(setup.request.values)
+        if plugins.is_plugin(backend):
+            found.append(f"{op} backend {name} is estimated as it was last measured; edits since then do not show")
+        elif not backend.sensitive and setting != OPS[op].setting(Values()):
+            found.append(
+                f"{op} backend {name} does the same work for all values, so {setting!r} is assumed not to matter"
+            )
+    return found

@@ -18,7 +18,7 @@ from layersim.studies.rows import merged_kernels
 def series_of(op: str, name: str, values: Values, plugin_code: str | None = None) -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
-    code = plugin_code or fingerprint(backend.run)
+    code = (plugin_code or fingerprint(backend.run)) + (f".{backend.revision}" if backend.revision else "")
     return Series(op, name, library, version, code, "bf16", OPS[op].setting(values))
 
 

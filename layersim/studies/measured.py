@@ -35,8 +35,8 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
         if not card.is_cpu:
             store.save(card, [point_of(job, found, plugin_codes)])
     except OSError as error:
-        return found, [f"these times were not kept: cannot write to {store.user_folder()}: {error.strerror}"]
-    return found, []
+        return found, [*found.warnings, f"not kept: cannot write to {store.user_folder()}: {error.strerror}"]
+    return found, list(found.warnings)
 
 
 def measured(setup: Setup, progress: Progress) -> Result:

@@ -7,15 +7,14 @@ from layersim.backends import Backend, backends_for, plugins
 from layersim.backends.selection import checked_names, why_not
 from layersim.estimate.estimator import Estimator
 from layersim.measure.job import Extra, Job
-from layersim.measure.pool import Pool, Task
-from layersim.measure.timing import warm
+from layersim.measure.pool import Pool
 from layersim.measure.worker import Progress
 from layersim.spec.comparison import BackendTime, OpRanking
 from layersim.spec.errors import LayersimError
 from layersim.studies.measured import run_job
 from layersim.studies.setup import Setup
 from layersim.studies.verify import require_correct
-from layersim.studies.warming import gpu_bytes, one_block
+from layersim.studies.warming import compile_task
 
 MARGIN = 0.02
 """A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
@@ -111,8 +110,7 @@ def _compile(setup: Setup, candidates: list[Backend], progress: Progress) -> lis
     for backend in candidates:
         if backend.slow_compile:
             call = next(call for call in setup.plan.calls if call.op == backend.op)
-            alone = one_block(job, call.block, backend)
-            tasks[Task(warm, (alone,), gpu_bytes(alone.plan), backend.name)] = backend
+            tasks[compile_task(job, call.block, backend, backend.name)] = backend
     with Pool(setup.card.memory_bytes, setup.request.timeout_s) as pool:
         outcomes = list(pool.run(list(tasks), progress))
     return [(tasks[task], outcome) for task, outcome in outcomes if isinstance(outcome, LayersimError)]

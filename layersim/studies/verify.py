@@ -69,7 +69,7 @@ def verify(
             gpu_bytes = FP32_COPIES * round(max(map(OPS[backend.op].bytes, shapes)))
             # Backends that compile in seconds share a worker, and so its import of their library.
             family = backend.library.name if backend.op not in SLOW_OPS else (backend.op, backend.name)
-            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, family))
+            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, family, forget_tuning=True))
     tasks.sort(key=lambda task: task.args[0] not in SLOW_OPS)
     with Pool(card.memory_bytes, request.timeout_s) as pool:
         for task, outcome in pool.run(tasks, progress):

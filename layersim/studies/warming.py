@@ -1,10 +1,13 @@
 """Smaller jobs that compile the same kernels as a full one, for running many at once."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
-from layersim.backends import Backend
+from layersim.backends import Backend, find_backend
 from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.job import Extra, Job
+from layersim.measure.pool import Task
+from layersim.measure.timing import warm
 from layersim.spec.cards import GIB
 
 
@@ -19,15 +22,27 @@ def lightest(plan: Plan) -> Plan:
     return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk)
 
 
-def on_fewer_layers(job: Job) -> Job:
-    plan = lightest(job.plan)
+def warm_task(job: Job, family: Hashable) -> Task:
+    """All of a job's calls on fewer layers, except those whose tuning must wait until the GPU is idle."""
+    plan, calls = lightest(job.plan), job.plan.calls
     places = {call: position for position, call in enumerate(plan.calls)}
-    extras = (Extra(e.values, {places[job.plan.calls[at]]: n for at, n in e.shadows.items()}) for e in job.extras)
-    return replace(job, plan=plan, extras=tuple(extras))
+
+    def may_tune(op: str, name: str) -> bool:
+        return not find_backend(op, name).tunes_alone
+
+    def lighter(extra: Extra) -> Extra:
+        kept = (
+            (at, tuple(name for name in names if may_tune(calls[at].op, name))) for at, names in extra.shadows.items()
+        )
+        return Extra(extra.values, {places[calls[at]]: names for at, names in kept})
+
+    choice = {(block, op): name if may_tune(op, name) else "torch" for (block, op), name in job.choice.items()}
+    lighter_job = replace(job, plan=plan, choice=choice, extras=tuple(map(lighter, job.extras)))
+    return Task(warm, (lighter_job,), gpu_bytes(plan), family)
 
 
-def one_block(job: Job, block: str, backend: Backend) -> Job:
+def compile_task(job: Job, block: str, backend: Backend, family: Hashable) -> Task:
     """One block with `backend`, and the references for all else."""
     plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk)
     choice = {(call.block, call.op): backend.name if call.op == backend.op else "torch" for call in plan.calls}
-    return Job(plan, job.values, job.card, choice)
+    return Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family, backend.tunes_alone)

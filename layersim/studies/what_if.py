@@ -42,9 +42,14 @@ def apply(result: Result, gains: Gains) -> Result:
         return replace(row, backend=backend, ms=ms, source="extrapolated", kernels=(), error_ms=error_ms)
 
     after = replace(result, ops=tuple(sorted(map(assumed, result.ops), key=lambda row: -row.ms)))
+    beyond = {row.op for row in after.ops if gains.get(row.op) and row.ms < (row.roofline_ms or 0)}
     shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
     return replace(
         after,
+        warnings=(
+            *result.warnings,
+            *(f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond),
+        ),
         compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
         what_if=WhatIf(
             {op: describe(gain) for op, gain in gains.items()}, result.total_ms, result.total_ms / after.total_ms

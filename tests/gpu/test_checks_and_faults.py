@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import layersim
@@ -9,6 +11,16 @@ def test_every_backend_matches_its_reference():
     verdicts = layersim.verify()
     print(len(verdicts), "backends; largest error", max(verdict.error or 0 for verdict in verdicts))
     assert [verdict for verdict in verdicts if verdict.status != "passed"] == []
+
+
+def test_experts_spread_over_ranks_match_their_reference():
+    assert {verdict.status for verdict in layersim.verify("qwen35-35b", tp=4, ep=True, ops=["moe"])} == {"passed"}
+
+
+def test_rotary_without_norm_or_gate_matches_its_reference():
+    llama = Path(__file__).parent.parent / "data" / "hf_configs" / "Llama-3.1-8B.json"
+    others = [(v.backend, v.status) for v in layersim.verify(llama, ops=["rotary"]) if v.status != "passed"]
+    assert others == [("vllm", "skipped")]
 
 
 def test_a_wrong_backend_fails():

@@ -47,7 +47,14 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
     return state
 
 
-@LIBRARY.backend("gdn", "chunk_scaled_dot_kkt_fwd_kernel", limits=(at_most("key_dim", 256),), slow_compile=True)
+@LIBRARY.backend(
+    "gdn",
+    "chunk_scaled_dot_kkt_fwd_kernel",
+    limits=(at_most("key_dim", 256),),
+    slow_compile=True,
+    tunes_alone=True,
+    revision=1,
+)
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

@@ -1,0 +1,77 @@
+"""Planning for real cards, and the whole loop with the CPU standing in for one."""
+
+import importlib
+from dataclasses import replace
+
+import pytest
+
+import layersim
+from layersim.estimate import store
+from layersim.spec.cards import CARDS, CPU
+from layersim.spec.catalog import load_model
+from layersim.spec.grid import Grid
+from layersim.spec.sharding import shard
+from layersim.studies.calibration_plan import plan_points, within
+
+calibrating = importlib.import_module("layersim.studies.calibrate")
+GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "values": True}, {"seqlens": "8x1024"}))
+
+
+def planned(*splits, known=(), room_gib=120):
+    ranks = [shard(load_model(model), tp) for model, tp in splits]
+    return plan_points(GRID, ranks, CARDS["h200"], set(known), room_gib * 2**30, lambda backend: None)
+
+
+def test_an_op_shape_that_models_share_is_measured_once():
+    points, _ = planned(("qwen35-4b", 1), ("qwen35-9b", 1))
+    assert [len(point.job.plan.seqlens) for point in points] == [1, 1, 8]
+    assert {series.op for series, _ in points[1].new} == {"embedding", "norm", "linear", "swiglu", "last_tokens"}
+    gdn = {(series.backend, series.values) for series, _ in points[0].new if series.op == "gdn"}
+    others = {(name, "init") for name in ("fla", "flashinfer", "vllm", "torch")}
+    assert gdn == others | {("flash_qla", gates) for gates in ("init", "decaying", "mixed", "none")}
+
+
+@pytest.mark.parametrize("change", [{"version": "older"}, {"code": "edited"}])
+def test_only_what_has_changed_is_measured_again(change):
+    everything = {key for point in planned(("qwen35-2b", 1))[0] for key in point.new}
+    assert planned(("qwen35-2b", 1), known=everything)[0] == []
+    stale = {(replace(s, **change) if (s.op, s.backend) == ("norm", "liger") else s, shape) for s, shape in everything}
+    (point,), _ = planned(("qwen35-2b", 1), known=stale)
+    assert {(series.op, series.backend) for series, _ in point.new} == {("norm", "liger")}
+    assert {name for extra in point.job.extras for names in extra.shadows.values() for name in names} == {"liger"}
+
+
+def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():
+    points, warnings = planned(("qwen35-2b", 1), ("qwen35-27b", 1), ("qwen35-397b", 1), room_gib=20)
+    assert "qwen35-397b at TP 1 does not fit" in warnings[0]
+    count, compile_s, timing_s = within(points, None, 16)
+    assert count == len(points)
+    fewer, *seconds = within(points, 0.8 * (compile_s + timing_s), 16)
+    assert 0 < fewer < count
+    assert sum(seconds) <= 0.8 * (compile_s + timing_s)
+
+
+def test_an_interrupted_calibration_resumes(tmp_path, monkeypatch):
+    card = replace(CPU, generation=1, peak_flops=1e11, peak_bytes=1e10)
+    monkeypatch.setattr(calibrating, "local_gpu", lambda progress: card)
+    grid = tmp_path / "grid.yaml"
+    grid.write_text("models: [tiny]\npreset: torch\nworkloads: [{seqlens: 32, values: true}, {seqlens: 2x40}]\n")
+    options = {"grid": grid, "store": tmp_path / "store"}
+
+    def interrupt(status):
+        if status.startswith("timing point 2"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        layersim.calibrate(**options, progress=interrupt)
+    done = layersim.calibrate(**options)
+    assert (done.planned, done.measured, done.failures) == (("tiny, TP 1, 2 sequences of 40 tokens",), 1, ())
+    assert layersim.calibrate(**options).planned == ()
+    samples = [sample for point in store.read("cpu", tmp_path / "store").points for sample in point.samples]
+    assert {s.series.values for s in samples if s.series.op == "moe"} == {"random", "balanced", "skewed"}
+
+
+def test_the_command_prints_its_plan_and_expected_time(shell):
+    done = shell("calibrate", "qwen35-2b", "--tp", "1", "--dry-run", "--gpu", "h100", "--ignore-shipped")
+    assert "qwen35-2b, TP 1, 1 sequence of 8,192 tokens" in done.stdout.splitlines()[0]
+    assert "expected:" in done.stdout

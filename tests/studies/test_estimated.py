@@ -1,0 +1,182 @@
+"""Estimates from the shipped data, as users get them."""
+
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import layersim
+from layersim.backends import backends_for
+from layersim.spec.catalog import model_names
+from scripts import check_held_out, check_reference
+
+DATA = Path(__file__).parent.parent / "data"
+GPUS = ("h100", "h200")
+SIZES = [name for name in model_names() if name.startswith("qwen35")]
+
+
+def op_ms(result, op):
+    return sum(row.ms for row in result.ops if row.op == op)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_whole_model_runs_are_met_within_4_percent_and_10_at_worst(gpu):
+    rows = check_reference.reference_rows(gpu)
+    errors = [abs(check_reference.replay(row, True).compute_ms / float(row["compute_ms"]) - 1) for row in rows]
+    assert len(errors) >= 8
+    assert statistics.median(errors) < 0.04
+    assert max(errors) < 0.10
+
+
+def test_the_speedup_of_flashinfer_over_vllms_gdn_is_that_of_the_whole_model_runs():
+    pairs = {}
+    for row in check_reference.reference_rows():
+        key = tuple(row[name] for name in ("gpu", "model", "seqlens", "chunk"))
+        pairs.setdefault(key, {})[row["gdn"]] = float(row["compute_ms"])
+    pairs = {key: times for key, times in pairs.items() if len(times) == 2}
+    assert len(pairs) == 8
+    for (gpu, model, seqlens, chunk), times in pairs.items():
+        options = {"gpu": gpu, "seqlens": seqlens, "chunk": chunk or None}
+        found = layersim.compare(model, backends={"gdn": ["vllm", "flashinfer"]}, **options)
+        assert found.variants[1].speedup == pytest.approx(times["vllm"] / times["flashinfer"], abs=0.04)
+
+
+def test_points_that_calibration_never_saw_are_met():
+    files = sorted((DATA / "held_out").glob("*.json"))
+    assert files
+    assert all([check_held_out.report(path) for path in files])
+
+
+def test_activation_memory_is_that_of_real_runs():
+    for entry in json.loads((DATA / "held_out" / "h100.json").read_text()):
+        estimated = check_held_out.simulate(entry["point"], "h100").memory_gib.activations
+        assert estimated == pytest.approx(entry["activations_gib"], rel=0.15, abs=0.05)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("model", SIZES)
+def test_every_size_and_split_is_covered_by_every_gdn_and_attention_backend(gpu, model):
+    mixers = zip(
+        ("fla", "flash_qla", "flashinfer", "vllm"), ("flash_attn", "flashinfer", "sdpa_cudnn", "vllm"), strict=True
+    )
+    for gdn, attention in mixers:
+        for tp, seqlens in ((1, 128), (2, 65536), (4, "8x1024"), (8, 5000)):
+            result = layersim.simulate(
+                model, tp=tp, seqlens=seqlens, gpu=gpu, backends={"gdn": gdn, "attention": attention}
+            )
+            assert [row.op for row in result.ops if row.source != "interpolated"] == []
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_backend_has_data(gpu):
+    tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
+    assert len(tuning.ranking) == 18
+    for entry in tuning.ranking:
+        assert {time.backend for time in entry.times} == set(backends_for(entry.op))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    model=st.sampled_from(SIZES),
+    gpu=st.sampled_from(GPUS),
+    tp=st.sampled_from([1, 2, 4, 8]),
+    seqlens=st.lists(st.integers(1, 40_000), min_size=1, max_size=5),
+    chunk=st.none() | st.integers(8000, 40_000),
+)
+def test_any_estimate_is_finite_adds_up_and_lies_in_its_range(model, gpu, tp, seqlens, chunk):
+    result = layersim.simulate(model, gpu=gpu, tp=tp, seqlens=seqlens, chunk=chunk)
+    assert all(0 < row.ms < math.inf for row in result.ops)
+    assert sum(row.ms for row in result.ops) == pytest.approx(result.total_ms)
+    assert result.compute_range_ms[0] < result.compute_ms < result.compute_range_ms[1]
+    assert result.compute_ms > sum(row.roofline_ms or 0 for row in result.ops)
+    assert (result.source, result.wall_ms, result.comm_ms > 0) == ("estimated", None, tp > 1)
+
+
+def test_an_unseen_model_is_marked_and_less_sure():
+    seen, unseen = (
+        layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", DATA / "hf_configs" / "Llama-3.1-8B.json")
+    )
+    assert next(row.source for row in unseen.ops if row.op == "attention") == "extrapolated"
+    assert any("extrapolated" in warning for warning in unseen.warnings)
+    assert not seen.warnings
+    assert unseen.compute_range_ms[1] / unseen.compute_ms > seen.compute_range_ms[1] / seen.compute_ms
+
+
+def test_a_faster_kernel_raises_the_load_and_slows_the_others():
+    slow, fast = (
+        layersim.simulate("qwen35-2b", seqlens=32768, gpu="h200", backends={"gdn": name})
+        for name in ("vllm", "flashinfer")
+    )
+    assert fast.load.clock_mhz < slow.load.clock_mhz
+    assert 0 < slow.total_ms - fast.total_ms < op_ms(slow, "gdn") - op_ms(fast, "gdn")
+
+
+def test_gates_and_routing_move_only_the_ops_that_depend_on_them():
+    def run(**options):
+        return layersim.simulate("qwen35-122b", tp=4, gpu="h200", **options)
+
+    decaying, none = (run(backends={"gdn": "flash_qla"}, gates=gates) for gates in ("decaying", "none"))
+    assert op_ms(none, "gdn") > 1.2 * op_ms(decaying, "gdn")
+    assert op_ms(run(gates="none"), "gdn") == op_ms(run(), "gdn")
+    assert op_ms(run(routing="balanced"), "moe") < 0.95 * op_ms(run(), "moe")
+
+
+@pytest.mark.parametrize(("gpu", "tp", "fits"), [("h200", 8, True), ("h100", 8, False), ("h200", 4, False)])
+def test_whether_397b_fits(gpu, tp, fits):
+    result = layersim.simulate("qwen35-397b", tp=tp, gpu=gpu)
+    assert result.fits is fits
+    assert result.memory_gib.weights == pytest.approx(396_346_350_336 * 2 / tp / 2**30, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "a100"}, "no measurements for --gpu a100; use h100 or h200"),
+        ({"gpu": "h200", "backends": {"gdn": "my.own:kernel"}}, "no measurements of it"),
+        ({"gpu": "h200", "trace": "traces"}, "--trace records a real run"),
+        ({"gpu": "h200", "what_if": {"moe": "2x"}}, "no op 'moe'"),
+        ({"gpu": "h200", "what_if": {"gdn": "fast"}}, "such as 2.5x"),
+        ({"gpu": "h200", "what_if": {"gdn": "0.5x"}}, "a number from 1"),
+    ],
+)
+def test_what_cannot_be_estimated_is_refused(options, message):
+    with pytest.raises(layersim.LayersimError, match=message):
+        layersim.simulate("qwen35-2b", **options)
+
+
+def test_a_thousand_estimates_take_under_30_seconds():
+    start = time.process_time()
+    for index in range(1000):
+        layersim.simulate(SIZES[index % 8], tp=2 ** (index // 8 % 4), seqlens=100 + 37 * index, gpu="h200")
+    assert time.process_time() - start < 30
+
+
+def test_cost_does_not_grow_with_tokens():
+    def peak_bytes(tokens):
+        tracemalloc.start()
+        layersim.simulate("qwen35-122b", tp=4, seqlens=tokens, gpu="h200")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    peak_bytes(100_000)
+    assert peak_bytes(600_000) < 2**20
+
+
+def test_an_estimate_from_the_shell_takes_at_most_twice_as_long_as_importing_torch():
+    def seconds(*args):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *args], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    estimate = "-m", "layersim", "run", "qwen35-122b", "--tp", "4", "--gpu", "h200"
+    ours, torchs = zip(*((seconds(*estimate), seconds("-c", "import torch")) for _ in range(3)), strict=True)
+    assert min(ours) < 2 * min(torchs)
