@@ -13,7 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import layersim
+from layersim.estimate import store
+from layersim.estimate.estimator import Estimator
+from layersim.spec.calls import Call
 from layersim.spec.folders import write_whole
+from layersim.spec.values import Values
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 MEDIAN_LIMIT, P90_LIMIT = 0.04, 0.10
@@ -75,10 +79,26 @@ def report(path: Path) -> bool:
             f"{truth_ms:9.2f} {result.compute_ms:9.2f} {result.compute_ms / truth_ms - 1:+6.1%}",
             *entry["point"].values(),
         )
+    return summarise(f"{path.stem}, off the grid ({inside} inside their range)", errors)
+
+
+def report_models_left_out(gpu: str) -> bool:
+    """Estimates each size's calibration points from a store without that size."""
+    contents, errors = store.read(gpu), []
+    assert contents.card
+    for model in {point.subject.split(",")[0] for point in contents.points}:
+        unseen = [point for point in contents.points if point.subject.startswith(f"{model},")]
+        estimator = Estimator(contents.card, [point for point in contents.points if point not in unseen])
+        for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
+            calls = [Call("", sample.series.op, sample.shape) for sample in own for _ in range(sample.calls)]
+            step = estimator.step(calls, {"": 1}, {("", s.series.op): s.series.backend for s in own}, Values())
+            errors.append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
+    return summarise(f"{gpu}, each size left out in turn", errors)
+
+
+def summarise(subject: str, errors: list[float]) -> bool:
     median, p90 = statistics.median(errors), statistics.quantiles(errors, n=10, method="inclusive")[-1]
-    print(
-        f"median {median:.1%}, 90th percentile {p90:.1%}, worst {max(errors):.1%}; {inside} of {len(errors)} in range"
-    )
+    print(f"{subject}: median {median:.1%}, 90th percentile {p90:.1%}, worst {max(errors):.1%}, {len(errors)} points")
     return median <= MEDIAN_LIMIT and p90 <= P90_LIMIT
 
 
@@ -90,7 +110,7 @@ def main() -> int:
     # Measuring adds to the user's store, and the points must stay unseen.
     os.environ["LAYERSIM_STORE"] = os.devnull
     passed = [report(path) for path in sorted((DATA / "held_out").glob("*.json"))]
-    return not (passed and all(passed))
+    return not (passed and all([*passed, *map(report_models_left_out, store.card_keys())]))
 
 
 if __name__ == "__main__":

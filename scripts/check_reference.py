@@ -10,6 +10,8 @@ import json
 import os
 import statistics
 import sys
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import layersim
@@ -37,6 +39,17 @@ def replay(row: dict[str, str], estimate: bool) -> layersim.Result:
     )
 
 
+def speedups(rows: list[dict[str, str]], ours_ms: dict[str, float]) -> Iterator[str]:
+    """Of gdn=flashinfer over gdn=vllm, for the rows that differ in nothing else."""
+    for slow, fast in product(rows, rows):
+        alike = all(slow[name] == fast[name] for name in ("gpu", "model", "tp", "seqlens", "chunk"))
+        if alike and (slow["gdn"], fast["gdn"]) == ("vllm", "flashinfer"):
+            theirs = float(slow["compute_ms"]) / float(fast["compute_ms"])
+            ours = ours_ms[slow["run"]] / ours_ms[fast["run"]]
+            pair = f"run {slow['run']} over {fast['run']}"
+            yield f"{pair}: vLLM {theirs:.3f}x, layersim {ours:.3f}x ({ours - theirs:+.3f})"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--estimate", action="store_true")
@@ -61,6 +74,8 @@ def main() -> int:
         print(f"{line} {result.compute_ms:12.2f} {error:+7.1%}", flush=True)
         if args.save:
             args.save.write_text(json.dumps(results))
+    for line in speedups(rows, {run: result["compute_ms"] for run, result in results.items()}):
+        print(line)
     for gpu, each in errors.items():
         print(f"{gpu}: median error {statistics.median(each):.1%}, worst {max(each):.1%}, {len(each)} runs")
     return any(statistics.median(each) > MEDIAN_LIMIT or max(each) > WORST_LIMIT for each in errors.values())

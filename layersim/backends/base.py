@@ -32,10 +32,14 @@ class Backend:
     """Whether it takes a minute or more to compile for each set of head counts."""
     tunes_alone: bool = False
     """Whether it picks tiles by timing kernels of a few microseconds, which other processes would upset."""
+    check_first: bool = False
+    """Whether it must match the reference on the local device before it is timed, as a plug-in must."""
     revision: int = 0
     """Raised when something outside the adapter's code changes its times, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """For a library that switches kernels by a known rule: which it takes, and what drives their time."""
+    caveat: str = ""
+    """What a reader of its times should know."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
 

@@ -5,6 +5,7 @@ import traceback
 from layersim.measure import status
 from layersim.spec.errors import LayersimError
 
+BAD_ADDRESS = ("illegal memory access", "misaligned address", "global/shared address space")
 LESS_MEMORY = "use fewer tokens, --chunk, a larger --tp or fewer --layers"
 
 
@@ -19,7 +20,7 @@ def explain(error: BaseException) -> LayersimError:
     text = str(error).strip()
     if isinstance(error, MemoryError) or "out of memory" in text.lower() or "can't allocate memory" in text:
         return WorkerFault(f"out of memory while {status.current()}; {LESS_MEMORY}")
-    if "illegal memory access" in text or "misaligned address" in text:
+    if any(words in text for words in BAD_ADDRESS):
         return WorkerFault(f"illegal memory access while {status.current()}")
     lines = [line[:300] for line in text.splitlines() if line.strip()]
     detail = "\n".join(lines if len(lines) <= 6 else [*lines[:3], "...", *lines[-3:]])

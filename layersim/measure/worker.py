@@ -26,6 +26,8 @@ ENVIRONMENT = {
     # A pool of compile processes takes longer to start than one glue kernel takes to compile.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TRITON_CACHE_AUTOTUNING": "1",
+    # Triton's own default. Left unset, Inductor moves it, and workers would not find what others compiled.
+    "TRITON_CACHE_DIR": os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache"),
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
     # Attaching the profiler anew for each point is slow.
     "TEARDOWN_CUPTI": "0",

@@ -26,6 +26,8 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         names = [v.name for v in comparison.variants if v.result and warning in v.result.warnings]
         whose = "" if len(names) == len(results) else f" ({', '.join(names)})"
         print_line(console, f"warning{whose}: {warning}", "yellow")
+    for note in dict.fromkeys(note for result in results for note in result.notes):
+        print_line(console, f"note: {note}", "dim")
     if any(
         result.wall_ms and result.gpu != "cpu" and result.wall_ms > LAUNCH_BOUND * result.compute_ms
         for result in results

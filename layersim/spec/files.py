@@ -1,10 +1,12 @@
 """Reading YAML and JSON as people save them, and saying what is wrong by file, key and cause."""
 
 import codecs
+import copy
 import json
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
@@ -43,7 +45,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     """Plain data only: no tag builds an object or imports code."""
     text = _read_text(path, MAX_YAML_BYTES)
     try:
-        return yaml.load(text, _Loader)
+        return copy.deepcopy(_parsed_yaml(text))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(part for part in (error.context, error.problem) if part)
@@ -57,6 +59,12 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML's constructors let Python's own errors through for values such as `!!bool maybe`.
         raise LayersimError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+@lru_cache(maxsize=64)
+def _parsed_yaml(text: str) -> Any:
+    """Parsing a model and a preset would be a third of each estimate."""
+    return yaml.load(text, _Loader)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:

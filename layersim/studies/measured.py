@@ -57,8 +57,9 @@ def measured(setup: Setup, progress: Progress) -> Result:
         load=found.load,
         wall_ms=compute_ms * max(1.0, found.wall_ms / sum(cost.ms for cost in costs)),
         warnings=warnings,
+        notes=found.notes,
     )
-    return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB, notes=found.notes)
+    return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
 
 
 def _require_room(setup: Setup) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from layersim.backends import find_backend
 from layersim.backends.selection import Choice, Obstacle, checked_names, not_installed, select
 from layersim.blocks.plan import Plan, make_plan
 from layersim.estimate import links, store
@@ -46,13 +47,15 @@ class Setup:
         load: Load,
         wall_ms: float | None = None,
         warnings: Iterable[str] = (),
+        notes: Iterable[str] = (),
     ) -> Result:
         """An estimate is a result without a wall time."""
         request, plan, card = self.request, self.plan, self.card
         ops = [*compute, *rows.collective_rows(plan, card, request.inter_node_bytes_per_s)]
-        notes = [*self.warnings, *warnings]
+        cautions = [*self.warnings, *warnings]
+        caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
         if plan.collectives and not links.has_links(card.key):
-            notes.append(f"communication is left out: there is no link table for {card.name}")
+            cautions.append(f"communication is left out: there is no link table for {card.name}")
         memory, used = rows.memory(plan, activation_bytes), {call.op for call in plan.calls}
         return Result(
             model=request.config.name,
@@ -76,7 +79,8 @@ class Setup:
             fits=rows.fits(memory, card),
             versions=versions,
             load=load,
-            warnings=tuple(notes),
+            notes=tuple(dict.fromkeys(filter(None, (*caveats, *notes)))),
+            warnings=tuple(cautions),
         )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import layersim
+from layersim.measure.faults import explain
 from layersim.measure.job import Job, Pace
 from layersim.measure.worker import SHARED
 
@@ -117,3 +118,10 @@ def test_neither_a_busy_worker_nor_its_compiler_outlives_the_parent(ending, tmp_
         for pid in filter(alive, pids):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "text", ["an illegal memory access was encountered", "operation not supported on global/shared address space"]
+)
+def test_cudas_words_for_a_bad_address_are_recognised(text):
+    assert str(explain(RuntimeError(f"CUDA error: {text}"))).startswith("illegal memory access while")

@@ -54,6 +54,7 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
     slow_compile=True,
     tunes_alone=True,
     revision=1,
+    caveat="vllm's gdn keeps whichever tiles win a near tie at start-up, so its time varies by 15% between installs",
 )
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
