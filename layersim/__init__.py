@@ -7,6 +7,7 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
 
 if TYPE_CHECKING:
+    from layersim.studies.analyze import analyze
     from layersim.studies.calibrate import calibrate
     from layersim.studies.compare import compare
     from layersim.studies.show import show
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from layersim.studies.tune import tune
     from layersim.studies.verify import verify
 
-__all__ = ["LayersimError", "Result", "calibrate", "compare", "show", "simulate", "tune", "verify"]
+__all__ = ["LayersimError", "Result", "analyze", "calibrate", "compare", "show", "simulate", "tune", "verify"]
 
 
 def __getattr__(name: str) -> Any:

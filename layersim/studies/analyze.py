@@ -1,0 +1,192 @@
+"""Where the time of a recorded trace went. Nothing here needs torch."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf, isclose
+from pathlib import Path
+from typing import Any
+
+from layersim.spec.analysis import UNKNOWN, Against, Analysis, OpPair
+from layersim.spec.counts import shown
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.request import _what_if
+from layersim.spec.result import SCHEMA, KernelRow, OpRow, Result, WhatIf
+from layersim.spec.workload import describe_seqlens, parse_count
+from layersim.trace.reading import Recording, read_trace
+from layersim.trace.rules import COLLECTIVES
+from layersim.trace.sorting import Site, Sorted, Tally, sort_kernels
+
+NOTABLE_UNKNOWN = 0.05
+_LARGEST_RESULT_BYTES = 1 << 25
+
+
+@dataclass(frozen=True)
+class _Simulation:
+    description: str
+    op_ms: dict[tuple[str, str], float]
+    """By op and phase."""
+
+
+def analyze(
+    path: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    gpu_index: int | None = None,
+    what_if: Mapping[str, str | float] | None = None,
+    against: str | os.PathLike[str] | Result | None = None,
+) -> Analysis:
+    """Sort the kernels of a PyTorch profiler trace into ops. Times are the whole trace's, or over `steps`."""
+    gains = _gains(what_if)
+    divisor = 1 if steps is None else parse_count(steps, "--steps")
+    simulation = None if against is None else _simulation(against)
+    file = _path(path, "the trace")
+    recording = read_trace(file)
+    device = _device(recording, gpu_index, file)
+    found = sort_kernels(recording, device)
+    if simulation and steps is None and (found.steps or 1) > 1:
+        raise LayersimError(
+            f"{file} holds {found.steps} steps and a simulation is one; give --steps {found.steps} for their mean, "
+            "or --steps 1 if together they are the simulated step"
+        )
+    rows = {site: _row(site, kernels, divisor) for site, kernels in found.kernels.items()}
+    analysis = Analysis(
+        trace=str(file),
+        gpu=recording.gpu_names.get(device),
+        steps=found.steps,
+        divided_by=divisor,
+        labelled=found.labelled,
+        launches=round(sum(tally.calls for kernels in found.kernels.values() for tally in kernels.values()) / divisor),
+        elapsed_ms=found.elapsed_ms / divisor,
+        ops=tuple(sorted(rows.values(), key=lambda row: -row.ms)),
+    )
+    pairs = _pair(analysis, simulation) if simulation else None
+    analysis = replace(analysis, warnings=_warnings(analysis, found), against=pairs)
+    return _assume(analysis, found, gains) if gains else analysis
+
+
+def _path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise LayersimError(f"{what} must be the path of a file, not {shown(value)}")
+    return Path(os.path.expanduser(value))
+
+
+def _device(recording: Recording, index: int | None, file: Path) -> int:
+    if len(recording.processes) > 1:
+        raise LayersimError(f"{file} merges {len(recording.processes)} processes; give the trace of one rank")
+    devices = sorted({record["args"]["device"] for record in recording.gpu if record["dur"]})
+    if index is None and len(devices) > 1:
+        raise LayersimError(f"{file} holds work on GPUs {listing(devices, 'and')}; choose one with --gpu-index")
+    if index is not None and index not in devices:
+        raise LayersimError(f"--gpu-index {shown(index)}: {file} has no work on that GPU; use {listing(devices)}")
+    return devices[0] if index is None else index
+
+
+def _row(site: Site, tallies: dict[str, Tally], divisor: int) -> OpRow:
+    kernels = [KernelRow(name, tally.calls / divisor, tally.ms / divisor) for name, tally in tallies.items()]
+    return OpRow(
+        site.op,
+        site.block,
+        "-",
+        site.phase,
+        calls=max(round(sum(kernel.calls for kernel in kernels)), 1),
+        ms=sum(kernel.ms for kernel in kernels),
+        source="measured",
+        collective=site.op in COLLECTIVES,
+        kernels=tuple(sorted(kernels, key=lambda kernel: -kernel.ms)),
+    )
+
+
+def _warnings(analysis: Analysis, found: Sorted) -> tuple[str, ...]:
+    warnings = {
+        "some launches have no kernel in the trace (lost by the profiler, or captured into a CUDA graph), "
+        "so times may be too low": found.lost_kernels,
+        "a trace from `run --trace` holds only the layers that were built, unscaled and without collectives, "
+        "so its times are below the whole model's unless it ran with --layers all": found.labelled,
+        f"--steps {analysis.divided_by} differs from the {found.steps} that the trace marks": (
+            found.steps is not None and analysis.divided_by not in (1, found.steps)
+        ),
+        f"{found.without_callers:,} GPU events have no callers (CUDA graphs, or no CPU activity recorded); by name "
+        "alone, any GEMM counts as linear, and as forward": found.without_callers
+        > NOTABLE_UNKNOWN * analysis.launches * analysis.divided_by,
+        f"{analysis.unknown_ms / analysis.total_ms:.0%} of the time is unknown, and any op may have a part in it": (
+            analysis.unknown_ms > NOTABLE_UNKNOWN * analysis.total_ms
+        ),
+    }
+    return tuple(warning for warning, applies in warnings.items() if applies)
+
+
+def _gains(what_if: object) -> dict[str, float]:
+    gains = {}
+    for op, gain in _what_if({} if what_if is None else what_if).items():
+        if gain is None:
+            raise LayersimError(f"--what-if {op}=roofline: a trace has no shapes, so no roofline; give a speedup as 2x")
+        gains[op] = gain
+    return gains
+
+
+def _assume(analysis: Analysis, found: Sorted, gains: dict[str, float]) -> Analysis:
+    ops = dict.fromkeys(row.op for row in analysis.ops if row.op != UNKNOWN)
+    for op in gains:
+        if op not in ops:
+            way_out = f"use {listing(ops)}" if ops else "all of its kernels are unknown"
+            raise LayersimError(f"--what-if: this trace has no op {op!r}; {way_out}")
+
+    def assumed(row: OpRow) -> OpRow:
+        if (gain := gains.get(row.op)) is None:
+            return row
+        # A kernel that overlaps others may lose all of its visible time first, and the bound must allow for that.
+        tallies = found.kernels[Site(row.op, row.block, row.phase)].values()
+        overlap_ms = sum(tally.summed_ms - tally.ms for tally in tallies) / analysis.divided_by
+        ms = max(row.ms / gain - overlap_ms * (1 - 1 / gain), 0.0)
+        return replace(row, backend=f"at {gain:g}x", ms=ms, source="extrapolated", kernels=())
+
+    after = replace(analysis, ops=tuple(sorted(map(assumed, analysis.ops), key=lambda row: -row.ms)))
+    # However kernels overlap, the whole gains no more than the best of its parts.
+    best = max(gains.values())
+    if after.total_ms * best < analysis.total_ms * (1 - 1e-9):
+        raise LayersimError(f"--what-if: the kernels of {listing(gains, 'and')} overlap too much to bound their gain")
+    described = {op: f"{gain:g}x" for op, gain in gains.items()}
+    return replace(after, what_if=WhatIf(described, analysis.total_ms, analysis.total_ms / after.total_ms))
+
+
+def _simulation(source: object) -> _Simulation:
+    if isinstance(source, Result):
+        return _parse_result(source.to_dict())
+    file = _path(source, "--against")
+    try:
+        with file.open("rb") as stream:
+            return _parse_result(json.loads(stream.read(_LARGEST_RESULT_BYTES)))
+    except OSError as error:
+        raise LayersimError(f"--against: cannot read {file}: {error.strerror or error}") from None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise LayersimError(
+            f"--against: {file} is not a simulation's result; write one with `layersim run MODEL --json > FILE`"
+        ) from None
+
+
+def _parse_result(result: Any) -> _Simulation:
+    if result["schema"] != SCHEMA:
+        raise LayersimError(f"--against: the result has schema {shown(result['schema'])}, not {SCHEMA}; run it again")
+    op_ms: dict[tuple[str, str], float] = defaultdict(float)
+    for row in result["ops"]:
+        if not 0 <= row["ms"] < inf:
+            raise ValueError(row)
+        op_ms[str(row["op"]), str(row["phase"])] += row["ms"]
+    if not op_ms or not result["seqlens"] or not isclose(sum(op_ms.values()), result["total_ms"], rel_tol=1e-3):
+        raise ValueError(result)
+    description = "{model}, TP {tp}, {dtype}, {mode} of {}, {source} on {gpu}".format(
+        describe_seqlens(result["seqlens"]), **result
+    )
+    return _Simulation(description + (", with a what-if applied" if result.get("what_if") else ""), dict(op_ms))
+
+
+def _pair(analysis: Analysis, simulation: _Simulation) -> Against:
+    traced: dict[tuple[str, str], float] = defaultdict(float)
+    for row in analysis.ops:
+        traced[row.op, row.phase] += row.ms
+    pairs = [OpPair(*key, traced.get(key), simulation.op_ms.get(key)) for key in traced | simulation.op_ms]
+    pairs.sort(key=lambda pair: -max(pair.trace_ms or 0, pair.simulated_ms or 0))
+    return Against(simulation.description, analysis.total_ms, sum(simulation.op_ms.values()), tuple(pairs))

@@ -1,0 +1,178 @@
+"""Give every GPU event of any trace to an op: by our labels where it has them, or else by the rules."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, compress
+from typing import NamedTuple
+
+from layersim.spec.analysis import UNKNOWN
+from layersim.trace.attribute import IncompleteTrace, _check_complete, _exclusive_ms
+from layersim.trace.labels import parse_op_label, parse_step_label
+from layersim.trace.reading import Recording
+from layersim.trace.rules import COLLECTIVES, OPTIMIZER_STEP, RULES, found
+from layersim.trace.timeline import Record, StepRecords, correlation, enclosing, end, in_order
+
+NO_BLOCK = "-"
+_BACKWARD = "autograd::engine::evaluate_function: "
+_NODE = "autograd node"
+"""Among callers, the end of those that a backward node brings."""
+_ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Z_]+ ")
+_PROFILER_STEP = re.compile(r"ProfilerStep#\d+")
+
+Callers = tuple[str, ...]
+"""Outermost first."""
+
+
+class Site(NamedTuple):
+    op: str
+    block: str
+    phase: str
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+    ms: float = 0.0
+    """The share of the busy time."""
+    summed_ms: float = 0.0
+    """Whole durations, overlap included."""
+
+
+@dataclass(frozen=True)
+class Sorted:
+    kernels: dict[Site, dict[str, Tally]]
+    elapsed_ms: float
+    steps: int | None
+    labelled: bool
+    without_callers: int
+    lost_kernels: bool
+
+
+def sort_kernels(recording: Recording, device: int) -> Sorted:
+    gpu = in_order(record for record in recording.gpu if record["args"]["device"] == device)
+    scopes, api_calls = in_order(recording.scopes), in_order(recording.api_calls)
+    ran = set(map(correlation, gpu)) - {None}
+    launches = [call for call in api_calls if correlation(call) in ran]
+    callers = _launch_callers(scopes, launches)
+    sites = list(_sites(gpu, callers))
+
+    kernels: dict[Site, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    for record, site, ms in _shares(gpu, sites):
+        tally = kernels[site][record["name"]]
+        tally.calls += 1
+        tally.ms += ms
+        tally.summed_ms += record["dur"] / 1e3
+    return Sorted(
+        kernels,
+        elapsed_ms=(max(map(end, gpu)) - gpu[0]["ts"]) / 1e3,
+        steps=_count_steps(scopes, launches),
+        labelled=any(site.block != NO_BLOCK for site in kernels),
+        without_callers=sum(not callers.get(correlation(record)) for record in gpu),
+        lost_kernels=_lost_kernels(api_calls, recording.gpu),
+    )
+
+
+def _launch_callers(scopes: list[Record], launches: list[Record]) -> dict[int | None, Callers]:
+    chains: dict[int, Callers] = {}
+    shared: dict[Callers, Callers] = {}
+    forward: dict[int | None, dict[str, Callers]] = defaultdict(dict)
+    has_closure = False
+    for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):
+        name, above = scope["name"], chains.get(id(outer), ())
+        if name.startswith(_BACKWARD):
+            # Not the node's name: autograd's own adds run here too, and are no part of the op.
+            chain: Callers = (_BACKWARD,)
+        elif outer and outer["name"] == _BACKWARD + name:
+            # Each thread numbers its own nodes, so a number that two have used proves nothing.
+            causes = list(forward.get(outer.get("sequence"), {}).values())
+            chain = (_BACKWARD, *(causes[0] if len(causes) == 1 else ()), name, _NODE)
+        elif "sequence" in scope:
+            if _NODE in above:
+                # Checkpointing runs forward ops again inside whichever node first needs their outputs.
+                above = (_BACKWARD, *above[above.index(_NODE) + 1 :])
+            chain = (*above, name)
+            # Several ops can carry one number, and the last of them made the node.
+            forward[scope["sequence"]][scope["tid"]] = shared.setdefault(chain, chain)
+            has_closure = has_closure or any(caller.startswith(OPTIMIZER_STEP) for caller in above)
+        else:
+            chain = (*above, name)
+        chains[id(scope)] = shared.setdefault(chain, chain)
+
+    callers = {}
+    for launch, scope_around in zip(launches, enclosing(scopes, launches), strict=True):
+        chain = chains.get(id(scope_around), ())
+        if "GraphLaunch" in launch["name"]:
+            # A graph's kernels come from many ops, and the scope around its replay is none of them.
+            chain = (_BACKWARD,) if _BACKWARD in chain else ()
+        elif has_closure:
+            # An optimizer that is given a closure runs the whole model inside its step.
+            chain = tuple(caller for caller in chain if not caller.startswith(OPTIMIZER_STEP))
+        callers[correlation(launch)] = shared.setdefault(chain, chain)
+    return callers
+
+
+def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Site]:
+    names = {record["name"] for record in gpu}
+    rules = [rule for rule in RULES if any(found(rule.beside, name) for name in names)]
+
+    @cache
+    def site(kernel: str, chain: Callers, previous: str) -> Site:
+        phase = "backward" if _BACKWARD in chain else "forward"
+        if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
+            return Site(label[1], label[0], phase)
+        op = next((rule.op for rule in rules if rule.fits(kernel, chain, previous)), UNKNOWN)
+        if not chain and found(r"bwd|backward|bprop", kernel):
+            phase = "backward"
+        return Site(op, NO_BLOCK, "optimizer" if op == "optimizer" else phase)
+
+    last: dict[str, str] = {}
+    for record in gpu:
+        yield site(record["name"], callers.get(correlation(record), ()), last.get(record["tid"], ""))
+        last[record["tid"]] = record["name"]
+
+
+def _shares(gpu: list[Record], sites: list[Site]) -> Iterator[tuple[Record, Site, float]]:
+    """Shares add up to the busy time. A collective gets only the time that no computing hides."""
+
+    def side(collective: bool) -> tuple[list[Record], list[Site], list[float]]:
+        kept = [(site.op in COLLECTIVES) == collective for site in sites]
+        records = list(compress(gpu, kept))
+        return records, list(compress(sites, kept)), list(_exclusive_ms(records))
+
+    compute, compute_sites, compute_ms = side(collective=False)
+    yield from zip(compute, compute_sites, compute_ms, strict=True)
+    ends = list(accumulate(map(end, compute), max))
+    done_ms = [0.0, *accumulate(compute_ms)]
+
+    def computed_ms(moment: float) -> float:
+        index = bisect_right(ends, moment)
+        running_ms = compute_ms[index] - (ends[index] - moment) / 1e3 if index < len(ends) else 0.0
+        return done_ms[index] + max(running_ms, 0.0)
+
+    for record, site, ms in zip(*side(collective=True), strict=True):
+        hidden_ms = computed_ms(end(record)) - computed_ms(end(record) - ms * 1e3)
+        yield record, site, max(ms - hidden_ms, 0.0)
+
+
+def _count_steps(scopes: list[Record], launches: list[Record]) -> int | None:
+    """Only steps that launched something: the profiler leaves an empty one at the end."""
+    starts = [launch["ts"] for launch in launches]
+    names = {scope["name"] for scope in scopes}
+    for is_step in (parse_step_label, _ENGINE_STEP.match, _PROFILER_STEP.fullmatch):
+        marks = {name for name in names if is_step(name) is not None}
+        steps = (scope for scope in scopes if scope["name"] in marks)
+        if count := sum(bisect_left(starts, step["ts"]) < bisect_left(starts, end(step)) for step in steps):
+            return count
+    return None
+
+
+def _lost_kernels(api_calls: list[Record], gpu: list[Record]) -> bool:
+    try:
+        _check_complete(StepRecords("", {}, api_calls=api_calls, gpu=gpu))
+    except IncompleteTrace:
+        return True
+    return False

@@ -1,0 +1,78 @@
+import gzip
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from layersim import LayersimError
+from layersim.trace import reading
+from layersim.trace.reading import read_trace
+
+VLLM = Path(__file__).parents[1] / "data" / "vllm-prefill.pt.trace.json.gz"
+KERNEL = {"cat": "kernel", "name": 'k"]},', "tid": 7, "ts": 1.5, "dur": 2e3, "args": {"correlation": 1}}
+SMALL = json.dumps({"version": 1.25e-7, "traceEvents": [KERNEL, KERNEL], "last": 10}, indent=1)
+
+
+def written(tmp_path, content):
+    path = tmp_path / "trace.json"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def test_plain_and_gzip_agree_whatever_the_file_is_called(tmp_path):
+    assert read_trace(written(tmp_path, gzip.decompress(VLLM.read_bytes()))) == read_trace(VLLM)
+    assert len(read_trace(written(tmp_path, VLLM.read_bytes())).gpu) == 679
+
+
+def test_a_chunk_may_end_anywhere(tmp_path, monkeypatch):
+    path = written(tmp_path, SMALL)
+    whole = read_trace(path)
+    for size in range(1, len(SMALL)):
+        monkeypatch.setattr(reading, "CHUNK", size)
+        assert read_trace(path) == whole
+
+
+def test_every_truncation_is_refused(tmp_path):
+    packed = gzip.compress(SMALL.encode())
+    for cut in [SMALL[:n] for n in range(1, len(SMALL))] + [packed[:n] for n in range(2, len(packed))]:
+        with pytest.raises(LayersimError, match="truncated"):
+            read_trace(written(tmp_path, cut))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        ("[1, 2]", "not a JSON object"),
+        (b"\x00\xff", "not a JSON object"),
+        ('{"ops": []}', "no traceEvents"),
+        (SMALL + SMALL, "more follows"),
+        ('{"traceEvents": [1]}', "event 0"),
+        (json.dumps({"traceEvents": [KERNEL, KERNEL | {"dur": "2"}]}), "event 1"),
+        (json.dumps({"traceEvents": [KERNEL | {"dur": float("nan")}]}), "event 0"),
+        (json.dumps({"traceEvents": [KERNEL | {"cat": "cpu_op"}]}), "no GPU events"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, content, message):
+    with pytest.raises(LayersimError, match=message):
+        read_trace(written(tmp_path, content))
+
+
+def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+    with pytest.raises(LayersimError, match="No such file"):
+        read_trace(tmp_path / "absent.json")
+    with pytest.raises(LayersimError, match="is a folder"):
+        read_trace(tmp_path)
+
+
+def test_memory_stays_below_the_size_of_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "CHUNK", 1 << 16)
+    frame = {"cat": "python_function", "name": "model.py(1): forward", "ts": 1, "dur": 1, "args": {"a": "b" * 500}}
+    path = written(tmp_path, json.dumps({"traceEvents": [KERNEL, *[frame] * 9] * 1000}))
+    tracemalloc.start()
+    try:
+        assert len(read_trace(path).gpu) == 1000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
+    finally:
+        tracemalloc.stop()
