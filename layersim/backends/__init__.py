@@ -12,6 +12,7 @@ from layersim.backends import (
     plugins,
     pytorch,
     sgl_kernel,
+    triton,
     vllm,
 )
 from layersim.backends.base import Backend
@@ -21,8 +22,10 @@ from layersim.spec.errors import unknown
 __all__ = ["Backend", "backends_for", "find_backend"]
 
 # In the order in which a backend that cannot run is replaced when no preset was asked for.
+# Ours come after PyTorch, which can run every op, so that they never stand in for another.
 LIBRARIES = tuple(
-    module.LIBRARY for module in (vllm, flashinfer, fla, flash_qla, flash_attn, sgl_kernel, liger, inductor, pytorch)
+    module.LIBRARY
+    for module in (vllm, flashinfer, fla, flash_qla, flash_attn, sgl_kernel, liger, inductor, pytorch, triton)
 )
 
 

@@ -57,7 +57,7 @@ class Estimator:
         if self._versions(backend, values):
             return None
         setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
-        how = "run it once" if plugins.is_plugin(backend) else "run `layersim calibrate`"
+        how = "run it once" if backend.check_first or plugins.is_plugin(backend) else "run `layersim calibrate`"
         return f"there are no measurements of it{setting} on {self.card.name} ({how} on that card)"
 
     def surface(self, backend: Backend, values: Values, shapes: Collection[Shape]) -> Surface:

@@ -3,7 +3,7 @@
 from collections import Counter
 from statistics import fmean
 
-from layersim.backends import Backend, backends_for, plugins
+from layersim.backends import Backend, backends_for
 from layersim.backends.selection import checked_names, why_not
 from layersim.estimate.estimator import Estimator
 from layersim.measure.job import Extra, Job
@@ -13,7 +13,7 @@ from layersim.spec.comparison import BackendTime, OpRanking
 from layersim.spec.errors import LayersimError
 from layersim.studies.measured import run_job
 from layersim.studies.setup import Setup
-from layersim.studies.verify import require_correct
+from layersim.studies.verify import needs_check, require_correct
 from layersim.studies.warming import compile_task
 
 MARGIN = 0.02
@@ -77,7 +77,7 @@ def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) ->
 
 def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tuple[Times, list[str]]:
     plan, request, warnings = setup.plan, setup.request, []
-    for backend in [backend for backend in candidates if plugins.is_plugin(backend)]:
+    for backend in [backend for backend in candidates if needs_check(backend)]:
         try:
             require_correct(plan, [backend], setup.card, request.timeout_s, progress)
         except LayersimError as error:

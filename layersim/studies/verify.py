@@ -79,16 +79,19 @@ def verify(
     return [verdict for verdict in verdicts.values() if verdict]
 
 
+def needs_check(backend: Backend) -> bool:
+    return backend.check_first or plugins.is_plugin(backend)
+
+
 def require_correct(
     plan: Plan, used: Iterable[Backend], card: Card, timeout_s: float, progress: Progress
 ) -> dict[tuple[str, str], str]:
-    """A user's own kernel gets no time until it has matched the reference. Returns a digest of each one's source."""
-    own = {(backend.op, backend.name): backend for backend in used if plugins.is_plugin(backend)}
-    if not own:
-        return {}
-    if SHARED.call(plugins.edited_since_import, progress=progress):
+    """An unproven kernel gets no time until it has matched the reference. Returns each plug-in's source digest."""
+    unproven = {(backend.op, backend.name): backend for backend in used if needs_check(backend)}
+    own = {key: backend for key, backend in unproven.items() if plugins.is_plugin(backend)}
+    if len(own) > 0 and SHARED.call(plugins.edited_since_import, progress=progress):
         SHARED.stop()
-    for (op, name), backend in own.items():
+    for (op, name), backend in unproven.items():
         shapes, _ = _trials(backend, plan.calls)
         verdict = SHARED.call(check, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
         if verdict.status != "passed":

@@ -1,0 +1,84 @@
+"""Each kernel compiles for Hopper with the arguments that its wrapper passes. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+
+from layersim.backends import find_backend
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from tests.kernels import producers
+from tests.ops.compare import sampler
+
+triton = pytest.importorskip("triton")
+
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.float8_e4m3fn: "*fp8e4nv"}
+# One rank of qwen35-122b at TP 4.
+CASES = [
+    ("norm", Shape.of(3, hidden=3072, residual=True, zero_centered=True)),
+    ("norm", Shape.of(3, hidden=3072, residual=False, zero_centered=False)),
+    ("swiglu", Shape.of(3, width=256)),
+    ("gated_norm", Shape.of(3, heads=16, dim=128)),
+    ("moe_sum", Shape.of(3, hidden=3072, top_k=8, shared=True)),
+    ("moe_sum", Shape.of(3, hidden=3072, top_k=8, shared=False)),
+    ("gdn_inputs", Shape.of(3, key_heads=4, key_dim=128, value_heads=16, value_dim=128)),
+    ("conv", Shape.of(3, (3,), channels=3072, width=4)),
+]
+
+
+@pytest.fixture
+def launches(monkeypatch, tmp_path):
+    """Compiles in place of each launch, with the alignment that a launch would find."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    compiled = []
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        signature, constants, aligned = {}, {}, {}
+        for position, (parameter, arg) in enumerate(zip(kernel.params, args, strict=True)):
+            if parameter.is_constexpr or arg is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", arg
+            elif isinstance(arg, torch.Tensor):
+                signature[parameter.name] = POINTERS[arg.dtype]
+                aligned[(position,)] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
+            else:
+                signature[parameter.name] = {int: "i32", float: "fp32"}[type(arg)]
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return compiled
+
+
+def assert_wide_accesses(kernel):
+    assert kernel.asm["cubin"]
+    assert re.search(r"\.target sm_90", kernel.asm["ptx"])
+    assert re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])
+    assert re.search(r"st\.global\S*\.v4\.b32", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize(("op", "shape"), CASES, ids=[op for op, _ in CASES])
+def test_a_backend_is_one_kernel_with_its_stated_name_and_16_byte_accesses(launches, op, shape):
+    backend = find_backend(op, "triton")
+    assert backend.why_not_shapes([shape]) is None
+    backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
+    (kernel,) = launches
+    assert backend.kernels == (kernel.name,)
+    assert_wide_accesses(kernel)
+
+
+@pytest.mark.parametrize("shape", ["decode", "groot-dit", "prefill"])
+def test_a_producer_is_one_kernel_that_divides_exactly_and_rounds_once_to_e4m3(launches, shape):
+    from layersim.kernels.padded_norm_fp8 import padded_norm_fp8
+    from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8
+
+    padded_norm_fp8(*producers.norm_arguments(*producers.SHAPES[shape]))
+    padded_swiglu_fp8(*producers.swiglu_arguments(*producers.SHAPES[shape]))
+    assert len(launches) == 2
+    for kernel in launches:
+        assert_wide_accesses(kernel)
+        assert "div.rn.f32" in kernel.asm["ptx"]
+        assert "cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"]
