@@ -93,7 +93,8 @@ def _shadows(
         if workload.others == "none" or (workload.others == "mixers" and call.op not in MIXERS):
             candidates = [find_backend(call.op, job.choice[call.block, call.op])]
         else:
-            candidates = list(backends_for(call.op).values())
+            # Calibration checks no results, so it leaves out what may be timed only after a check.
+            candidates = [backend for backend in backends_for(call.op).values() if not backend.check_first]
         for backend in candidates:
             too_long = call.shape.tokens > grid.most_tokens.get(call.op, {}).get(backend.name, call.shape.tokens)
             # Each layer draws its own gates, so a backend that is sensitive to them is timed in every layer.
