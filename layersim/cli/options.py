@@ -1,5 +1,7 @@
 """The options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Argument, Option
@@ -78,3 +80,33 @@ def listed_pairs(flag: str, items: list[str] | None, example: str) -> dict[str, 
 
 def counts(flag: str, text: str | None) -> list[int]:
     return [parse_count(part, flag) for part in listed(text)] if text is not None else []
+
+
+def _step(
+    tp: Tp = None,
+    ep: Ep = False,
+    seqlens: Seqlens = "8192",
+    batch: Batch = 1,
+    mode: Mode = "prefill",
+    chunk: Chunk = None,
+    dtype: Dtype = None,
+    inter_node_bandwidth: InterNode = None,
+    preset: Preset = None,
+    gates: Gates = "init",
+    routing: Routing = "random",
+    seed: Seed = 0,
+    gpu: Gpu = None,
+    device: Device = None,
+    layers: Layers = "period",
+    timeout: Timeout = None,
+) -> None:
+    """The options that describe a step, named as `simulate` names them."""
+
+
+def with_step_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the step's options that it does not declare itself, which arrive in its `**step`."""
+    own = {name: p for name, p in inspect.signature(command).parameters.items() if p.kind != p.VAR_KEYWORD}
+    merged = {"model": own["model"], **inspect.signature(_step).parameters, **own}
+    command.__signature__ = inspect.Signature(list(merged.values()))  # type: ignore[attr-defined]
+    command.__annotations__ = {name: parameter.annotation for name, parameter in merged.items()}
+    return command

@@ -1,6 +1,6 @@
 """Commands that run one thing: `run` and `verify`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,55 +12,20 @@ from layersim.report.terminal import print_result
 from layersim.spec.result import plain
 
 
+@o.with_step_options
 def run(
     model: o.Model,
-    tp: o.Tp = None,
-    ep: o.Ep = False,
-    seqlens: o.Seqlens = "8192",
-    batch: o.Batch = 1,
-    mode: o.Mode = "prefill",
-    chunk: o.Chunk = None,
-    dtype: o.Dtype = None,
-    inter_node_bandwidth: o.InterNode = None,
-    preset: o.Preset = None,
     backend: o.Backends = None,
-    gates: o.Gates = "init",
-    routing: o.Routing = "random",
-    seed: o.Seed = 0,
     what_if: o.WhatIf = None,
-    gpu: o.Gpu = None,
-    device: o.Device = None,
-    layers: o.Layers = "period",
-    timeout: o.Timeout = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="List each op's kernels.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="DIR", help="Write a labelled profiler trace.")] = None,
     json: o.Json = False,
+    **step: Any,
 ) -> None:
     """Time one step, and say where the time goes."""
+    backends, gains = o.pairs("--backend", backend, "gdn=fla"), o.pairs("--what-if", what_if, "gdn=2.5x")
     with progress() as update:
-        result = layersim.simulate(
-            model,
-            tp=tp,
-            ep=ep,
-            seqlens=seqlens,
-            batch=batch,
-            mode=mode,
-            chunk=chunk,
-            dtype=dtype,
-            inter_node_bandwidth=inter_node_bandwidth,
-            preset=preset,
-            backends=o.pairs("--backend", backend, "gdn=fla"),
-            gates=gates,
-            routing=routing,
-            seed=seed,
-            what_if=o.pairs("--what-if", what_if, "gdn=2.5x"),
-            gpu=gpu,
-            device=device,
-            layers=layers,
-            timeout=timeout,
-            trace=trace,
-            progress=update,
-        )
+        result = layersim.simulate(model, backends=backends, what_if=gains, trace=trace, progress=update, **step)
     if json:
         print_json(result.to_dict())
     else:

@@ -75,13 +75,13 @@ class Pool:
 
     def run(self, tasks: Sequence[Task], progress: Progress = quiet) -> Iterator[tuple[Task, Any]]:
         """Yields each task, roughly in order, with its result or its LayersimError."""
-        self._waiting = list(tasks)
+        self._waiting, self._dropped = list(tasks), 0
         self._stopping.clear()
         finished: SimpleQueue[tuple[Task, Any]] = SimpleQueue()
         self._threads = [threading.Thread(target=self._work, args=(w, finished), daemon=True) for w in self._workers]
         for thread in self._threads:
             thread.start()
-        done = self._dropped = 0
+        done = 0
         while done + self._dropped < len(tasks):
             progress(f"compiling in up to {len(self._workers)} processes: {done} of {len(tasks)} done")
             try:

@@ -97,7 +97,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         gpu=_lowered(given["gpu"]) if "gpu" in given else None,
         device=device,
         values=Values(_lowered(given.get("gates", "init")), _lowered(given.get("routing", "random")), seed),
-        what_if=_what_if(given.get("what_if", {})),
+        what_if=parse_what_if(given.get("what_if", {})),
         inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
         timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
@@ -148,7 +148,7 @@ def _backends(value: object) -> dict[str, str]:
     return dict(value)
 
 
-def _what_if(value: object) -> dict[str, float | None]:
+def parse_what_if(value: object) -> dict[str, float | None]:
     if not isinstance(value, Mapping):
         raise LayersimError(f"what_if maps ops to gains, as {{'gdn': '2.5x'}} does; {shown(value)} does not")
     gains: dict[str, float | None] = {}

@@ -12,7 +12,7 @@ from typing import Any
 from layersim.spec.analysis import UNKNOWN, Against, Analysis, OpPair
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.request import _what_if
+from layersim.spec.request import parse_what_if
 from layersim.spec.result import SCHEMA, KernelRow, OpRow, Result, WhatIf
 from layersim.spec.workload import describe_seqlens, parse_count
 from layersim.trace.reading import Recording, read_trace
@@ -120,7 +120,7 @@ def _warnings(analysis: Analysis, found: Sorted) -> tuple[str, ...]:
 
 def _gains(what_if: object) -> dict[str, float]:
     gains = {}
-    for op, gain in _what_if({} if what_if is None else what_if).items():
+    for op, gain in parse_what_if({} if what_if is None else what_if).items():
         if gain is None:
             raise LayersimError(f"--what-if {op}=roofline: a trace has no shapes, so no roofline; give a speedup as 2x")
         gains[op] = gain

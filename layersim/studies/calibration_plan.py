@@ -29,7 +29,7 @@ REST_S = 0.15
 OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]
 
 # Rough costs on an H200 host, for the expected time only.
-POINT_S = 0.25
+POINT_S = 0.45
 STEPS_OVER_ROOFLINE = 12
 COMPILE_CORE_S = 2.0
 SLOW_COMPILE_CORE_S = 90.0

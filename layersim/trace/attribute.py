@@ -66,7 +66,7 @@ def attribute(trace: Trace, device: Literal["cuda", "cpu"]) -> list[Step]:
     if steps and not any(record.get("cat") in GPU for record in trace["traceEvents"]):
         raise IncompleteTrace("the profiler recorded no GPU events; stop any other profiler (nsys, ncu) and run again")
     gpu = in_order(record for step in steps for record in step.gpu)
-    share_ms = dict(zip(map(id, gpu), _exclusive_ms(gpu), strict=True))
+    share_ms = dict(zip(map(id, gpu), exclusive_ms(gpu), strict=True))
     return [_gpu_step(step, share_ms) for step in steps]
 
 
@@ -78,10 +78,10 @@ def kernel_ms(trace: Trace, substring: str) -> list[float]:
 
 def busy_ms(trace: Trace) -> float:
     """The union of all GPU-busy intervals, labelled or not."""
-    return sum(_exclusive_ms(gpu_records(trace)), 0.0)
+    return sum(exclusive_ms(gpu_records(trace)), 0.0)
 
 
-def _exclusive_ms(records: list[Record]) -> Iterator[float]:
+def exclusive_ms(records: list[Record]) -> Iterator[float]:
     busy_until = -inf
     for record in records:
         start, duration = record["ts"], record["dur"]
@@ -94,7 +94,7 @@ def _exclusive_ms(records: list[Record]) -> Iterator[float]:
 
 
 def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
-    _check_complete(step)
+    check_complete(step)
     events: dict[int, list[Event]] = {id(label): [] for label in step.ops}
     owners = {
         correlation(call): events[id(label)]
@@ -126,7 +126,7 @@ def _block_and_op(label: str) -> tuple[str, str]:
     return parsed
 
 
-def _check_complete(step: StepRecords) -> None:
+def check_complete(step: StepRecords) -> None:
     ran = set(map(correlation, step.gpu))
     launches = [call for call in step.api_calls if call["name"].startswith(_KERNEL_LAUNCHES)]
     if ran.issuperset(map(correlation, launches)):

@@ -10,7 +10,7 @@ from itertools import accumulate, compress
 from typing import NamedTuple
 
 from layersim.spec.analysis import UNKNOWN
-from layersim.trace.attribute import IncompleteTrace, _check_complete, _exclusive_ms
+from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
 from layersim.trace.labels import parse_op_label, parse_step_label
 from layersim.trace.reading import Recording
 from layersim.trace.rules import COLLECTIVES, OPTIMIZER_STEP, RULES, found
@@ -141,7 +141,7 @@ def _shares(gpu: list[Record], sites: list[Site]) -> Iterator[tuple[Record, Site
     def side(collective: bool) -> tuple[list[Record], list[Site], list[float]]:
         kept = [(site.op in COLLECTIVES) == collective for site in sites]
         records = list(compress(gpu, kept))
-        return records, list(compress(sites, kept)), list(_exclusive_ms(records))
+        return records, list(compress(sites, kept)), list(exclusive_ms(records))
 
     compute, compute_sites, compute_ms = side(collective=False)
     yield from zip(compute, compute_sites, compute_ms, strict=True)
@@ -172,7 +172,7 @@ def _count_steps(scopes: list[Record], launches: list[Record]) -> int | None:
 
 def _lost_kernels(api_calls: list[Record], gpu: list[Record]) -> bool:
     try:
-        _check_complete(StepRecords("", {}, api_calls=api_calls, gpu=gpu))
+        check_complete(StepRecords("", {}, api_calls=api_calls, gpu=gpu))
     except IncompleteTrace:
         return True
     return False

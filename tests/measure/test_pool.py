@@ -75,3 +75,17 @@ def test_a_fault_is_its_tasks_outcome_and_a_bug_is_raised():
 
 def test_a_small_gpu_still_gets_one_worker():
     assert worker_count(2 * GIB) == worker_count(7 * GIB) == 1
+
+
+def test_tuning_that_is_to_be_forgotten_is_kept_from_the_worker_that_times():
+    with Pool(80 * GIB, 10, workers=1) as workers:
+        worker = workers.worker_of("a")
+        ((_, environment),) = workers.run([Task(lambda: worker.environment, (), 0, "a", forget_tuning=True)])
+        assert environment["TRITON_CACHE_AUTOTUNING"] == "0"
+        assert workers.worker_of("a").environment == {}
+
+
+def test_dropping_the_waiting_tasks_lets_the_running_one_finish():
+    with Pool(80 * GIB, 10, workers=1) as workers:
+        tasks = [Task(lambda: workers.drop_waiting() or "finished", (), 0, n) for n in range(3)]
+        assert list(workers.run(tasks)) == [(tasks[0], "finished")]

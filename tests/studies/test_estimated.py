@@ -192,3 +192,17 @@ def test_an_estimate_from_the_shell_takes_at_most_twice_as_long_as_importing_tor
     estimate = "-m", "layersim", "run", "qwen35-122b", "--tp", "4", "--gpu", "h200"
     ours, torchs = zip(*((seconds(*estimate), seconds("-c", "import torch")) for _ in range(3)), strict=True)
     assert min(ours) < 2 * min(torchs)
+
+
+def test_skewed_routing_over_expert_ranks_is_refused_without_a_measurement():
+    with pytest.raises(layersim.LayersimError, match="the busiest rank sets the time"):
+        layersim.simulate("qwen35-122b", tp=8, ep=True, routing="skewed", gpu="h200")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"what_if": {"gdn": "100x"}}, "below its roofline"), ({"gates": "none"}, "assumed not to matter")],
+)
+def test_assumptions_are_stated(options, words):
+    (warning,) = layersim.simulate("qwen35-2b", gpu="h200", **options).warnings
+    assert words in warning
