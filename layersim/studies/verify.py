@@ -35,7 +35,7 @@ def verify(
     timeout: float | None = None,
     progress: Progress = quiet,
 ) -> list[Verdict]:
-    """Checks the `backends` named and all those of `ops`; with neither, everything.
+    """Checks the `backends` named and all those of `ops`; with neither, all but the experimental ones.
 
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
     """
@@ -62,6 +62,8 @@ def verify(
     for backend in {(b.op, b.name): b for b in (*every, *named)}.values():
         shapes, reason = _trials(backend, calls)
         verdicts[backend.op, backend.name] = None
+        if backend.check_first and not asked and backend not in named:
+            reason = "it is experimental (name it, or its op, to check it)"
         if reason := backend.why_not_card(card) or not_installed(backend) or reason:
             verdict = Verdict(backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason)
             verdicts[backend.op, backend.name] = verdict
