@@ -1,5 +1,6 @@
 """What a run returns. `Result.to_dict()` is the JSON that scripts rely on."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -103,7 +104,7 @@ class Result:
 
     @property
     def compute_ms(self) -> float:
-        return sum(row.ms for row in self.ops if not row.collective)
+        return math.fsum(row.ms for row in self.ops if not row.collective)
 
     @property
     def comm_ms(self) -> float:

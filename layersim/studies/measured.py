@@ -1,5 +1,6 @@
 """Runs a setup on the local device and scales it to the whole model."""
 
+import math
 from dataclasses import replace
 
 from layersim.backends import find_backend
@@ -45,7 +46,7 @@ def measured(setup: Setup, progress: Progress) -> Result:
     costs = [rows.CallCost(call.ms, "measured", call.kernels) for call in found.calls]
     stray = rows.unattributed_row(plan, found.unattributed)
     ops = [*rows.op_rows(plan, setup.choice, setup.card, costs), stray]
-    compute_ms = sum(row.ms for row in ops)
+    compute_ms = math.fsum(row.ms for row in ops)
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
     libraries = [find_backend(op, name).library for (_, op), name in (*setup.choice.items(), (("", "linear"), "torch"))]
