@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from layersim.backends import find_backend
+from layersim.backends import find_backend, pytorch
 from layersim.estimate import store
 from layersim.measure.faults import LESS_MEMORY
 from layersim.measure.job import Extra, Job, Measurement
@@ -30,7 +30,8 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
     used = [find_backend(op, name) for (_, op), name in setup.choice.items()]
     used += [find_backend(plan.calls[at].op, name) for e in extras for at, names in e.shadows.items() for name in names]
     plugin_codes = require_correct(plan, used, card, request.timeout_s, progress)
-    job = Job(plan, request.values, card, setup.choice, extras, request.trace)
+    # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
+    job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
     found = SHARED.call(measure, job, timeout_s=request.timeout_s, progress=progress)
     try:
         if not card.is_cpu:
@@ -49,7 +50,7 @@ def measured(setup: Setup, progress: Progress) -> Result:
     compute_ms = math.fsum(row.ms for row in ops)
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
-    libraries = [find_backend(op, name).library for (_, op), name in (*setup.choice.items(), (("", "linear"), "torch"))]
+    libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
     result = setup.result(
         ops,
         launches=sum(kernel.calls for row in ops for kernel in row.kernels),
