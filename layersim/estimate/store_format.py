@@ -11,11 +11,11 @@ from layersim.estimate.records import Point, Sample, Series
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.result import KernelRow
+from layersim.spec.workload import MAX_SEQUENCES
 
 SCHEMA = 1
 NAME_CHARACTERS = 200
 SHARE_UNITS = 1000
-MOST_SEQUENCES = 2**16
 
 
 class _Table(dict[Any, int]):
@@ -135,7 +135,7 @@ def _runs(values: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
 
 
 def _expanded(runs: list[list[int]]) -> tuple[int, ...]:
-    if sum(_count(count) for count, _ in runs) > MOST_SEQUENCES:
+    if sum(_count(count) for count, _ in runs) > MAX_SEQUENCES:
         raise ValueError("it holds a batch of too many sequences")
     return tuple(_count(value) for count, value in runs for _ in range(count))
 

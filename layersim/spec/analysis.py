@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from layersim.spec.result import SCHEMA, OpRow, WhatIf, plain
+from layersim.spec.result import SCHEMA, OpRow, Totals, WhatIf, plain
 
 UNKNOWN = "unknown"
 
@@ -29,7 +29,7 @@ class Against:
 
 
 @dataclass(frozen=True)
-class Analysis:
+class Analysis(Totals):
     trace: str
     gpu: str | None
     steps: int | None
@@ -45,19 +45,6 @@ class Analysis:
     what_if: WhatIf | None = None
     against: Against | None = None
     warnings: tuple[str, ...] = ()
-
-    @property
-    def compute_ms(self) -> float:
-        return sum((row.ms for row in self.ops if not row.collective), 0.0)
-
-    @property
-    def comm_ms(self) -> float:
-        """The time in which only collectives ran."""
-        return sum((row.ms for row in self.ops if row.collective), 0.0)
-
-    @property
-    def total_ms(self) -> float:
-        return self.compute_ms + self.comm_ms
 
     @property
     def unknown_ms(self) -> float:

@@ -1,6 +1,5 @@
 """Presets: a choice of backend for each op, as data."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.files import read_yaml, validated
+from layersim.spec.folders import write_whole
 from layersim.spec.model import Count, Name, Spec, Text, lower_case_keys
 
 SCHEMA = 1
@@ -86,12 +86,8 @@ def write_preset(path: str | os.PathLike[str], backends: Mapping[str, str], desc
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if os.path.exists(target) and not os.path.isfile(target):
         raise LayersimError(f"cannot write {path}: it is not a plain file")
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        draft.write_text(yaml.safe_dump(data, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        draft.replace(target)
+        target.parent.stat()  # a misspelt folder is an error, not something to create
+        write_whole(target, yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode())
     except OSError as error:
         raise LayersimError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -65,8 +65,27 @@ class WhatIf:
     upper_bound: bool = True
 
 
+class Totals:
+    """The sums of a report's rows, which therefore always add up."""
+
+    ops: tuple[OpRow, ...]
+
+    @property
+    def compute_ms(self) -> float:
+        return math.fsum(row.ms for row in self.ops if not row.collective)
+
+    @property
+    def comm_ms(self) -> float:
+        """The time in which only collectives ran."""
+        return math.fsum(row.ms for row in self.ops if row.collective)
+
+    @property
+    def total_ms(self) -> float:
+        return self.compute_ms + self.comm_ms
+
+
 @dataclass(frozen=True)
-class Result:
+class Result(Totals):
     model: str
     gpu: str
     """`h100`, `h200`, another card's name in lower case with hyphens, or `cpu`."""
@@ -101,18 +120,6 @@ class Result:
     notes: tuple[str, ...] = ()
     """What backends say about the settings that they ran with."""
     warnings: tuple[str, ...] = ()
-
-    @property
-    def compute_ms(self) -> float:
-        return math.fsum(row.ms for row in self.ops if not row.collective)
-
-    @property
-    def comm_ms(self) -> float:
-        return sum((row.ms for row in self.ops if row.collective), 0.0)
-
-    @property
-    def total_ms(self) -> float:
-        return self.compute_ms + self.comm_ms
 
     @property
     def tokens_per_s(self) -> float:

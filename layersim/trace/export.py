@@ -3,7 +3,6 @@
 import gzip
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -11,6 +10,7 @@ from math import ceil, floor
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError
+from layersim.spec.folders import make_writable
 from layersim.trace.labels import is_label
 from layersim.trace.timeline import (
     HOST,
@@ -34,8 +34,7 @@ def check_folder(folder: Path) -> None:
     with _reporting_failure(folder):
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError("it is a file")
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
 
 
 def write_trace(trace: Trace, folder: Path, worker: str) -> Path:
