@@ -34,6 +34,11 @@ class OpRow:
     kernels: tuple[KernelRow, ...] = ()
     error_ms: float | None = None
     """For an estimate, the root mean square of the leave-one-out error near these calls."""
+    dtype: str = "bf16"
+    """A block of an FP8 model can have a row of one op in FP8, and another for what stays in bf16."""
+    flops: float | None = None
+    moved_bytes: float | None = None
+    """With `flops`, what the roofline is made of, for all the calls."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,22 @@ class WhatIf:
     baseline_total_ms: float
     speedup: float
     upper_bound: bool = True
+
+
+@dataclass(frozen=True)
+class Control:
+    """One call of a robot model, from images to a chunk of actions."""
+
+    views: int
+    steps: int
+    stages_ms: dict[str, float]
+    """Each stage's part of `compute_ms`."""
+    graph_ms: float | None
+    """Wall time as one CUDA graph; None on a CPU."""
+    hz: float | None
+    """Calls a second under CUDA graphs."""
+    eager_hz: float | None
+    """Calls a second at `wall_ms`; None when estimated."""
 
 
 class Totals:
@@ -120,6 +141,8 @@ class Result(Totals):
     notes: tuple[str, ...] = ()
     """What backends say about the settings that they ran with."""
     warnings: tuple[str, ...] = ()
+    control: Control | None = None
+    """For a robot model, whose `seqlens` is its prefix of image and text tokens."""
 
     @property
     def tokens_per_s(self) -> float:
