@@ -1,5 +1,6 @@
 """Finding a model: by name among the shipped configs, or in a file or folder."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -9,24 +10,27 @@ from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.files import read_json, read_yaml, shipped, validated
 from layersim.spec.huggingface import import_config
 from layersim.spec.model import ModelConfig, lower_case
+from layersim.spec.vla import VlaConfig
+
+Config = ModelConfig | VlaConfig
 
 _HUB_NAME = re.compile(r"(?:qwen/)?qwen3[._]?5[-_](?P<size>[0-9.]+b(?:-a[0-9]+b)?)(?:-base)?(?P<fp8>-fp8)?")
 _MOE_SIZES = {"35b-a3b": "35b", "122b-a10b": "122b", "397b-a17b": "397b"}
 
 
 def model_names() -> list[str]:
-    """The shipped models, smallest first."""
+    """The shipped models: `tiny`, then those named for their size, smallest first, then the others."""
 
     def billions(name: str) -> tuple[float, str]:
         size = re.search(r"-([0-9.]+)b$", name)
-        return float(size[1]) if size else 0.0, name
+        return float(size[1]) if size else 0.0 if name == "tiny" else math.inf, name
 
     return sorted((path.stem for path in shipped("model_configs").glob("*.yaml")), key=billions)
 
 
-def load_model(model: str | os.PathLike[str] | ModelConfig) -> ModelConfig:
+def load_model(model: str | os.PathLike[str] | Config) -> Config:
     """A name, a YAML file, a Hugging Face `config.json`, or a folder that holds one."""
-    if isinstance(model, ModelConfig):
+    if isinstance(model, Config):
         return model
     if not isinstance(model, str | os.PathLike):
         raise LayersimError(f"a model is a name, a path or a ModelConfig, not {shown(model)}")
@@ -50,11 +54,11 @@ def load_model(model: str | os.PathLike[str] | ModelConfig) -> ModelConfig:
     raise LayersimError(f"{error}, or the path of a YAML file or a Hugging Face config.json")
 
 
-def _shipped_model(name: str) -> ModelConfig:
+def _shipped_model(name: str) -> Config:
     return _from_path(shipped("model_configs") / f"{name}.yaml")
 
 
-def _from_path(path: Path) -> ModelConfig:
+def _from_path(path: Path) -> Config:
     if path.is_dir():
         if not os.path.exists(path / "config.json"):
             raise LayersimError(f"{path}: the folder holds no config.json")
@@ -62,10 +66,12 @@ def _from_path(path: Path) -> ModelConfig:
     is_json = path.suffix.lower() == ".json"
     data = read_json(path) if is_json else read_yaml(path)
     keys = {lower_case(key) for key in data} if isinstance(data, dict) else set()
-    if not keys & {"blocks", "pattern"} and (is_json or "model_type" in keys):
+    if not keys & {"blocks", "pattern", "stages"} and (is_json or "model_type" in keys):
         return import_config(data, _default_name(path), str(path))
     if keys and "name" not in keys:
         data = {"name": _default_name(path), **data}
+    if "stages" in keys:
+        return validated(VlaConfig, data, str(path))
     return validated(ModelConfig, data, str(path))
 
 

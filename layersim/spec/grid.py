@@ -3,18 +3,34 @@
 import os
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from layersim.spec.files import read_yaml, shipped, validated
 from layersim.spec.model import Count, Spec
 
 
 class GridWorkload(Spec):
-    seqlens: int | str
+    """One without `seqlens` is for the robot models, and one with them for the others."""
+
+    seqlens: int | str | None = None
+    views: Count | None = None
+    dtype: str = "bf16"
+    preset: str | None = None
+    backends: dict[str, str] = Field(default_factory=dict)
+    models: tuple[str, ...] = ()
+    tp: tuple[Count, ...] = ()
+    """With `models`: narrows the grid's own lists, but not those that the user gives."""
     chunk: Count | None = None
     others: Literal["all", "mixers", "none"] = "none"
     values: bool = False
     rested: bool = False
+
+    @field_validator("backends")
+    @classmethod
+    def _no_code(cls, backends: dict[str, str]) -> dict[str, str]:
+        if any(":" in name for name in backends.values()):
+            raise ValueError("a grid never imports code; give the kernel an entry point")
+        return backends
 
 
 class Grid(Spec):

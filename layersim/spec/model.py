@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -33,7 +33,7 @@ def lower_case_keys(data: Any) -> Any:
     return folded
 
 
-def _tagged(data: Any) -> Any:
+def tagged(data: Any) -> Any:
     """Pydantic reads the tag of a union before any validator of its members runs."""
     data = lower_case_keys(data)
     return {**data, "type": lower_case(data["type"])} if isinstance(data, dict) and "type" in data else data
@@ -67,6 +67,12 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)
 Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
 Name = Annotated[str, BeforeValidator(lower_case)]
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
+BlockName = Annotated[str, AfterValidator(_block_name)]
+Pattern = Annotated[
+    tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
+    Field(min_length=1),
+]
+"""Each layer's block names. The pattern repeats until there are `layers` layers."""
 
 
 class Spec(BaseModel):
@@ -142,7 +148,7 @@ class YarnScaling(Spec):
 
 
 RopeScaling = Annotated[
-    LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="type"), BeforeValidator(_tagged)
+    LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="type"), BeforeValidator(tagged)
 ]
 
 
@@ -196,9 +202,7 @@ class MoeSpec(Spec):
         return self
 
 
-BlockSpec = Annotated[
-    GdnSpec | AttentionSpec | MlpSpec | MoeSpec, Field(discriminator="type"), BeforeValidator(_tagged)
-]
+BlockSpec = Annotated[GdnSpec | AttentionSpec | MlpSpec | MoeSpec, Field(discriminator="type"), BeforeValidator(tagged)]
 
 
 class NormSpec(Spec):
@@ -208,37 +212,24 @@ class NormSpec(Spec):
     zero_centered: bool = False
 
 
-class ModelConfig(Spec):
+class Described(Spec):
     name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
     description: Text = ""
+    dtype: Annotated[Name, AfterValidator(_dtype)] = "bf16"
+
+
+class ModelConfig(Described):
     hidden: Annotated[Count, Field(gt=0, le=2**17)]
     layers: SmallSize
     vocab: Annotated[Count, Field(gt=0, le=2**22)]
     tie_embeddings: bool = False
-    dtype: Annotated[Name, AfterValidator(_dtype)] = "bf16"
     norm: NormSpec = NormSpec()
-    blocks: Annotated[
-        dict[Annotated[str, AfterValidator(_block_name)], BlockSpec],
-        Field(min_length=1),
-        BeforeValidator(lower_case_keys),
-    ]
-    pattern: Annotated[
-        tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
-        Field(min_length=1),
-    ]
-    """Each layer's block names. The pattern repeats until there are `layers` layers."""
+    blocks: Annotated[dict[BlockName, BlockSpec], Field(min_length=1), BeforeValidator(lower_case_keys)]
+    pattern: Pattern
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        used = [name for layer in self.pattern for name in layer]
-        for name in used:
-            if name not in self.blocks:
-                raise ValueError(f"pattern: {unknown('block', name, self.blocks)}")
-        for name in self.blocks:
-            if name not in used:
-                raise ValueError(f"blocks.{name}: no layer uses it; add it to the pattern or remove it")
-        if len(self.pattern) > self.layers:
-            raise ValueError(f"pattern: it lists {len(self.pattern)} layers, but layers is {self.layers}")
+        check_pattern(self.pattern, self.blocks, self.layers)
         return self
 
     def layer_list(self) -> tuple[Layer, ...]:
@@ -252,6 +243,18 @@ class ModelConfig(Spec):
         if unit > MAX_PERIOD:
             return _sample(layers)
         return layers[: -(-MIN_PERIOD // unit) * unit]
+
+
+def check_pattern(pattern: Sequence[Layer], blocks: Collection[str], layers: int) -> None:
+    used = [name for layer in pattern for name in layer]
+    for name in used:
+        if name not in blocks:
+            raise ValueError(f"pattern: {unknown('block', name, blocks)}")
+    for name in blocks:
+        if name not in used:
+            raise ValueError(f"blocks.{name}: no layer uses it; add it to the pattern or remove it")
+    if len(pattern) > layers:
+        raise ValueError(f"pattern: it lists {len(pattern)} layers, but layers is {layers}")
 
 
 def repeating_unit(layers: Sequence[Layer]) -> tuple[Layer, ...]:

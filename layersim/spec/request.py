@@ -5,17 +5,19 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
-from layersim.spec.catalog import load_model
+from layersim.spec.catalog import Config, load_model
 from layersim.spec.counts import real_number, shown
 from layersim.spec.errors import LayersimError, unknown
-from layersim.spec.model import DTYPES, ModelConfig
+from layersim.spec.fp8_sizes import check_sizes
+from layersim.spec.model import DTYPES
 from layersim.spec.sharding import Rank, shard
 from layersim.spec.values import Values
+from layersim.spec.vla import MAX_STEPS, MAX_VIEWS, VlaConfig
 from layersim.spec.workload import parse_count, parse_seqlens, schedule
 
-ModelSource = str | os.PathLike[str] | ModelConfig
+ModelSource = str | os.PathLike[str] | Config
 DEFAULT_TIMEOUT_S = 600.0
 
 
@@ -41,11 +43,13 @@ class Options(TypedDict, total=False):
     inter_node_bandwidth: float | None
     trace: str | os.PathLike[str] | None
     timeout: float | None
+    views: int | None
+    steps: int | None
 
 
 @dataclass(frozen=True)
 class Request:
-    config: ModelConfig
+    config: Config
     rank: Rank
     layers: tuple[tuple[str, ...], ...]
     """The layers to build."""
@@ -73,8 +77,9 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     if stray := [name for name in options if name not in Options.__annotations__]:
         raise unknown("option", stray[0], Options.__annotations__)
     given: dict = {name: value for name, value in options.items() if value is not None}
-    config = load_model(model)
-    seqlens = parse_seqlens(given.get("seqlens", 8192), given.get("batch", 1))
+    config = _with_call(load_model(model), given)
+    tokens = config.prefix_tokens if isinstance(config, VlaConfig) else 8192
+    seqlens = parse_seqlens(given.get("seqlens", tokens), given.get("batch", 1))
     chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None
     schedule(seqlens, chunk)
     device = _word("--device", given["device"], ("cuda", "cpu")) if "device" in given else None
@@ -84,14 +89,17 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     seed = given.get("seed", 0)
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise LayersimError(f"--seed must be a whole number from 0, not {shown(seed)}")
+    rank = shard(config, given.get("tp", 1), bool(given.get("ep")))
+    dtype = check_dtype_name(given.get("dtype", config.dtype))
+    check_sizes(config, rank, dtype)
     return Request(
         config=config,
-        rank=shard(config, given.get("tp", 1), bool(given.get("ep"))),
+        rank=rank,
         layers=_layers(config, given.get("layers", "period")),
         seqlens=seqlens,
         chunk=chunk,
         mode=_mode(given.get("mode", "prefill")),
-        dtype=_dtype(config, given.get("dtype")),
+        dtype=dtype,
         preset=given.get("preset"),
         backends=_backends(given.get("backends", {})),
         gpu=_lowered(given["gpu"]) if "gpu" in given else None,
@@ -134,12 +142,21 @@ def check_dtype_name(value: object) -> str:
     return _word("--dtype", value, DTYPES)
 
 
-def _dtype(config: ModelConfig, value: object) -> str:
-    dtype = check_dtype_name(config.dtype if value is None else value)
-    if dtype != "bf16":
-        subject = f"{config.name} is in {dtype}, which" if value is None else f"--dtype {dtype}"
-        raise LayersimError(f"{subject} is not modelled; --dtype bf16 times the same shapes in bf16")
-    return dtype
+def _with_call(config: Config, given: Mapping[str, Any]) -> Config:
+    """A robot model with the views and steps that were asked for."""
+    limits = {"views": MAX_VIEWS, "steps": MAX_STEPS}
+    asked = {name: parse_count(given[name], f"--{name}") for name in limits if name in given}
+    if not isinstance(config, VlaConfig):
+        if asked:
+            raise LayersimError(f"--{next(iter(asked))} is for robot models, and {config.name} is not one")
+        return config
+    for name in ("seqlens", "chunk", "batch"):
+        if name in given and (name, given[name]) != ("batch", 1):
+            raise LayersimError(f"--{name} is not for {config.name}, a robot model; --views and --steps size its call")
+    for name, count in asked.items():
+        if count > limits[name]:
+            raise LayersimError(f"--{name} must be from 1 to {limits[name]}, not {count}")
+    return config.model_copy(update=asked)
 
 
 def _backends(value: object) -> dict[str, str]:
@@ -164,12 +181,14 @@ def parse_what_if(value: object) -> dict[str, float | None]:
     return gains
 
 
-def _layers(config: ModelConfig, value: str | int) -> tuple[tuple[str, ...], ...]:
+def _layers(config: Config, value: str | int) -> tuple[tuple[str, ...], ...]:
     if _lowered(value) == "period":
         return config.period()
     every = config.layer_list()
     if _lowered(value) == "all":
         return every
+    if isinstance(config, VlaConfig):
+        raise LayersimError(f"--layers {value}: all of {config.name}'s layers are always run; leave it out")
     fewest = max(every.index(layer) for layer in set(every)) + 1
     if not _lowered(value).isdecimal() or not fewest <= int(value) <= len(every):
         raise LayersimError(

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.model import AttentionSpec, BlockSpec, GdnSpec, MlpSpec, ModelConfig, MoeSpec
+from layersim.spec.vla import VlaConfig
 
 MAX_TP = 256
 
 
 @dataclass(frozen=True)
 class Rank:
-    config: ModelConfig
+    config: ModelConfig | VlaConfig
     """This rank's sizes. `MoeSpec.experts` stays the total, since every rank holds the whole router."""
     tp: int
     ep: bool
@@ -25,10 +26,14 @@ class Rank:
         return range(self.index * held, (self.index + 1) * held)
 
 
-def shard(config: ModelConfig, tp: int = 1, ep: bool = False, index: int = 0) -> Rank:
+def shard(config: ModelConfig | VlaConfig, tp: int = 1, ep: bool = False, index: int = 0) -> Rank:
     """Rank `index` of `tp`. With `ep` the ranks hold whole experts, not a slice of each."""
     if ep and not any(isinstance(spec, MoeSpec) for spec in config.blocks.values()):
         raise LayersimError(f"--ep spreads experts over the ranks, but {config.name} has none; leave it out")
+    if isinstance(config, VlaConfig):
+        if type(tp) is not int or (tp, index) != (1, 0):
+            raise LayersimError(f"--tp {shown(tp)}: {config.name} is a robot model, which runs on one GPU; use 1")
+        return Rank(config, 1, False, 0)
     if obstacle := _obstacle(config, tp, ep):
         valid = [size for size in range(1, MAX_TP + 1) if not _obstacle(config, size, ep)]
         raise LayersimError(f"--tp {shown(tp)} {obstacle}; use {listing(valid)}")

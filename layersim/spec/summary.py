@@ -1,6 +1,6 @@
 """What `show` and `backends` answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from layersim.spec.result import SCHEMA, plain
@@ -31,7 +31,9 @@ class ModelSummary:
     rank_parameters: int
     blocks: tuple[BlockSummary, ...]
     memory_gib: dict[str, float]
-    """One rank's weights, state and KV cache in bf16."""
+    """One rank's weights, state and KV cache."""
+    stage_parameters: dict[str, int] = field(default_factory=dict)
+    """For a robot model: each stage's network, without the adapters and the embedding around it."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **plain(self)}

@@ -4,6 +4,8 @@ backends:
   embedding: compile
   norm: compile
   linear: torch
+  linear_fp8: [deep_gemm, vllm]
+  quantize: vllm
   conv: vllm
   gdn_inputs: vllm
   state_load: vllm

@@ -1,0 +1,71 @@
+"""Whether a rank's matrices can be quantised: FP8 GEMMs take whole tiles, and block scales whole blocks."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from layersim.spec.catalog import Config
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.model import DTYPES, AttentionSpec, BlockSpec, GdnSpec, MlpSpec, MoeSpec
+from layersim.spec.precision import BLOCK, Precision
+from layersim.spec.sharding import MAX_TP, Rank, shard
+from layersim.spec.vla import StageMlp, VlaConfig
+
+
+def check_sizes(config: Config, rank: Rank, dtype: str) -> None:
+    if not (fault := _fault(rank, dtype)):
+        return
+    ways_out = []
+    if tps := [tp for tp in range(1, MAX_TP + 1) if _works(config, tp, rank.ep, dtype)]:
+        ways_out.append(f"--tp {listing(tps)}")
+    if not rank.ep and _works(config, rank.tp, True, dtype):
+        ways_out.append("--ep, which keeps experts whole")
+    ways_out.append(f"--dtype {listing(other for other in DTYPES if fits_dtype(rank, other))}")
+    multiple = Precision(dtype).multiple
+    rule = f"whole {BLOCK} x {BLOCK} blocks" if multiple == BLOCK else f"sizes in multiples of {multiple}"
+    raise LayersimError(
+        f"{dtype} needs {rule}, but at --tp {rank.tp} {config.name} has {fault}; use {'; or '.join(ways_out)}"
+    )
+
+
+def fits_dtype(rank: Rank, dtype: str) -> bool:
+    return not _fault(rank, dtype)
+
+
+def padded_width(width: int, precision: Precision) -> int:
+    """A robot model's MLP gets zero channels up to this width."""
+    return -(-width // precision.multiple) * precision.multiple
+
+
+def padding_notes(config: Config, precision: Precision) -> Iterator[str]:
+    for name, block in config.blocks.items():
+        if isinstance(block, StageMlp) and (width := padded_width(block.width, precision)) != block.width:
+            yield f"{precision.dtype} pads {name} from a width of {block.width:,} to {width:,}"
+
+
+def _works(config: Config, tp: int, ep: bool, dtype: str) -> bool:
+    with suppress(LayersimError):
+        return fits_dtype(shard(config, tp, ep), dtype)
+    return False
+
+
+def _fault(rank: Rank, dtype: str) -> str | None:
+    config, multiple = rank.config, Precision(dtype).multiple
+    hiddens = [stage.hidden for _, stage in config.stages.items()] if isinstance(config, VlaConfig) else [config.hidden]
+    sizes = [("a hidden size", hidden) for hidden in hiddens]
+    sizes += [size for block in config.blocks.values() for size in _sizes(block).items()]
+    return next((f"{what} of {size}" for what, size in sizes if size % multiple), None)
+
+
+def _sizes(block: BlockSpec) -> dict[str, int]:
+    match block:
+        case AttentionSpec():
+            return {"a query width": block.heads * block.head_dim, "a key width": block.kv_heads * block.head_dim}
+        case GdnSpec():
+            keys, values = block.key_heads * block.key_dim, block.value_heads * block.value_dim
+            return {"a GDN key width": keys, "a GDN value width": values}
+        case StageMlp():
+            return {}
+        case MlpSpec():
+            return {"an MLP width": block.width}
+        case MoeSpec():
+            return {"an expert width": block.width, "a shared expert width": block.shared_width}
