@@ -8,16 +8,21 @@ from layersim.spec.model import AttentionSpec
 from layersim.spec.rope import frequencies
 
 
+def fill_rotary(table: Tensor, spec: AttentionSpec) -> None:
+    inverse, magnitude = frequencies(spec)
+    table.copy_(rotary_table(torch.tensor(inverse, device=table.device), len(table), magnitude))
+
+
 class SoftmaxAttention(Block):
     def __init__(self, site: Site, name: str, spec: AttentionSpec) -> None:
         super().__init__(site, name)
-        self.spec, self.norm, hidden = spec, site.rank.config.norm, site.rank.config.hidden
+        self.spec, self.norm, hidden = spec, site.config.norm, site.config.hidden
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.widths = [queries * (1 + spec.output_gate), keys, keys]
-        self.qkv_proj = site.parameter(sum(self.widths), hidden)
+        self.qkv_proj = self.ops.matrix(sum(self.widths), hidden)
         self.q_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
         self.k_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
-        self.o_proj = site.parameter(hidden, queries)
+        self.o_proj = self.ops.matrix(hidden, queries)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
@@ -56,8 +61,7 @@ class SoftmaxAttention(Block):
 
     def fill(self) -> None:
         self.cache.zero_()
-        inverse, magnitude = frequencies(self.spec)
-        self.table.copy_(rotary_table(torch.tensor(inverse, device=self.site.device), len(self.table), magnitude))
+        fill_rotary(self.table, self.spec)
 
     def caches(self) -> dict[str, list[Tensor]]:
         return {"kv": [self.cache]}

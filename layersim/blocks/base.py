@@ -1,67 +1,43 @@
 """What every block shares: its way to the ops, its parameters and its cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from layersim.ops import COLLECTIVES, OPS, Op
+from layersim.blocks.fp8 import Fp8Matrix, Fp8Ops, PaddedOps, Reader
+from layersim.blocks.site import MATRIX_STD, Ops, Runner, Site, run_reference
 from layersim.ops.batch import Layout
-from layersim.spec.sharding import Rank
-from layersim.spec.values import Values
+from layersim.spec.vla import VlaConfig
 
-Runner = Callable[[str, Op, tuple[Any, ...]], Any]
-"""Answers a call of an op, given the calling block's name and the arguments."""
-
-MATRIX_STD = 0.02
+__all__ = ["MATRIX_STD", "Block", "Ops", "Runner", "Site", "run_reference"]
 
 
-def run_reference(block: str, op: Op, args: tuple[Any, ...]) -> Any:
-    return op.reference(*args)
-
-
-@dataclass
-class Site:
-    """Where a model's blocks are built, and who answers their calls."""
-
-    rank: Rank
-    device: torch.device
-    dtype: torch.dtype
-    values: Values
-    runner: Runner = run_reference
-
-    def empty(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(size, device=self.device, dtype=dtype or self.dtype)
-
-    def parameter(self, *size: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-        return nn.Parameter(self.empty(*size, dtype=dtype), requires_grad=False)
-
-
-class Ops:
-    """`ops.norm(...)` hands the call to the site's runner under the block's name."""
-
-    def __init__(self, site: Site, block: str) -> None:
-        self._site, self._block = site, block
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        op = OPS.get(name) or COLLECTIVES.get(name)
-        if op is None:
-            raise AttributeError(name)
-        return lambda *args: self._site.runner(self._block, op, args)
+def _ops(site: Site, name: str, feeds: Reader) -> Ops:
+    if site.precision.scaling is None:
+        return Ops(site, name)
+    padded = site.precision.scaling == "tensor" and isinstance(site.rank.config, VlaConfig)
+    return (PaddedOps if padded else Fp8Ops)(site, name, feeds)
 
 
 class Block(nn.Module):
     """Parameters are left uninitialised until `initialise`, so that a block can be built on the meta device."""
 
-    def __init__(self, site: Site, name: str) -> None:
+    reads: ClassVar[Reader] = "fp8"
+    """How it wants its input in an FP8 model."""
+
+    def __init__(self, site: Site, name: str, feeds: Reader = "fp8") -> None:
         super().__init__()
-        self.site, self.name, self.ops = site, name, Ops(site, name)
+        self.site, self.name, self.ops = site, name, _ops(site, name, feeds)
+
+    def quantised(self) -> list[Fp8Matrix]:
+        return [child for child in self.children() if isinstance(child, Fp8Matrix)]
 
     def initialise(self, generator: torch.Generator) -> None:
         for parameter in self.parameters(recurse=False):
             parameter.normal_(0, MATRIX_STD, generator=generator)
+        for matrix in self.quantised():
+            matrix.initialise(generator)
 
     def revalue(self) -> None:
         """Follows a change of the site's gates or routing."""

@@ -11,21 +11,24 @@ from layersim.spec.model import MlpSpec, MoeSpec
 class Mlp(Block):
     def __init__(self, site: Site, name: str, spec: MlpSpec) -> None:
         super().__init__(site, name)
-        hidden = site.rank.config.hidden
-        self.gate_up_proj = site.parameter(2 * spec.width, hidden)
-        self.down_proj = site.parameter(hidden, spec.width)
+        hidden = site.config.hidden
+        self.gate_up_proj = self.ops.matrix(2 * spec.width, hidden)
+        self.down_proj = self.ops.matrix(hidden, spec.width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.ops.linear(self.ops.swiglu(self.ops.linear(x, self.gate_up_proj)), self.down_proj)
 
 
 class MixtureOfExperts(Block):
+    # As in vLLM, the shared and the routed experts each quantise it.
+    reads = "plain"
+
     def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
         super().__init__(site, name)
-        self.spec, self.held, hidden = spec, site.rank.experts(spec), site.rank.config.hidden
+        self.spec, self.held, hidden = spec, site.rank.experts(spec), site.config.hidden
         self.router = site.parameter(spec.experts, hidden)
-        self.gate_up_proj = site.parameter(len(self.held), 2 * spec.width, hidden)
-        self.down_proj = site.parameter(len(self.held), hidden, spec.width)
+        self.gate_up_proj = self.ops.matrix(len(self.held), 2 * spec.width, hidden)
+        self.down_proj = self.ops.matrix(len(self.held), hidden, spec.width)
         self.shared = Mlp(site, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
         self.shared_gate = site.parameter(1, hidden) if spec.shared_width else None
 

@@ -11,18 +11,20 @@ NO_DECAY_A_LOG = -40.0
 
 
 class GatedDeltaNet(Block):
+    reads = "both"
+
     def __init__(self, site: Site, name: str, spec: GdnSpec) -> None:
         super().__init__(site, name)
-        self.spec, hidden = spec, site.rank.config.hidden
+        self.spec, hidden = spec, site.config.hidden
         values = spec.value_heads * spec.value_dim
         self.widths = [2 * spec.key_heads * spec.key_dim + values, values]
-        self.in_proj_qkvz = site.parameter(sum(self.widths), hidden)
+        self.in_proj_qkvz = self.ops.matrix(sum(self.widths), hidden)
         self.in_proj_ba = site.parameter(2 * spec.value_heads, hidden)
         self.conv_weight = site.parameter(self.widths[0], spec.conv_width)
         self.a_log = site.parameter(spec.value_heads, dtype=torch.float32)
         self.dt_bias = site.parameter(spec.value_heads)
         self.norm_weight = site.parameter(spec.value_dim)
-        self.out_proj = site.parameter(hidden, values)
+        self.out_proj = self.ops.matrix(hidden, values)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
@@ -33,7 +35,7 @@ class GatedDeltaNet(Block):
         del qkv
         mixed, state = ops.gdn(q, k, v, log_decay, beta, ops.state_load(self.state_cache, batch), batch)
         mixed = ops.state_store(mixed, state, self.state_cache, batch)
-        gated = ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, self.site.rank.config.norm.eps)
+        gated = ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, self.site.config.norm.eps)
         return ops.linear(gated, self.out_proj)
 
     def initialise(self, generator: torch.Generator) -> None:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from layersim.blocks.base import Site
-from layersim.blocks.model import Model
+from layersim.blocks.model import build
+from layersim.blocks.network import Network
 from layersim.ops import COLLECTIVES, Op
 from layersim.spec.calls import Call
+from layersim.spec.precision import BF16_PRECISION, Precision
 from layersim.spec.sharding import Rank
 from layersim.spec.values import Values
+from layersim.spec.vla import VlaConfig
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class Plan:
     built: Holdings
     whole: dict[str, Holdings]
     """The whole rank, by block name."""
+    precision: Precision = BF16_PRECISION
+
+    @property
+    def graphed(self) -> bool:
+        """Whether the step is so launch-bound that it is deployed, and timed, as a CUDA graph."""
+        return isinstance(self.rank.config, VlaConfig)
 
     @property
     def block_names(self) -> tuple[str, ...]:
@@ -73,10 +82,14 @@ class _Recorder:
 
 
 def make_plan(
-    rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], chunk: int | None = None
+    rank: Rank,
+    layers: tuple[tuple[str, ...], ...],
+    seqlens: tuple[int, ...],
+    chunk: int | None = None,
+    precision: Precision = BF16_PRECISION,
 ) -> Plan:
     recorder, names = _Recorder(), tuple(name for layer in layers for name in layer)
-    model = Model(Site(rank, torch.device("meta"), torch.bfloat16, Values(), recorder), names)
+    model = build(Site(rank, torch.device("meta"), torch.bfloat16, Values(), recorder, precision), names)
     for ids, batch in model.prepare(seqlens, chunk):
         model(ids, batch)
     counts = Counter(name for layer in rank.config.layer_list() for name in layer)
@@ -93,10 +106,11 @@ def make_plan(
         scales=scales,
         built=_sum(list(built.values())),
         whole={name: _sum([holdings], scales[name]) for name, holdings in built.items()},
+        precision=precision,
     )
 
 
-def _holdings(model: Model) -> dict[str, Holdings]:
+def _holdings(model: Network) -> dict[str, Holdings]:
     def size(tensors: list[Tensor]) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
@@ -105,8 +119,10 @@ def _holdings(model: Model) -> dict[str, Holdings]:
     for part in model.parts():
         weights: list[Tensor] = [weight for weight in part.parameters(recurse=False) if id(weight) not in seen]
         seen.update(map(id, weights))
+        weights += [matrix.values for matrix in part.quantised()]
+        weight_bytes = size([*weights, *(matrix.scales for matrix in part.quantised())])
         state, kv = (size(part.caches().get(kind, [])) for kind in ("state", "kv"))
-        found.setdefault(part.name, []).append(Holdings(sum(w.numel() for w in weights), size(weights), state, kv))
+        found.setdefault(part.name, []).append(Holdings(sum(w.numel() for w in weights), weight_bytes, state, kv))
     return {name: _sum(parts) for name, parts in found.items()}
 
 

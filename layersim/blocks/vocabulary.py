@@ -10,7 +10,7 @@ from layersim.ops.batch import Batch
 class Embedding(Block):
     def __init__(self, site: Site) -> None:
         super().__init__(site, "embedding")
-        config = site.rank.config
+        config = site.config
         self.first = site.rank.index * config.vocab
         self.weight = site.parameter(config.vocab, config.hidden)
 
@@ -24,11 +24,11 @@ class Embedding(Block):
 class Head(Block):
     def __init__(self, site: Site, tied: nn.Parameter | None) -> None:
         super().__init__(site, "head")
-        config = site.rank.config
+        config = site.config
         self.weight = site.parameter(config.vocab, config.hidden) if tied is None else tied
 
     def initialise(self, generator: torch.Generator) -> None:
-        if not self.site.rank.config.tie_embeddings:
+        if not self.site.config.tie_embeddings:
             super().initialise(generator)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -1,6 +1,23 @@
 """Everything a block computes, cut where engines fuse. Backends answer these calls."""
 
-from layersim.ops import attention, collectives, conv, dense, gdn, moe, norm, rotary, state
+from layersim.ops import (
+    activation,
+    adaptive_norm,
+    attention,
+    collectives,
+    conv,
+    dense,
+    fused_fp8,
+    gdn,
+    gemm_fp8,
+    moe,
+    norm,
+    open_attention,
+    padded,
+    quantize,
+    rotary,
+    state,
+)
 from layersim.ops.base import Op
 from layersim.ops.batch import Batch
 from layersim.spec.errors import unknown
@@ -28,6 +45,23 @@ OPS: dict[str, Op] = {
         moe.Moe(),
         moe.MoeSum(),
         dense.LastTokens(),
+        quantize.Quantize(),
+        gemm_fp8.LinearFp8(),
+        gemm_fp8.MoeFp8(),
+        fused_fp8.NormFp8(),
+        fused_fp8.SwigluFp8(),
+        fused_fp8.GatedNormFp8(),
+        fused_fp8.AttentionGateFp8(),
+        dense.LinearBias(),
+        adaptive_norm.AdaptiveNorm(),
+        activation.Gelu(),
+        activation.Silu(),
+        open_attention.OpenAttention(),
+        open_attention.Concat(),
+        padded.PaddedNorm(),
+        padded.PaddedSwiglu(),
+        padded.PaddedGelu(),
+        padded.PaddedQuantize(),
     )
 }
 COLLECTIVES: dict[str, Op] = {op.name: op for op in (collectives.AllReduce(), collectives.AllGather())}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from layersim.ops.batch import Batch, Layout
 from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
 from layersim.spec.values import Values
 from layersim.spec.workload import Piece
 
@@ -55,6 +56,27 @@ class Op:
     """Positions of the tensors, other than parameters, that are built once and only read."""
     sequential: ClassVar[bool] = False
     """Whether the result depends on where sequences start."""
+    variant_of: ClassVar[str] = ""
+    """The op that users know this one as, if it only has other arguments: `linear`, for the FP8 GEMM."""
+    fused: ClassVar[bool] = False
+    """Whether it is that op and `quantize` in one, which run apart if the chosen backend does not have it."""
+    fp8_math: ClassVar[bool] = False
+    """Whether its FLOPs run at twice the card's bf16 rate."""
+    reads_weights: ClassVar[bool] = False
+    """Whether its time depends on matrices that a real step never finds in the L2 cache."""
+    tolerance: ClassVar[float] = 0.01
+    """The error that a backend may have, relative to the whole result's norm. Rounding to bf16 alone gives 0.002."""
+
+    @property
+    def family(self) -> str:
+        return self.variant_of or self.name
+
+    def dtype(self, shape: Shape) -> str:
+        """Calls of different dtypes run different kernels, so estimates keep them apart."""
+        return "bf16"
+
+    def roofline_ms(self, shape: Shape, card: Card) -> float:
+        return card.roofline_ms(self.flops(shape) / (1 + self.fp8_math), self.bytes(shape))
 
     def setting(self, values: Values) -> str:
         """The choice among `values` that this op's time can depend on."""
@@ -65,7 +87,7 @@ class Op:
         return 0.0
 
     def bytes(self, shape: Shape) -> float:
-        """Each input read once and each output written once, in bf16."""
+        """Each input read once and each output written once."""
         raise NotImplementedError
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:

@@ -38,6 +38,7 @@ class Embedding(Op):
 
 class Linear(Op):
     name = "linear"
+    reads_weights = True
 
     @staticmethod
     def reference(x: Tensor, weight: Tensor) -> Tensor:
@@ -62,6 +63,29 @@ class Linear(Op):
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         inputs = shape["inputs"]
         return make.normal(shape.tokens, inputs), make.normal(shape["outputs"], inputs, std=inputs**-0.5)
+
+
+class LinearBias(Op):
+    name = "linear_bias"
+    variant_of = "linear"
+    reads_weights = True
+    flops, bytes = Linear.flops, Linear.bytes
+
+    @staticmethod
+    def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """`linear`, plus bias [outputs]."""
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def shape(x: Tensor, weight: Tensor, bias: Tensor) -> Shape:
+        return Linear.shape(x, weight)
+
+    @staticmethod
+    def outputs(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return Linear.outputs(x, weight)
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        return *Linear().sample(shape, make), make.normal(shape["outputs"])
 
 
 class Swiglu(Op):

@@ -12,7 +12,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.values import Values
 
 
-def _logits(shape: Shape, make: Sampler) -> Tensor:
+def distinct_logits(shape: Shape, make: Sampler) -> Tensor:
     """No two of a token's largest logits tie, even in bf16, so every backend must choose alike."""
     places = make.uniform(shape.tokens, shape["experts"]).argsort(dim=1)
     return (places / -8).to(make.dtype)
@@ -43,7 +43,7 @@ class Route(Op):
         return (shape.tokens * shape["experts"] * shape["top_k"],)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        return _logits(shape, make), shape["top_k"], bool(shape["renormalize"])
+        return distinct_logits(shape, make), shape["top_k"], bool(shape["renormalize"])
 
     def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
         weights, ids = result
@@ -52,6 +52,7 @@ class Route(Op):
 
 class Moe(Op):
     name = "moe"
+    reads_weights = True
 
     @staticmethod
     def reference(
@@ -101,7 +102,7 @@ class Moe(Op):
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         held, hidden, width = shape["held"], shape["hidden"], shape["width"]
-        weights, ids = Route.reference(_logits(shape, make), shape["top_k"], True)
+        weights, ids = Route.reference(distinct_logits(shape, make), shape["top_k"], True)
         gate_up = make.normal(held, 2 * width, hidden, std=hidden**-0.5)
         down = make.normal(held, hidden, width, std=width**-0.5)
         x = make.normal(shape.tokens, hidden)

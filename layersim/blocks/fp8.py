@@ -1,0 +1,142 @@
+"""FP8 beneath the blocks: their calls stay the same, and are answered with quantisers and FP8 GEMMs."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from layersim.blocks.site import MATRIX_STD, Ops, Site
+from layersim.ops.padded import padded_rows
+from layersim.ops.quantize import E4M3, to_e4m3, weight_scales_size
+
+Reader = Literal["plain", "fp8", "both"]
+"""The form in which a block reads its input."""
+
+VALUE_STD = 100.0
+"""Puts a matrix's largest weights near 448, as a checkpoint's scales do."""
+ACTIVATION_SCALE = 0.03
+"""The fixed scale of fp8-tensor. It covers values up to 13, which is ample after a norm."""
+DRAWN_AT_ONCE = 2**27
+
+
+class Fp8Matrix(nn.Module):
+    def __init__(self, site: Site, size: tuple[int, ...]) -> None:
+        super().__init__()
+        assert site.precision.scaling
+        self.values = site.parameter(*size, dtype=E4M3)
+        self.scales = nn.Buffer(site.empty(*weight_scales_size(size, site.precision.scaling), dtype=torch.float32))
+
+    def initialise(self, generator: torch.Generator) -> None:
+        for part in self.values.view(-1).split(DRAWN_AT_ONCE):
+            part.copy_(to_e4m3(torch.empty_like(part, dtype=torch.bfloat16).normal_(0, VALUE_STD, generator=generator)))
+        self.scales.fill_(MATRIX_STD / VALUE_STD)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An activation [rows, width] in FP8. `values` may have more rows, as padding."""
+
+    values: Tensor
+    scales: Tensor
+    rows: int
+    plain: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def flatten(self, *axes: int) -> "Operand":
+        return self
+
+
+def unquantised(x: Tensor | Operand) -> Tensor:
+    found = x.plain if isinstance(x, Operand) else x
+    assert found is not None
+    return found
+
+
+class Fp8Ops(Ops):
+    """`reader` says what the block's norms and activations feed."""
+
+    def __init__(self, site: Site, block: str, reader: Reader) -> None:
+        super().__init__(site, block)
+        self._reader, self._scaling = reader, site.precision.scaling
+        self._scale = site.empty(1, 1, dtype=torch.float32) if self._scaling == "tensor" else None
+        if self._scale is not None and not self._scale.is_meta:
+            self._scale.fill_(ACTIVATION_SCALE)
+
+    def matrix(self, *size: int) -> Fp8Matrix:
+        return Fp8Matrix(self._site, size)
+
+    def operand(self, x: Tensor | Operand) -> Operand:
+        if isinstance(x, Operand):
+            return x
+        values, scales = self.call("quantize", x, self._scale, self._scaling)
+        return Operand(values, scales, len(x), x)
+
+    def linear(self, x: Tensor | Operand, weight: Tensor | Fp8Matrix, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, Fp8Matrix):
+            return super().linear(unquantised(x), weight, bias)
+        x = self.operand(x)
+        out = self.call("linear_fp8", x.values, x.scales, weight.values, weight.scales, bias, self._scaling)
+        return out if len(out) == x.rows else out.narrow(0, 0, x.rows)
+
+    def moe(self, x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, *routing: Any) -> Tensor:
+        rows, matrices = self.operand(x), (gate_up.values, gate_up.scales, down.values, down.scales)
+        return self.call("moe_fp8", rows.values, rows.scales, *matrices, *routing, self._scale, self._scaling)
+
+    def norm(self, *args: Any) -> tuple[Tensor | Operand, Tensor]:
+        if not self._fuses("norm"):
+            return self.call("norm", *args)
+        keep = self._reader == "both"
+        values, scales, plain, total = self.call("norm_fp8", *args, keep, self._scale, self._scaling)
+        return Operand(values, scales, len(values), plain), total
+
+    def swiglu(self, gate_up: Tensor) -> Tensor | Operand:
+        return self._produce("swiglu", gate_up)
+
+    def gated_norm(self, *args: Any) -> Tensor | Operand:
+        return self._produce("gated_norm", *args)
+
+    def attention_gate(self, *args: Any) -> Tensor | Operand:
+        return self._produce("attention_gate", *args)
+
+    def _fuses(self, op: str) -> bool:
+        return self._reader != "plain" and (self._block, f"{op}_fp8") not in self._site.precision.apart
+
+    def _produce(self, op: str, *args: Any) -> Tensor | Operand:
+        if not self._fuses(op):
+            return self.call(op, *args)
+        values, scales = self.call(f"{op}_fp8", *args, self._scale, self._scaling)
+        return Operand(values, scales, len(values))
+
+
+class PaddedOps(Fp8Ops):
+    """fp8-tensor in a robot model: each GEMM reads a buffer that a padded producer has filled."""
+
+    def __init__(self, site: Site, block: str, reader: Reader) -> None:
+        super().__init__(site, block, reader)
+        self._operands: dict[tuple[str, int, int], Operand] = {}
+
+    def operand(self, x: Tensor | Operand) -> Operand:
+        return x if isinstance(x, Operand) else self._filled("padded_quantize", x[None])[0]
+
+    def adaptive_norm(self, *args: Any) -> tuple[Tensor | Operand, Tensor]:
+        return self.call("adaptive_norm", *args) if self._reader == "plain" else self._filled("padded_norm", *args)
+
+    def swiglu(self, gate_up: Tensor) -> Operand:
+        return self._filled("padded_swiglu", *gate_up[None].chunk(2, dim=2))[0]
+
+    def gelu(self, x: Tensor, gated: bool) -> Tensor | Operand:
+        if self._reader == "plain":
+            return self.call("gelu", x, gated)
+        return self._filled("padded_gelu", *(x[None].chunk(2, dim=2) if gated else (x[None], None)))[0]
+
+    def _filled(self, op: str, x: Tensor, *rest: Any) -> tuple[Operand, Any]:
+        _, rows, dim = x.shape
+        if (op, rows, dim) not in self._operands:
+            assert self._scale is not None
+            buffer = self._site.empty(padded_rows(rows), dim, dtype=E4M3)
+            self._operands[op, rows, dim] = Operand(buffer, self._scale, rows)
+        operand = self._operands[op, rows, dim]
+        return operand, self.call(op, x, *rest, operand.scales, operand.values)
