@@ -3,6 +3,7 @@
 from functools import cache
 
 from layersim.backends import (
+    deep_gemm,
     fla,
     flash_attn,
     flash_qla,
@@ -16,16 +17,28 @@ from layersim.backends import (
     vllm,
 )
 from layersim.backends.base import Backend
-from layersim.ops import find_op
+from layersim.ops import OPS, find_op
 from layersim.spec.errors import unknown
 
-__all__ = ["Backend", "backends_for", "find_backend"]
+__all__ = ["Backend", "backends_for", "find_backend", "find_in_family"]
 
 # In the order in which a backend that cannot run is replaced when no preset was asked for.
 # Ours come after PyTorch, which can run every op, so that they never stand in for another.
 LIBRARIES = tuple(
     module.LIBRARY
-    for module in (vllm, flashinfer, fla, flash_qla, flash_attn, sgl_kernel, liger, inductor, pytorch, triton)
+    for module in (
+        vllm,
+        deep_gemm,
+        flashinfer,
+        fla,
+        flash_qla,
+        flash_attn,
+        sgl_kernel,
+        liger,
+        inductor,
+        pytorch,
+        triton,
+    )
 )
 
 
@@ -40,8 +53,30 @@ def find_backend(op: str, name: str) -> Backend:
     op, name = find_op(op).name, name.strip()
     if ":" in name:
         return plugins.from_target(op, name)
+    if found := _offered(op, name):
+        return found
+    raise unknown(f"{op} backend", name, [*backends_for(op, with_plugins=True), "package.module:function"])
+
+
+def _offered(op: str, name: str) -> Backend | None:
     for with_plugins in (False, True):  # reading the entry points takes longer than an estimate
         known = backends_for(op, with_plugins)
         if found := known.get(name) or known.get(name.lower().replace("-", "_")):
             return found
-    raise unknown(f"{op} backend", name, [*known, "package.module:function"])
+    return None
+
+
+@cache
+def find_in_family(op: str, name: str) -> tuple[Backend, ...]:
+    """What `--backend OP=NAME` chooses: that backend of the op, and of each of the op's variants that has one.
+
+    A variant takes other arguments, so a user's own kernel is only for the op that it names.
+    """
+    op, name = find_op(op).name, name.strip()
+    kin = [backends_for(other.name) for other in OPS.values() if op in (other.name, other.variant_of)]
+    if found := tuple(known[key] for known in kin if (key := name.lower().replace("-", "_")) in known):
+        return found
+    if ":" in name or _offered(op, name):
+        return (find_backend(op, name),)
+    names = dict.fromkeys(each for known in (backends_for(op, with_plugins=True), *kin) for each in known)
+    raise unknown(f"{op} backend", name, [*names, "package.module:function"])

@@ -6,13 +6,16 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any, TypeVar
 
+from layersim.ops.quantize import scaling_of
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import listing
+from layersim.spec.precision import SCALINGS, Scaling
 
 F = TypeVar("F", bound=Callable[..., Any])
 Limit = Callable[[Shape], str | None]
 """Says why a shape cannot run, or returns None."""
+FP8_CARDS = (9, 10, 11, 12)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Backend:
     """Whether it picks tiles by timing kernels of a few microseconds, which other processes would upset."""
     check_first: bool = False
     """Whether it must match the reference on the local device before it is timed, as a plug-in must."""
+    most_profiled_tokens: int | None = None
+    """For a reference that loops in Python: beyond this it launches too many kernels to be timed beside the others."""
     revision: int = 0
     """Raised when something outside the adapter's code changes its times, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
@@ -45,6 +50,9 @@ class Backend:
 
     def why_not_shapes(self, shapes: Iterable[Shape]) -> str | None:
         return next((reason for shape in shapes for limit in self.limits if (reason := limit(shape))), None)
+
+    def is_slow_to_profile(self, shape: Shape) -> bool:
+        return self.most_profiled_tokens is not None and shape.tokens > self.most_profiled_tokens
 
     def why_not_card(self, card: Card) -> str | None:
         if card.is_cpu:
@@ -102,6 +110,14 @@ def at_most(dim: str, size: int) -> Limit:
 
 def multiple_of(dim: str, size: int) -> Limit:
     return lambda shape: f"it needs {dim} in multiples of {size}, not {shape[dim]}" if shape[dim] % size else None
+
+
+def scaled_by(*scalings: Scaling) -> Limit:
+    def limit(shape: Shape) -> str | None:
+        dtypes = (dtype for dtype, scaling in SCALINGS.items() if scaling in scalings)
+        return None if scaling_of(shape) in scalings else f"it needs --dtype {listing(dtypes)}"
+
+    return limit
 
 
 def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import Library
+from layersim.backends.base import Library, scaled_by
 from layersim.ops import OPS, Op
 
 LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
@@ -49,6 +49,11 @@ class Compiled:
         self._function(*stand_ins)
 
 
+# Block scales are left to `quantize`, as vLLM leaves them.
+FUSED_LIMITS = (scaled_by("row", "tensor"),)
+# A robot model's rows are fixed, so these are compiled for their exact sizes.
+STATIC_OPS = ("adaptive_norm", "padded_norm", "padded_swiglu", "padded_gelu", "padded_quantize")
+
 for _op in OPS.values():
-    if _op.per_token:
-        LIBRARY.backend(_op.name, "triton_")(Compiled(_op))
+    if _op.per_token or _op.name in STATIC_OPS:
+        LIBRARY.backend(_op.name, "triton_", limits=FUSED_LIMITS if _op.fused else ())(Compiled(_op))

@@ -1,4 +1,6 @@
-"""PyTorch itself: every op's reference, grouped GEMMs for the experts, and SDPA's fused kernels."""
+"""PyTorch itself: every op's reference, grouped and FP8 GEMMs, and SDPA's fused kernels."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +8,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library, at_most, multiple_of
-from layersim.ops import OPS
+from layersim.ops import OPS, open_attention
 from layersim.ops.attention import by_equal_lengths
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
+from layersim.ops.gemm_fp8 import LinearFp8
+from layersim.ops.quantize import column_major
 from layersim.spec.calls import Shape
+from layersim.spec.precision import Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
 FUSED_HEADS = at_most("head_dim", 256), multiple_of("head_dim", 8)
@@ -69,6 +74,46 @@ def grouped_experts(
     return outputs[order.argsort()].unflatten(0, (-1, top_k))
 
 
+def _no_mask(shape: Shape) -> str | None:
+    return "it takes no mask" if shape["masked"] else None
+
+
+@LIBRARY.backend(
+    "open_attention", "flash_fwd", limits=(*FUSED_HEADS, _no_mask), generations=AMPERE_ON, name="sdpa_flash"
+)
+def open_flash(*args: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return open_attention.attend(*args)
+
+
+@LIBRARY.backend("open_attention", "cudnn", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_cudnn")
+def open_cudnn(*args: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return open_attention.attend(*args)
+
+
+@LIBRARY.backend("linear_fp8")
+def scaled_mm(
+    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scaling: Scaling
+) -> Tensor:
+    if not x.is_cuda:
+        return LinearFp8.reference(x, x_scales, weight, scales, bias, scaling)
+    if scaling != "block":
+        return torch._scaled_mm(x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16)
+    # cuBLASLt wants both kinds of block scales in runs of 16 bytes.
+    tokens, blocks = x_scales.shape
+    if blocks % 4:
+        scales = F.pad(scales, (0, -blocks % 4))[:, :blocks]
+    if tokens % 4:
+        x = F.pad(x.view(torch.uint8), (0, 0, 0, -tokens % 4)).view(x.dtype)
+        x_scales = F.pad(x_scales.T, (0, -tokens % 4)).T
+    out = torch._scaled_mm(x, weight.T, column_major(x_scales), scales.T, out_dtype=torch.bfloat16)[:tokens]
+    return out if bias is None else out.add_(bias)
+
+
+LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0}
+_adapted = {backend.op for backend in LIBRARY.backends if backend.name == "torch"}
 for _op in OPS.values():
-    if _op.name != "moe":
-        LIBRARY.backend(_op.name)(_op.reference)
+    # Plain PyTorch fuses nothing, so with it the quantiser is an op of its own.
+    if _op.name not in _adapted and not _op.fused:
+        LIBRARY.backend(_op.name, most_profiled_tokens=LOOPING_REFERENCES.get(_op.name))(_op.reference)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from layersim.backends import Backend, backends_for, find_backend
-from layersim.ops import find_op
+from layersim.backends import Backend, backends_for, find_backend, find_in_family
+from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
@@ -39,8 +39,56 @@ def why_not(backend: Backend, shapes: Iterable[Shape], card: Card, obstacle: Obs
 
 def checked_names(backends: Mapping[str, str]) -> dict[str, str]:
     """The same choices in their proper spelling."""
-    found = [find_backend(op, name) for op, name in backends.items()]
-    return {backend.op: backend.name for backend in found}
+    return {find_op(op).name: find_in_family(op, name)[0].name for op, name in backends.items()}
+
+
+def _among(op: Op, key: str, names: Iterable[str]) -> list[Backend]:
+    return [backend for name in names for backend in find_in_family(key, name) if backend.op == op.name]
+
+
+def named_backend(op: Op, overrides: Mapping[str, str]) -> Backend | None:
+    found = (_among(op, key, [overrides[key]]) for key in (op.name, op.family) if key in overrides)
+    return next((backend for backends in found for backend in backends), None)
+
+
+def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
+    """In order of preference. Empty if the backends chosen for the op's family do not have this variant."""
+    if named := named_backend(op, overrides):
+        return [named]
+    if op.fused and op.family in overrides:
+        return []
+    for key in (op.name, op.family):
+        if key in preset.backends:
+            return _among(op, key, preset.backends[key])
+    return [] if op.fused else [find_backend(op.name, "torch")]
+
+
+def unfused_sites(
+    calls: Iterable[Call], card: Card, preset: Preset, overrides: Mapping[str, str]
+) -> frozenset[tuple[str, str]]:
+    """Where the chosen backend cannot quantise in the same pass."""
+    return frozenset(
+        (block, op)
+        for (block, op), shapes in shapes_by_site(call for call in calls if OPS[call.op].fused).items()
+        if op not in overrides
+        and all(b.why_not_shapes(shapes) or b.why_not_card(card) for b in _wanted(OPS[op], preset, overrides))
+    )
+
+
+def _require_used(overrides: Mapping[str, str], used: list[Op]) -> None:
+    for key, name in overrides.items():
+        if not (kin := [op for op in used if key in (op.name, op.family)]):
+            families = listing(dict.fromkeys(op.family for op in used), "and")
+            raise LayersimError(f"this model has no {key} op to choose a backend for; it has {families}")
+        if not any(_among(op, key, [name]) for op in kin):
+            has, needs = (
+                listing(names, "and") for names in ((b.op for b in find_in_family(key, name)), (op.name for op in kin))
+            )
+            others = listing(dict.fromkeys(other for op in kin for other in backends_for(op.name)))
+            raise LayersimError(
+                f"{key} backend {name} is for {has}, but with this model and --dtype the calls are {needs}; "
+                f"--backend {key}= can be {others}"
+            )
 
 
 def select(
@@ -53,22 +101,21 @@ def select(
 ) -> Selection:
     """With `substitute`, a backend of the preset that cannot run gives way to the next that can, with a warning."""
     sites = shapes_by_site(calls)
-    preferred = {find_op(op).name: [find_backend(op, name) for name in names] for op, names in preset.backends.items()}
-    used = list(dict.fromkeys(op for _, op in sites))
-    if unused := [op for op in overrides if op not in used]:
-        raise LayersimError(f"this model has no {unused[0]} op to choose a backend for; it has {listing(used, 'and')}")
+    for key, names in preset.backends.items():
+        _among(find_op(key), key, names)  # a misspelt name is an error even where this model has no use for it
+    _require_used(overrides, [OPS[op] for op in dict.fromkeys(op for _, op in sites)])
     choice: Choice = {}
     replaced: dict[str, dict[str, str]] = {}
     for (block, op), shapes in sites.items():
-        wanted = (
-            [find_backend(op, overrides[op])] if op in overrides else preferred.get(op) or [find_backend(op, "torch")]
-        )
+        if not (wanted := _wanted(OPS[op], preset, overrides)):
+            wanted = [find_backend(op, "torch")]
+            replaced.setdefault(f"preset {preset.name} has no backend for some of this step's ops", {})[op] = "torch"
         backend = next((option for option in wanted if not option.why_not_shapes(shapes)), wanted[0])
         if reason := why_not(backend, shapes, card, obstacle):
             usable = [name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)]
-            if op in overrides or not substitute or not usable:
-                way_out = f"; --backend {op}= can be {listing(usable)}" if usable else ""
-                raise LayersimError(f"{op} backend {backend.name} cannot be used: {reason}{way_out}")
+            if named_backend(OPS[op], overrides) or not substitute or not usable:
+                way_out = f"; --backend {OPS[op].family}= can be {listing(usable)}" if usable else ""
+                raise LayersimError(f"{OPS[op].family} backend {backend.name} cannot be used: {reason}{way_out}")
             replaced.setdefault(f"{backend.name} cannot be used: {reason}", {})[op] = usable[0]
             backend = find_backend(op, usable[0])
         choice[block, op] = backend.name

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import Library, multiple_of, offsets_fit, one_of
+from layersim.backends.base import FP8_CARDS, Library, multiple_of, offsets_fit, one_of, scaled_by
 from layersim.backends.shared import norm_then_rotate
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
 from layersim.ops.moe import Route
+from layersim.ops.quantize import E4M3_MAX, LEAST_AMAX, Quantize
+from layersim.spec.precision import BLOCK, Scaling
 
 LIBRARY = Library("sgl_kernel", ("sglang-kernel", "sgl-kernel"), "sgl-kernel")
 
@@ -68,3 +70,28 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     weights, ids = Route.outputs(logits, top_k, renormalize)
     _ops().topk_softmax(weights, ids, logits, renormalize, 0.0, None)
     return weights, ids
+
+
+@LIBRARY.backend(
+    "quantize",
+    "per_token_quant_fp8",
+    "per_token_group_quant_8bit",
+    limits=(scaled_by("row", "block"),),
+    generations=FP8_CARDS,
+)
+def quantize(x: Tensor, scale: Tensor | None, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    out, scales = Quantize.outputs(x, scale, scaling)
+    if scaling == "row":
+        _ops().sgl_per_token_quant_fp8(x, out, scales)
+    else:
+        _ops().sgl_per_token_group_quant_8bit_v2(
+            x, out, scales, BLOCK, LEAST_AMAX, -E4M3_MAX, E4M3_MAX, False, False, None
+        )
+    return out, scales
+
+
+@LIBRARY.backend("linear_fp8", "cutlass_3x_gemm", limits=(scaled_by("row"),), generations=(9,))
+def linear(
+    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scaling: Scaling
+) -> Tensor:
+    return _ops().fp8_scaled_mm(x, weight.T, x_scales, scales, torch.bfloat16, bias)

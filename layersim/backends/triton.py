@@ -1,38 +1,38 @@
-"""Our own Triton kernels. They have not yet run on a GPU, so each must match its reference before it is timed."""
+"""Our own Triton kernels."""
 
 from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import Library, at_most, one_of
+from layersim.backends.base import FP8_CARDS, Library, at_most, multiple_of, one_of
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 
 LIBRARY = Library("triton", ("triton",), "triton")
 
 
-@LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),), check_first=True)
+@LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),))
 def norm(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.norm import add_norm
 
     return add_norm(*args)
 
 
-@LIBRARY.backend("swiglu", "layersim_swiglu", check_first=True)
+@LIBRARY.backend("swiglu", "layersim_swiglu")
 def swiglu(gate_up: Tensor) -> Tensor:
     from layersim.kernels.swiglu import swiglu
 
     return swiglu(gate_up)
 
 
-@LIBRARY.backend("gated_norm", "layersim_gated_norm", limits=(at_most("dim", WIDEST_ROW),), check_first=True)
+@LIBRARY.backend("gated_norm", "layersim_gated_norm", limits=(at_most("dim", WIDEST_ROW),))
 def gated_norm(*args: Any) -> Tensor:
     from layersim.kernels.gated_norm import gated_norm
 
     return gated_norm(*args)
 
 
-@LIBRARY.backend("moe_sum", "layersim_moe_sum", check_first=True)
+@LIBRARY.backend("moe_sum", "layersim_moe_sum")
 def moe_sum(*args: Any) -> Tensor:
     from layersim.kernels.moe_sum import moe_sum
 
@@ -43,7 +43,6 @@ def moe_sum(*args: Any) -> Tensor:
     "gdn_inputs",
     "layersim_gdn_inputs",
     limits=(at_most("key_dim", WIDEST_ROW), at_most("value_dim", WIDEST_ROW)),
-    check_first=True,
 )
 def gdn_inputs(*args: Any) -> tuple[Tensor, ...]:
     from layersim.kernels.gdn_inputs import gdn_inputs
@@ -51,9 +50,79 @@ def gdn_inputs(*args: Any) -> tuple[Tensor, ...]:
     return gdn_inputs(*args)
 
 
-@LIBRARY.backend("conv", "layersim_conv", limits=(one_of("width", *range(2, 9)),), check_first=True)
+@LIBRARY.backend("conv", "layersim_conv", limits=(one_of("width", *range(2, 9)),))
 def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from layersim.kernels.conv import Tiles, conv
 
     tiles = batch.memo(Tiles, lambda: Tiles.of(batch.lengths, batch.slots.tolist(), batch.continues.tolist(), x.device))
     return conv(x, weight, cache, tiles)
+
+
+@LIBRARY.backend(
+    "moe",
+    "layersim_experts_up",
+    limits=(multiple_of("hidden", 64), multiple_of("width", 64), at_most("held", 1023)),
+    generations=(9,),
+    sensitive=True,
+)
+def experts(*args: Any) -> Tensor:
+    from layersim.kernels.experts import experts
+
+    return experts(*args)
+
+
+@LIBRARY.backend("norm_fp8", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),), generations=FP8_CARDS)
+def norm_fp8(*args: Any) -> tuple[Tensor | None, ...]:
+    from layersim.kernels.norm import add_norm_fp8
+
+    return add_norm_fp8(*args)
+
+
+@LIBRARY.backend("swiglu_fp8", "layersim_swiglu_fp8", limits=(at_most("width", WIDEST_ROW),), generations=FP8_CARDS)
+def swiglu_fp8(*args: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.swiglu_fp8 import swiglu_fp8
+
+    return swiglu_fp8(*args)
+
+
+@LIBRARY.backend("adaptive_norm", "layersim_adaptive_norm", limits=(at_most("dim", WIDEST_ROW),))
+def adaptive_norm(*args: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.adaptive_norm import adaptive_norm
+
+    return adaptive_norm(*args)
+
+
+@LIBRARY.backend("gelu", "layersim_activation")
+def gelu(x: Tensor, gated: bool) -> Tensor:
+    from layersim.kernels.activation import activation
+
+    gate, up = x[None].chunk(2, dim=2) if gated else (x[None], None)
+    return activation("gelu", gate, up)
+
+
+@LIBRARY.backend("padded_norm", "layersim_adaptive_norm", limits=(at_most("dim", WIDEST_ROW),), generations=FP8_CARDS)
+def padded_norm(*args: Any) -> Tensor:
+    from layersim.kernels.adaptive_norm import adaptive_norm
+
+    return adaptive_norm(*args)[1]
+
+
+@LIBRARY.backend("padded_swiglu", "layersim_activation", generations=FP8_CARDS)
+def padded_swiglu(*args: Any) -> None:
+    from layersim.kernels.activation import activation
+
+    activation("silu", *args)
+
+
+@LIBRARY.backend("padded_gelu", "layersim_activation", generations=FP8_CARDS)
+def padded_gelu(*args: Any) -> None:
+    from layersim.kernels.activation import activation
+
+    activation("gelu", *args)
+
+
+@LIBRARY.backend("padded_quantize", "layersim_activation", generations=FP8_CARDS)
+def padded_quantize(x: Tensor, scale: Tensor, out: Tensor) -> None:
+    from layersim.kernels.activation import activation
+
+    activation("none", x, None, scale, out)

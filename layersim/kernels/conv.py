@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
 
-ROWS, COLUMNS = 32, 128
+ROWS, COLUMNS, WARPS = 16, 256, 1
 WIDEST = 8
 """The taps are unrolled. With width - 1 <= ROWS, only a sequence's first tile reaches back into the cache."""
 
@@ -48,42 +48,47 @@ def layersim_conv(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STATE_ROWS: tl.constexpr,
+    TAPS: tl.constexpr,
 ) -> None:
     across = (CHANNELS + COLUMNS - 1) // COLUMNS
     entry = table + tl.program_id(0) // across * 5
     first, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    channel = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    channel = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     inside = channel < CHANNELS
-    step = tl.arange(0, ROWS)[:, None]
-    row = first + step
-    live = (row < end) & inside
+    state = cache + tl.load(entry + 3).to(tl.int64) * (WIDTH - 1) * CHANNELS + channel
+    remembered = inside & (tl.load(entry + 4) != 0)
+    source = x + first.to(tl.int64) * STRIDE + channel
 
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for tap in tl.static_range(WIDTH):
-        source = row - (WIDTH - 1 - tap)
-        inputs = tl.load(x + source.to(tl.int64) * STRIDE + channel, live & (source >= start), 0.0)
-        total += inputs.to(tl.float32) * tl.load(weight + channel * WIDTH + tap, inside, 0.0).to(tl.float32)
+    # A thread keeps its channels of every row, so each value is loaded once, and all loads are in flight together.
+    rows = ()  # type: tuple
+    for back in tl.static_range(WIDTH - 1):
+        earlier = tl.load(source + (back - WIDTH + 1) * STRIDE, inside & (first > start), 0.0)
+        cached = tl.load(state + back * CHANNELS, remembered & (first == start), 0.0)
+        rows += (tl.where(first > start, earlier, cached),)
+    for step in tl.static_range(ROWS):
+        rows += (tl.load(source + step * STRIDE, inside & (first + step < end), 0.0),)
+    tap = tl.arange(0, TAPS)[None, :]
+    both = tl.load(weight + channel[:, None] * WIDTH + tap, inside[:, None] & (tap < WIDTH), 0.0).to(tl.float32)
+    taps = ()  # type: tuple
+    for index in tl.static_range(WIDTH):
+        taps += (tl.sum(tl.where(tap == index, both, 0.0), 1),)
+
+    target = out + first.to(tl.int64) * CHANNELS + channel
+    for step in tl.static_range(ROWS):
+        total = rows[step].to(tl.float32) * taps[0]
+        for index in tl.static_range(1, WIDTH):
+            total += rows[step + index].to(tl.float32) * taps[index]
+        tl.store(target + step * CHANNELS, total * tl.sigmoid(total), inside & (first + step < end))
 
     # Programs run in any order, so the one that reads these channels of the state also writes them.
     if first == start:
-        state = cache + tl.load(entry + 3).to(tl.int64) * (WIDTH - 1) * CHANNELS + channel
-        remembered = inside & (tl.load(entry + 4) != 0)
-        for tap in tl.static_range(WIDTH - 1):
-            past = tl.load(state + (step + tap) * CHANNELS, remembered & (step + tap < WIDTH - 1), 0.0)
-            total += past.to(tl.float32) * tl.load(weight + channel * WIDTH + tap, inside, 0.0).to(tl.float32)
-
-        place = tl.arange(0, STATE_ROWS)[:, None]
-        in_state = (place < WIDTH - 1) & inside
-        last = end - (WIDTH - 1) + place
-        fresh = tl.load(x + last.to(tl.int64) * STRIDE + channel, in_state & (last >= start), 0.0)
-        # A sequence shorter than the state keeps the newest of the old rows, moved up by its length.
-        kept = tl.load(state + (place + end - start).to(tl.int64) * CHANNELS, remembered & (last < start), 0.0)
-        # Another warp may still have to read the rows that this one overwrites.
-        tl.debug_barrier()
-        tl.store(state + place * CHANNELS, tl.where(last >= start, fresh, kept), in_state)
-
-    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), live)
+        for place in tl.static_range(WIDTH - 1):
+            last = end - (WIDTH - 1) + place
+            fresh = tl.load(x + last.to(tl.int64) * STRIDE + channel, inside & (last >= start), 0.0)
+            # A sequence shorter than the state keeps the newest of the old rows, moved up by its length.
+            kept = tl.load(state + (place + end - start).to(tl.int64) * CHANNELS, remembered & (last < start), 0.0)
+            tl.debug_barrier()
+            tl.store(state + place * CHANNELS, tl.where(last >= start, fresh, kept), inside)
 
 
 def conv(x: Tensor, weight: Tensor, cache: Tensor, tiles: Tiles) -> Tensor:
@@ -96,6 +101,6 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, tiles: Tiles) -> Tensor:
     require("cache", cache, (max(len(cache), tiles.slots), width - 1, channels), dense=True)
     out = x.new_empty(tiles.tokens, channels)
     layersim_conv[(len(tiles.table) * ceil_div(channels, COLUMNS),)](
-        x, weight, cache, tiles.table, out, stride, channels, width, ROWS, COLUMNS, power_of_two(width - 1)
+        x, weight, cache, tiles.table, out, stride, channels, width, ROWS, COLUMNS, power_of_two(width), num_warps=WARPS
     )
     return out

@@ -39,12 +39,12 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def whole_row(width: int) -> tuple[int, int]:
+def whole_row(width: int, thread_values: int = 16) -> tuple[int, int]:
     """The columns and warps of a program that reduces over one row."""
     if width > WIDEST_ROW:
         raise ValueError(f"a row may have at most {WIDEST_ROW:,} values, not {width:,}")
     columns = power_of_two(width)
-    return columns, min(max(columns // 512, 1), 16)
+    return columns, min(max(columns // (32 * thread_values), 1), 16)
 
 
 def tile(width: int) -> tuple[int, int]:

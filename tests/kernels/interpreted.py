@@ -12,8 +12,10 @@ from triton.runtime import interpreter
 
 from layersim.backends import find_backend
 from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8
+from layersim.measure.checking import check
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
+from layersim.spec.cards import CPU
 from tests.kernels import producers
 from tests.ops.compare import sampler
 
@@ -44,6 +46,34 @@ CASES = [
         for channels, width in [(200, 4), (128, 2), (24, 8)]
         for prefixes in PREFIXES
     ),
+    *(("gelu", Shape.of(5, width=width, gated=gated)) for width, gated in [(1100, True), (4304, False)]),
+]
+SCALINGS = [{"by_row": row, "by_block": block} for row, block in [(False, False), (True, False), (False, True)]]
+NORMS = [
+    {"residual": True, "gate": True, "weight": False, "gamma": True, "beta": True, "centered": False},
+    {"residual": True, "gate": False, "weight": True, "gamma": False, "beta": True, "centered": True},
+    {"residual": False, "gate": False, "weight": False, "gamma": True, "beta": True, "centered": True},
+    {"residual": False, "gate": False, "weight": True, "gamma": False, "beta": False, "centered": False},
+]
+LOOSER_CASES = [
+    *(
+        ("norm_fp8", Shape.of(5, hidden=384, residual=keep, zero_centered=True, **scaling, keep=keep))
+        for scaling in SCALINGS
+        for keep in (False, True)
+    ),
+    *(("swiglu_fp8", Shape.of(3, width=width, **scaling)) for scaling in SCALINGS for width in (256, 4352)),
+    *((op, Shape.of(5, batch=2, dim=200, **norm)) for op in ("adaptive_norm", "padded_norm") for norm in NORMS),
+    *(("padded_gelu", Shape.of(17, batch=2, dim=1100, gated=gated)) for gated in (False, True)),
+    *((op, Shape.of(3, batch=2, dim=200)) for op in ("padded_swiglu", "padded_quantize")),
+    *(
+        ("moe", Shape.of(tokens, hidden=hidden, width=width, experts=experts, held=held, top_k=top_k))
+        for tokens, hidden, width, experts, held, top_k in [
+            (1, 64, 64, 8, 8, 2),
+            (40, 192, 128, 16, 4, 3),
+            (360, 256, 64, 7, 7, 3),
+            (150, 128, 512, 4, 2, 2),
+        ]
+    ),
 ]
 
 
@@ -56,7 +86,13 @@ def round_to_nearest_even(monkeypatch):
         converted = bits.view(TYPES[source][0]).to(TYPES[target][0])
         return converted.view(torch.uint8).numpy().view(TYPES[target][1]).reshape(data.shape)
 
+    def dot(self, a, b, total, *precision):
+        """Its own would multiply the bits of bf16 values as integers."""
+        a, b = (convert(x.data, tl.bfloat16, tl.float32, None).view(np.float32) for x in (a, b))
+        return interpreter.TensorHandle(a @ b + total.data, total.dtype.scalar)
+
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 def assert_matches(name, make_arguments):
@@ -92,6 +128,18 @@ def test_inputs_may_be_slices_of_wider_rows(name, shape):
     assert_matches(name, arguments)
 
 
+@pytest.mark.parametrize(("name", "shape"), LOOSER_CASES, ids=str)
+def test_a_kernel_that_rounds_on_the_way_passes_verify(name, shape, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    verdict = check(name, "triton", [shape], CPU)
+    assert verdict.status == "passed", verdict.reason
+
+
+def poisoned(like, *size, dtype=None, device=None):
+    """So that a row which no program writes cannot pass as zeros."""
+    return torch.empty(*size).fill_(77).to(dtype or like.dtype)
+
+
 def test_gates_keep_their_precision_far_from_zero():
     def arguments():
         shape = Shape.of(64, key_heads=1, key_dim=16, value_heads=2, value_dim=16)
@@ -110,9 +158,9 @@ def test_conv_does_not_depend_on_the_order_of_its_programs(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [*producers.SHAPES.values(), (3, 1, 100, 4), (2, 5, 64, 5)], ids=str)
-@pytest.mark.parametrize("check", [producers.check_norm, producers.check_swiglu])
-def test_a_producer_matches_the_eager_formula_and_zeroes_its_padding(check, shape):
-    check(*shape)
+@pytest.mark.parametrize("checked", [producers.check_norm, producers.check_swiglu])
+def test_a_producer_matches_the_eager_formula_and_zeroes_its_padding(checked, shape):
+    checked(*shape)
 
 
 def test_a_producer_clamps_but_does_not_hide_nan():

@@ -47,6 +47,14 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
     return state
 
 
+def _break_tie() -> None:
+    """vLLM tunes the scan on one chunk, where pipeline depth cannot show. As in an exact tie, the first depth wins."""
+    from vllm.third_party.flash_linear_attention.ops import chunk_delta_h
+
+    tuner = chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn
+    tuner.configs = [config for config in tuner.configs if config.num_stages == tuner.configs[0].num_stages]
+
+
 @LIBRARY.backend(
     "gdn",
     "chunk_scaled_dot_kkt_fwd_kernel",
@@ -54,7 +62,7 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
     slow_compile=True,
     tunes_alone=True,
     revision=1,
-    caveat="vllm's gdn keeps whichever tiles win a near tie at start-up, so its time varies by 15% between installs",
+    caveat="vLLM picks its gdn's pipeline depth by a tie at start-up; this is depth 2, and others are up to 15% faster",
 )
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
@@ -62,6 +70,7 @@ def gdn(
 ) -> tuple[Tensor, Tensor]:
     from vllm.third_party.flash_linear_attention.ops import chunk, index, utils
 
+    _break_tie()
     indices, offsets = batch.memo(
         "vllm gdn",
         lambda: (
