@@ -13,8 +13,11 @@ from layersim.spec.result import plain
 
 
 def calibrate(
-    models: Annotated[list[str] | None, typer.Argument(help="By default the eight Qwen3.5 sizes.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(help="By default the Qwen3.5 sizes and the robot models.")
+    ] = None,
     tp: Annotated[str | None, Option(help="A list, by default 1,2,4,8.")] = None,
+    dtype: Annotated[str | None, Option(help="A list, by default all.")] = None,
     budget: Annotated[float | None, Option(help="Minutes to spend, on the most useful points first.")] = None,
     grid: Annotated[str | None, Option(metavar="FILE", help="Workloads to use in place of the shipped ones.")] = None,
     store: Annotated[str | None, Option(metavar="DIR", help="Where to save; by default the user's store.")] = None,
@@ -30,6 +33,7 @@ def calibrate(
         done = layersim.calibrate(
             models or (),
             tp=o.counts("--tp", tp),
+            dtypes=o.listed(dtype) if dtype else (),
             grid=grid,
             budget_minutes=budget,
             store=store,

@@ -33,13 +33,14 @@ def show(
     model: o.Model,
     tp: o.Tp = None,
     ep: o.Ep = False,
-    seqlens: o.Seqlens = "8192",
+    seqlens: o.Seqlens = None,
     batch: o.Batch = 1,
     dtype: o.Dtype = None,
+    views: o.Views = None,
     json: o.Json = False,
 ) -> None:
     """Show the shapes, parameters and memory of one rank."""
-    summary = layersim.show(model, tp=tp, ep=ep, seqlens=seqlens, batch=batch, dtype=dtype)
+    summary = layersim.show(model, tp=tp, ep=ep, seqlens=seqlens, batch=batch, dtype=dtype, views=views)
     if json:
         print_json(summary.to_dict())
     else:

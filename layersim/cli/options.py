@@ -15,15 +15,21 @@ Model = Annotated[str, Argument(help="A name from `layersim models`, a YAML file
 Tp = Annotated[int | None, Option(help="Tensor-parallel ranks (1).", rich_help_panel=_WORK)]
 TpList = Annotated[str | None, Option(help="Tensor-parallel ranks (1), or a list.", rich_help_panel=_WORK)]
 Ep = Annotated[bool, Option("--ep", help="Spread whole experts over the ranks.", rich_help_panel=_WORK)]
-Seqlens = Annotated[str, Option(help="As 8192, 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
+Seqlens = Annotated[str | None, Option(help="As 8192 (default), 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
 Batch = Annotated[int, Option(help="Repeat the list of lengths.", rich_help_panel=_WORK)]
 Mode = Annotated[str, Option(help="The kind of step.", rich_help_panel=_WORK)]
 Chunk = Annotated[str | None, Option(help="Tokens in each pass of a chunked prefill.", rich_help_panel=_WORK)]
-Dtype = Annotated[str | None, Option(help="The default is the config's.", rich_help_panel=_WORK)]
+Dtype = Annotated[
+    str | None, Option(help="bf16, fp8, fp8-row or fp8-tensor. The default is the config's.", rich_help_panel=_WORK)
+]
+Views = Annotated[int | None, Option(help="A robot model's camera views.", rich_help_panel=_WORK)]
+Steps = Annotated[int | None, Option(help="A robot model's denoising steps.", rich_help_panel=_WORK)]
 InterNode = Annotated[
     float | None, Option(help="GB/s for each GPU, needed when --tp is above 8.", rich_help_panel=_WORK)
 ]
-Preset = Annotated[str | None, Option(help="vllm (default), torch, fastest or a file.", rich_help_panel=_KERNELS)]
+Preset = Annotated[
+    str | None, Option(help="vllm (default), sglang, vla, torch, fastest or a file.", rich_help_panel=_KERNELS)
+]
 Backends = Annotated[
     list[str] | None,
     Option(
@@ -85,11 +91,13 @@ def counts(flag: str, text: str | None) -> list[int]:
 def _step(
     tp: Tp = None,
     ep: Ep = False,
-    seqlens: Seqlens = "8192",
+    seqlens: Seqlens = None,
     batch: Batch = 1,
     mode: Mode = "prefill",
     chunk: Chunk = None,
     dtype: Dtype = None,
+    views: Views = None,
+    steps: Steps = None,
     inter_node_bandwidth: InterNode = None,
     preset: Preset = None,
     gates: Gates = "init",

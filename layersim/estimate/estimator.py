@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from statistics import median
 
 from layersim.backends import Backend, find_backend, plugins
 from layersim.backends.selection import Choice, shapes_by_site
@@ -16,6 +17,7 @@ from layersim.ops import OPS
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
+from layersim.spec.model import DTYPES
 from layersim.spec.result import KernelRow
 from layersim.spec.values import Values
 
@@ -52,6 +54,9 @@ class Estimator:
             for sample in point.samples:
                 self._samples.setdefault((sample.series.op, sample.series.backend), []).append(sample)
         self._surfaces: dict[tuple[str, str, str], list[Surface]] = {}
+        gaps_ms = [_gap_ms(point, point.graph_ms) for point in points if point.graph_ms and point.samples]
+        self.graph_gap_ms = max(0.0, median(gaps_ms)) if gaps_ms else None
+        """The idle time that a CUDA graph has for each launch; None if no graph was measured."""
 
     def why_not(self, backend: Backend, values: Values) -> str | None:
         if self._versions(backend, values):
@@ -65,8 +70,8 @@ class Estimator:
         able = [found for found in self._versions(backend, values) if all(map(found.covers, shapes))]
         if not able:
             raise LayersimError(
-                f"{backend.op} backend {backend.name} cannot be used: its kernels for {next(iter(shapes))} have not "
-                f"been measured on {self.card.name}; run `layersim calibrate` on that card"
+                f"{OPS[backend.op].family} backend {backend.name} cannot be used: its kernels for "
+                f"{next(iter(shapes))} have not been measured on {self.card.name}; run `layersim calibrate` there"
             )
         inside = (found for found in able if not any(found.predict(shape).extrapolated for shape in shapes))
         return able[0] if len(able) == 1 else next(inside, max(able, key=lambda found: found.size))
@@ -78,14 +83,8 @@ class Estimator:
         }
         counts = {call: count * scales[call.block] for call, count in Counter(calls).items()}
         found = {call: surfaces[call.block, call.op].predict(call.shape) for call in counts}
-        throttle, throttle_error = self._load.throttle(
-            Demand(
-                sum(count * found[call].ms for call, count in counts.items()),
-                sum(count * OPS[call.op].flops(call.shape) for call, count in counts.items()),
-                sum(count * OPS[call.op].bytes(call.shape) for call, count in counts.items()),
-                sum(counts.values()),
-            )
-        )
+        demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
+        throttle, throttle_error = self._load.throttle(demand)
         estimates = {call: self.call(surfaces[call.block, call.op], call, throttle) for call in counts}
         exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
         clock_mhz = self._sensitivities.full_mhz * math.exp(-throttle)
@@ -124,8 +123,13 @@ class Estimator:
         return self._surfaces[key]
 
 
+def _gap_ms(point: Point, graph_ms: float) -> float:
+    launches = sum(sample.calls * kernel.calls for sample in point.samples for kernel in sample.kernels)
+    return (graph_ms - sum(sample.calls * sample.ms for sample in point.samples)) / max(launches, 1)
+
+
 def _understood(sample: Sample) -> bool:
-    return sample.series.op in OPS and sample.series.dtype == "bf16"
+    return sample.series.op in OPS and sample.series.dtype in DTYPES
 
 
 @lru_cache(maxsize=4)

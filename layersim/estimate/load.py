@@ -4,7 +4,7 @@ The throttle is log(full clock / clock). An op's time grows by exp(sensitivity *
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,17 @@ class Demand:
     flops: float
     moved_bytes: float
     calls: float
+    fp8_flops: float = 0.0
+    """The part of `flops` that is in FP8, which draws another power."""
+
+    @staticmethod
+    def of(calls: Iterable[tuple[str, Shape, float, float]]) -> "Demand":
+        """From each call's op, shape, time and count."""
+        rows = (
+            np.array([ms, (flops := OPS[op].flops(shape)), OPS[op].bytes(shape), 1, flops * OPS[op].fp8_math]) * count
+            for op, shape, ms, count in calls
+        )
+        return Demand(*sum(rows, np.zeros(5)).tolist())
 
 
 class Sensitivities:
@@ -63,9 +74,9 @@ class Sensitivities:
         return drop if drop > PROBE_NOISE else 0.0
 
     def of(self, op: str, shape: Shape) -> float:
-        if op not in self._curves:
+        if not (curve := self._curves.get(op) or self._curves.get(OPS[op].family)):
             return UNKNOWN_SENSITIVITY
-        balances, sensitivities = self._curves[op]
+        balances, sensitivities = curve
         return (
             sensitivities[0]
             if len(balances) == 1
@@ -78,7 +89,7 @@ class Sensitivities:
 
     def _balance(self, op: str, shape: Shape) -> float:
         """0 for a call that only moves bytes, 1 for one that only multiplies. The memory clock never drops."""
-        arithmetic = OPS[op].flops(shape) / self.card.peak_flops
+        arithmetic = OPS[op].flops(shape) / (1 + OPS[op].fp8_math) / self.card.peak_flops
         return arithmetic / (arithmetic + OPS[op].bytes(shape) / self.card.peak_bytes)
 
 
@@ -98,13 +109,13 @@ class LoadModel:
 
     def __init__(self, sensitivities: Sensitivities, points: Sequence[Point]) -> None:
         self._card = sensitivities.card
-        steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz]
+        steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz and not point.graph_ms]
         steps = [(point, demand) for point, demand in steps if demand.calls]
         throttles = np.array([sensitivities.throttle(point.clock_mhz) for point, _ in steps])
         walls = np.array([point.wall_ms for point, _ in steps])
         waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
         per_call = walls / np.array([demand.calls for _, demand in steps])
-        uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 3)
+        uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
         self._host_ms = _spread(per_call[waiting > LAUNCH_BOUND])
 
         busy = waiting < GPU_BOUND
@@ -114,7 +125,7 @@ class LoadModel:
             self.error = float(np.std(throttles[busy] - uses[busy] @ self._weights))
         else:
             self._most = float(np.median(throttles[busy])) if busy.any() else 0.0
-            self._weights, self.error = np.array([self._most, 0, 0]), CLEAR_THROTTLE
+            self._weights, self.error = np.array([self._most, 0, 0, 0]), CLEAR_THROTTLE
         sustained = np.clip(uses @ self._weights, 0, self._most)
         duties = np.minimum(1, np.array([demand.busy_ms for _, demand in steps]) / walls)
 
@@ -132,7 +143,8 @@ class LoadModel:
 
     def _uses(self, demand: Demand) -> Array:
         seconds, card = demand.busy_ms / 1e3, self._card
-        return np.array([1, demand.flops / seconds / card.peak_flops, demand.moved_bytes / seconds / card.peak_bytes])
+        bf16_s, fp8_s = (demand.flops - demand.fp8_flops) / card.peak_flops, demand.fp8_flops / card.peak_flops / 2
+        return np.array([seconds, bf16_s, fp8_s, demand.moved_bytes / card.peak_bytes]) / seconds
 
 
 def _spread(values: Array) -> list[float]:
@@ -140,10 +152,5 @@ def _spread(values: Array) -> list[float]:
 
 
 def _demand(point: Point, sensitivities: Sensitivities) -> Demand:
-    own = [(sample, OPS[sample.series.op]) for sample in point.samples if sample.calls]
-    return Demand(
-        sum(sample.calls * sensitivities.full_clock_ms(sample) for sample, _ in own),
-        sum(sample.calls * op.flops(sample.shape) for sample, op in own),
-        sum(sample.calls * op.bytes(sample.shape) for sample, op in own),
-        sum(sample.calls for sample, _ in own),
-    )
+    own = (sample for sample in point.samples if sample.calls)
+    return Demand.of((s.series.op, s.shape, sensitivities.full_clock_ms(s), s.calls) for s in own)

@@ -47,3 +47,5 @@ class Point:
     power_w: float | None
     rested_clock_mhz: float | None
     samples: tuple[Sample, ...]
+    graph_ms: float | None = None
+    """The wall time as a CUDA graph, for a step whose own calls were timed in one."""

@@ -44,7 +44,11 @@ def dumps(card: Card, points: Iterable[Point]) -> str:
 
     rows = [
         {
-            **{name: _short(v) if isinstance(v, float) else v for name, v in vars(point).items()},
+            **{
+                name: _short(v) if isinstance(v, float) else v
+                for name, v in vars(point).items()
+                if (name, v) != ("graph_ms", None)
+            },
             "samples": list(map(sample_row, point.samples)),
         }
         for point in points
@@ -106,7 +110,7 @@ def _points(data: dict[str, Any]) -> list[Point]:
     points = [Point(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
     for point in points:
         _texts(point.subject, point.measured_at)
-        _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1)
+        _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1, point.graph_ms or 1)
     return points
 
 

@@ -64,7 +64,7 @@ class Surface:
         self.predict = lru_cache(maxsize=1 << 12)(self._predict)
 
     def path(self, shape: Shape) -> str:
-        return self.backend.path(shape)[0] if self.backend.path else ""
+        return self.op.dtype(shape) + (self.backend.path(shape)[0] if self.backend.path else "")
 
     def covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
@@ -73,7 +73,7 @@ class Surface:
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         flops, moved = self.op.flops(shape), self.op.bytes(shape)
         own = self.backend.path(shape)[1] if self.backend.path else ()
-        return 1.0, self.card.roofline_ms(flops, moved), flops, moved, *self.op.drivers(shape), *own
+        return 1.0, self.op.roofline_ms(shape, self.card), flops, moved, *self.op.drivers(shape), *own
 
     def coordinates(self, shape: Shape) -> list[float]:
         """The fixed sizes, then the workload. A switch is a size of 0 or 1, and lies far from its opposite."""

@@ -13,6 +13,7 @@ from layersim.measure.profiling import record, require_kernels, until_complete
 from layersim.measure.status import announce
 from layersim.ops import OPS, Op
 from layersim.ops.base import Sampler
+from layersim.ops.quantize import E4M3
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.verdict import Verdict
@@ -23,10 +24,8 @@ RAGGED = (1, 63, 64, 65, 1026)
 PREFIXES = (130, 0, 1, 17, 200)
 LONG = 4100
 """One long sequence takes other kernels: flashinfer and flash_qla split it over the GPU."""
-TOLERANCE = 0.01
-"""Of the whole result's norm. Rounding to bf16 alone gives 0.002."""
-ROW_TOLERANCE = 0.04
-"""Of one token or state, so that a fault in a sequence of one token is not lost among a thousand."""
+ROW_SLACK = 4
+"""How many times the op's tolerance one token or state may be off, so that a fault there is not lost in the whole."""
 
 
 def trial_shapes(op: Op, like: Shape) -> list[Shape]:
@@ -55,7 +54,7 @@ def check(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
                 if ours is None or expected is None:
                     continue
                 error, row_error, row = _errors(ours, expected)
-                if not (error <= TOLERANCE and row_error <= ROW_TOLERANCE):
+                if not (error <= op.tolerance and row_error <= ROW_SLACK * op.tolerance):
                     fault = f"result {position} is off by {error:.2%}, and by {row_error:.2%} in row {row}"
                     break
                 worst = max(worst, error)
@@ -79,13 +78,20 @@ def _wrong_form(result: Any, expected: Any) -> str | None:
 
 def _overwritten(op: Op, args: tuple[Any, ...], untouched: tuple[Any, ...]) -> str | None:
     for position, (arg, before) in enumerate(zip(args, untouched, strict=True)):
-        if isinstance(arg, Tensor) and position not in op.updates + op.consumes and not torch.equal(arg, before):
+        if not isinstance(arg, Tensor) or position in op.updates + op.consumes:
+            continue
+        if not (
+            torch.equal(arg.view(torch.uint8), before.view(torch.uint8))
+            if arg.dtype == E4M3
+            else torch.equal(arg, before)
+        ):
             return f"it overwrote argument {position}"
     return None
 
 
 def _errors(ours: Tensor, expected: Tensor) -> tuple[float, float, int]:
     """The relative error of the whole, that of the worst row, and that row. NaN passes no comparison."""
+    expected = expected.float()
     misses, sizes = ((ours.float() - expected).flatten(1).norm(dim=1), expected.flatten(1).norm(dim=1))
     whole = sizes.norm().clamp_min(1e-30)
     row_error, row = (misses / sizes.clamp_min(whole / len(sizes) ** 0.5)).max(dim=0)

@@ -14,6 +14,7 @@ from layersim.spec.cards import CARDS, Card, card_key
 PROBE_KERNEL = "spin_kernel"
 PROBE_CYCLES = (2_000, 42_000)
 BUSY_PERCENT = 10
+FLUSH_BYTES = 128 * 2**20
 
 
 def torch_device(card: Card) -> torch.device:
@@ -50,6 +51,12 @@ def _peaks() -> tuple[float, float]:
     side = 8192
     a, b = (torch.zeros(2 * side, side, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     return 4 * side**3 / seconds(lambda: a @ b[:side].T), 2 * a.nbytes / seconds(lambda: a.copy_(b))
+
+
+def flush_l2(device: torch.device) -> None:
+    """By reading, since written lines would have to be written back during the next kernel."""
+    if device.type == "cuda":
+        torch.empty(FLUSH_BYTES // 4, dtype=torch.float32, device=device).sum()
 
 
 def launch_clock_probe() -> None:

@@ -76,3 +76,5 @@ class Measurement:
     notes: tuple[str, ...]
     """What backends say about how they ran."""
     warnings: tuple[str, ...]
+    graph_ms: float | None = None
+    """The wall time of the step as a CUDA graph, if `calls` were timed in one."""

@@ -9,10 +9,11 @@ from torch.profiler import record_function
 
 from layersim.backends import Backend, find_backend
 from layersim.backends.selection import Choice
-from layersim.measure.device import launch_clock_probe, synchronize
+from layersim.measure.device import flush_l2, launch_clock_probe, synchronize
 from layersim.measure.faults import WorkerFault, explain
 from layersim.measure.status import announce
 from layersim.ops import COLLECTIVES, Op
+from layersim.ops.quantize import E4M3
 from layersim.trace.labels import op_label
 
 Shadows = Mapping[int, tuple[str, ...]]
@@ -43,6 +44,8 @@ class _OneStep(Plain):
 
     def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
         for name in self.shadows.get(self.position, ()):
+            if op.reads_weights:  # or each shadow would leave them in the cache for the next
+                flush_l2(self.device)
             self.run((self.position, name), find_backend(op.name, name), block, op, _copies(op, args))
         self.position += 1
         return self.run((self.position - 1, None), self.backends[block, op.name], block, op, args)
@@ -61,6 +64,10 @@ def _copies(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    return bool((tensor.bfloat16() if tensor.dtype == E4M3 else tensor).sum().isfinite())
+
+
 class Labelled(_OneStep):
     """Marks each call for the profiler. `answers` lists them in the order of the labels."""
 
@@ -70,7 +77,7 @@ class Labelled(_OneStep):
 
     def run(self, answer: Answer, backend: Backend, block: str, op: Op, args: tuple[Any, ...]) -> Any:
         self.answers.append(answer)
-        with record_function(op_label(block, op.name)):
+        with record_function(op_label(block, op.family)):
             result = backend.run(*args)
         if answer[1] and self.device.type == "cuda":
             launch_clock_probe()
@@ -94,7 +101,7 @@ class Guarded(_OneStep):
         try:
             result = self._metered(answer, backend, args)
             for tensor in result if isinstance(result, tuple | list) else (result,):
-                if tensor is not None and not tensor.sum().isfinite():
+                if tensor is not None and not _is_finite(tensor):
                     raise WorkerFault(f"{what} gave values that are not finite, so its time would mean nothing")
         except Exception as error:
             if answer[1] is None:

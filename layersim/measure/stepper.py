@@ -6,7 +6,7 @@ from collections import deque
 import torch
 
 from layersim.blocks.base import Runner, Site
-from layersim.blocks.model import Model
+from layersim.blocks.model import build
 from layersim.measure import device as gpu
 from layersim.measure.job import Job
 from layersim.measure.runners import Guarded, Plain, Shadows
@@ -21,7 +21,8 @@ class Stepper:
         self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")
         self.choice, self.device, self.on_gpu = job.choice, gpu.torch_device(job.card), not job.card.is_cpu
-        self.model = Model(Site(plan.rank, self.device, torch.bfloat16, job.values), plan.block_names).initialise()
+        site = Site(plan.rank, self.device, torch.bfloat16, job.values, precision=plan.precision)
+        self.model = build(site, plan.block_names).initialise()
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
 
     def step(self, runner: Runner) -> None:

@@ -4,26 +4,23 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-
-from torch.profiler import record_function
+from collections.abc import Iterable, Sequence
 
 from layersim.backends import find_backend
 from layersim.measure import device as gpu
+from layersim.measure import graphs
 from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
-from layersim.measure.profiling import record, require_kernels, until_complete
-from layersim.measure.runners import Answer, Guarded, Labelled
+from layersim.measure.profiling import require_kernels
+from layersim.measure.recording import Recorded, record_steps
+from layersim.measure.runners import Answer, Guarded
 from layersim.measure.status import announce
 from layersim.measure.stepper import Stepper
 from layersim.spec.result import KernelRow, Load
-from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
+from layersim.trace.attribute import Event
 from layersim.trace.export import write_trace
-from layersim.trace.labels import step_label
-from layersim.trace.timeline import Trace
 
-LeadIn = Callable[[], object]
+REPLAYS = 3
 ATTEMPTS = 2
 UNDERLOADED = (
     "the GPU waited for the host while the step was profiled but not before, so it ran cooler and the time may be "
@@ -31,19 +28,6 @@ UNDERLOADED = (
 )
 GAPS = 1.05
 """Elapsed over busy time, for kernels that run back to back."""
-
-
-@dataclass(frozen=True)
-class _Step:
-    events: dict[Answer, tuple[Event, ...]]
-    unattributed: tuple[Event, ...]
-    elapsed_ms: float
-    clocks_mhz: dict[Answer | None, float]
-    """After each shadow, and under None after the whole step. Empty on a CPU."""
-
-    @property
-    def ms(self) -> float:
-        return sum(event.ms for events in self.events.values() for event in events)
 
 
 def warm(job: Job) -> tuple[str, ...]:
@@ -77,7 +61,7 @@ def _guard(stepper: Stepper, job: Job) -> Guarded:
 
 def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> Measurement:
     pace, plain, on_gpu = job.pace, Extra(job.values, {}), stepper.on_gpu
-    rested = _profile(stepper, job, [plain], lambda: time.sleep(pace.rest_s))[1] if pace.rest_s else []
+    rested = record_steps(stepper, job, [plain], lambda: time.sleep(pace.rest_s))[1] if pace.rest_s else []
 
     start = time.perf_counter()
     count = stepper.loop(pace.settle_s / 2 if on_gpu else 0)
@@ -97,16 +81,23 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         )
         for e in job.extras
     ]
-    for _ in range(ATTEMPTS):
-        trace, steps = _profile(stepper, job, [plain] * repeats + extras, lead_in)
-        usual = _usual(steps[:repeats])
-        underloaded = on_gpu and not _back_to_back(steps[:repeats]) and wall_s * 1e3 <= GAPS * usual[0].ms
-        if extras or not underloaded:
-            break
+    graph_ms, underloaded = None, False
+    if on_gpu and job.plan.graphed:
+        replay = graphs.capture(stepper)
+        graph_ms, power_w[0] = graphs.replay_ms(replay, pace.settle_s), gpu.power_w()
+        trace, steps = record_steps(stepper, job, [plain, *extras], replay, (replay,) * REPLAYS)
+        usual = _middle(steps[:REPLAYS])
+    else:
+        for _ in range(ATTEMPTS):
+            trace, steps = record_steps(stepper, job, [plain] * repeats + extras, lead_in)
+            usual = _middle(_back_to_back(steps[:repeats]) or steps[:repeats])
+            underloaded = on_gpu and not _back_to_back(steps[:repeats]) and wall_s * 1e3 <= GAPS * usual[0].ms
+            if extras or not underloaded:
+                break
     if job.trace:
         write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
 
-    def timing(some: Sequence[_Step], answer: Answer, extra: Extra = plain) -> Timing:
+    def timing(some: Sequence[Recorded], answer: Answer, extra: Extra = plain) -> Timing:
         position, shadow = answer
         call = job.plan.calls[position]
         backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
@@ -118,7 +109,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         return Timing(position, backend.name, extra.values, kernels, guard.scratch_bytes.get(answer, 0), clock_mhz)
 
     shadows, failures = [], list(guard.failures.values())
-    for step, extra in zip(steps[repeats:], extras, strict=True):
+    for step, extra in zip(steps[len(steps) - len(extras) :], extras, strict=True):
         for answer in (answer for answer in step.events if answer[1]):
             try:
                 shadows.append(timing([step], answer, extra))
@@ -137,22 +128,23 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         failures=tuple(failures),
         notes=tuple(_notes(job)),
         warnings=(UNDERLOADED,) if underloaded else (),
+        graph_ms=graph_ms,
     )
 
 
-def _back_to_back(steps: list[_Step]) -> list[_Step]:
+def _back_to_back(steps: list[Recorded]) -> list[Recorded]:
     """The steps that never waited for the host, if there are enough of them to stand for a sustained load."""
     unbroken = [step for step in steps if step.elapsed_ms <= GAPS * step.ms]
     return unbroken if 3 * len(unbroken) >= len(steps) else []
 
 
-def _usual(steps: list[_Step]) -> list[_Step]:
+def _middle(steps: list[Recorded]) -> list[Recorded]:
     """The middle third by time.
 
     At its power limit a card holds one clock, but about once a second drops far below it for a moment, and
     whenever the host stalls it rises above it. A mean would depend on which of these the profile caught.
     """
-    ranked = sorted(_back_to_back(steps) or steps, key=lambda step: step.ms)
+    ranked = sorted(steps, key=lambda step: step.ms)
     return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
 
 
@@ -160,42 +152,6 @@ def _notes(job: Job) -> Iterable[str]:
     sites = {(call.op, job.choice[call.block, call.op], call.shape.dims): call.shape for call in job.plan.calls}
     found = (note(shape) for (op, name, _), shape in sites.items() if (note := find_backend(op, name).note))
     return dict.fromkeys(found)
-
-
-def _profile(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:
-    return until_complete(lambda: _profile_once(stepper, job, kinds, lead_in))
-
-
-def _profile_once(stepper: Stepper, job: Job, kinds: list[Extra], lead_in: LeadIn) -> tuple[Trace, list[_Step]]:
-    runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
-
-    def work() -> None:
-        for kind, runner in zip(kinds, runners, strict=True):
-            stepper.model.revalue(kind.values)
-            with record_function(step_label("prefill")):
-                stepper.step(runner)
-            if stepper.on_gpu:
-                gpu.launch_clock_probe()
-        stepper.model.revalue(job.values)
-
-    trace = record(stepper.device, lead_in, work)
-    found = attribute(trace, "cuda" if stepper.on_gpu else "cpu")
-    if [len(step.spans) for step in found] != [len(runner.answers) for runner in runners]:
-        raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")
-    probed = [[*(answer for answer in runner.answers if answer[1]), None] for runner in runners]
-    probes_ms = kernel_ms(trace, gpu.PROBE_KERNEL)
-    if stepper.on_gpu and len(probes_ms) != len(gpu.PROBE_CYCLES) * sum(map(len, probed)):
-        raise IncompleteTrace("the profiler lost some of the kernels that read the clock; run again")
-    clocks_mhz = iter(gpu.probed_clocks_mhz(probes_ms))
-    return trace, [
-        _Step(
-            {answer: span.events for answer, span in zip(runner.answers, step.spans, strict=True)},
-            step.unattributed,
-            step.elapsed_ms,
-            dict(zip(places, clocks_mhz, strict=False)),
-        )
-        for runner, step, places in zip(runners, found, probed, strict=True)
-    ]
 
 
 def _per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:

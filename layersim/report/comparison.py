@@ -3,11 +3,10 @@
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import LAUNCH_BOUND, LEFT_OUT
+from layersim.report.terminal import LAUNCH_BOUND, describe_work, left_out
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.result import Result
-from layersim.spec.workload import describe_seqlens
 
 NOTABLE_SHARE = 0.02
 
@@ -39,7 +38,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     print_line(
         console, "versions: " + ", ".join(f"{name} {version}" for name, version in sorted(versions.items())), "dim"
     )
-    print_line(console, f"left out: {LEFT_OUT}", "dim")
+    print_line(console, f"left out: {left_out(results[0])}", "dim")
 
 
 def _print_headline(comparison: Comparison, results: list[Result], console: Console) -> None:
@@ -49,7 +48,7 @@ def _print_headline(comparison: Comparison, results: list[Result], console: Cons
 
     first = results[0]
     parts = [*shared("TP {}", "tp"), *shared("with EP", "ep"), *shared("{}", "dtype")]
-    parts += [f"{first.mode} of {describe_seqlens(first.seqlens)}", *shared("chunks of {:,}", "chunk")]
+    parts += [describe_work(first), *shared("chunks of {:,}", "chunk")]
     print_line(console, f"{first.model}: {', '.join(parts)}", "bold")
     gpu = gpu_name(first.gpu)
     how = (

@@ -7,13 +7,13 @@ from rich.console import Console
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import format_gib, gpu_name
 from layersim.spec.calibration import Calibration
-from layersim.spec.model import ModelConfig
+from layersim.spec.catalog import Config
 from layersim.spec.summary import BackendSummary, ModelSummary
 from layersim.spec.verdict import Verdict
 from layersim.spec.workload import describe_seqlens
 
 
-def print_models(configs: Iterable[ModelConfig], console: Console) -> None:
+def print_models(configs: Iterable[Config], console: Console) -> None:
     rows = [(config.name, str(config.layers), str(config.hidden), config.description) for config in configs]
     print_table(console, ("model", ">layers", ">hidden", "description"), rows)
     print_line(console, "MODEL may also be a YAML file, a Hugging Face config.json or its folder.", "dim")
@@ -41,14 +41,16 @@ def print_summary(summary: ModelSummary, console: Console) -> None:
         f"one rank of TP {summary.tp}{' with EP' if summary.ep else ''}: {summary.rank_parameters:,} parameters",
     )
     memory = ", ".join(f"{name.replace('kv', 'KV')} {format_gib(gib)}" for name, gib in summary.memory_gib.items())
-    print_line(console, f"GiB in bf16 for {describe_seqlens(summary.seqlens)}: {memory}")
+    print_line(console, f"GiB in {summary.dtype} for {describe_seqlens(summary.seqlens)}: {memory}")
+    if stages := summary.stage_parameters:
+        print_line(console, "parameters without adapters: " + ", ".join(f"{of} {n:,}" for of, n in stages.items()))
     console.print()
     rows = [
         (
             block.name,
             str(block.count),
             f"{block.parameters:,}",
-            " ".join(_size(*size) for size in block.sizes.items() if size[1]),
+            " ".join(_size(*size) for size in block.sizes.items() if size[1] and size[1] != "none"),
         )
         for block in summary.blocks
     ]

@@ -25,6 +25,7 @@ MAX_WIDTH = 100
 LAUNCH_BOUND = 1.15
 """Eager wall time over busy time above which the host, not the GPU, sets the pace."""
 LEFT_OUT = "decode, scheduling, sampling, trained weights"
+ROBOT_LEFT_OUT = "image preprocessing, position embeddings, the sampler's update, trained weights"
 
 _KEY_WIDTH = 10
 _MIN_NAME_WIDTH = 7
@@ -46,15 +47,26 @@ def print_result(result: Result, console: Console, kernels: bool = False) -> Non
         console.print(line, soft_wrap=True)
 
 
+def left_out(result: Result) -> str:
+    return ROBOT_LEFT_OUT if result.control else LEFT_OUT
+
+
+def describe_work(result: Result) -> str:
+    if control := result.control:
+        views, steps = counted(control.views, "view", "views"), counted(control.steps, "step", "steps")
+        return f"{views}, a prefix of {sum(result.seqlens):,} tokens, {steps}"
+    return f"{result.mode} of {describe_seqlens(result.seqlens)}"
+
+
 def _headline(result: Result) -> Iterator[Text]:
-    parts = [
-        f"TP {result.tp}" + (" with EP" if result.ep else ""),
-        result.dtype,
-        f"{result.mode} of {describe_seqlens(result.seqlens)}",
-        f"chunks of {result.chunk:,}" if result.chunk else "unchunked",
-    ]
+    parts = [result.dtype, describe_work(result)]
+    if not result.control:
+        split = f"TP {result.tp}" + (" with EP" if result.ep else "")
+        parts = [split, *parts, f"chunks of {result.chunk:,}" if result.chunk else "unchunked"]
     yield Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(parts)))
     rate = f", {result.tokens_per_s:,.0f} tokens/s" if result.total_ms else ""
+    if control := result.control:
+        rate = f" busy, {control.hz:,.1f} Hz with CUDA graphs," if control.hz else ""
     where = "estimated for" if result.source == "estimated" else "on"
     yield Text(f"{format_ms(result.total_ms)} ms{rate} {where} {gpu_name(result.gpu)}", style="bold")
 
@@ -65,6 +77,10 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
         baseline = format_ms(what_if.baseline_total_ms)
         yield "what if", f"{assumed}: upper bound of {what_if.speedup:.3f}x on the model, from {baseline} ms"
     yield "compute", _compute(result)
+    if control := result.control:
+        yield "stages", ", ".join(f"{stage} {format_ms(ms)} ms" for stage, ms in control.stages_ms.items())
+        if control.graph_ms:
+            yield "graph", f"{format_ms(control.graph_ms)} ms wall as one CUDA graph"
     if any(row.collective for row in result.ops):
         yield "comm", f"{format_ms(result.comm_ms)} ms estimated from link tables"
     yield ("launches" if result.wall_ms is None else "eager"), _eager(result)
@@ -93,6 +109,8 @@ def _eager(result: Result) -> str:
     if result.wall_ms is None:
         return f"{result.launches:,}; the total assumes no gaps between them"
     text = f"{format_ms(result.wall_ms)} ms wall"
+    if result.control and result.control.eager_hz:
+        text += f" ({result.control.eager_hz:,.1f} Hz)"
     if result.gpu == "cpu":
         return text
     text += f", {counted(result.launches, 'launch', 'launches')}"
@@ -121,7 +139,7 @@ def _small_print(result: Result) -> Iterator[tuple[str, str]]:
         yield "note", note
     for warning in result.warnings:
         yield "warning", warning
-    yield "left out", LEFT_OUT
+    yield "left out", left_out(result)
 
 
 def _keyed(key: str, value: str, console: Console, width: int, style: str = "") -> list[Text]:
@@ -175,7 +193,8 @@ def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
 
 
 def _op_cells(op: OpRow, total_ms: float) -> dict[str, str]:
-    names = {"op": op.op, "block": op.block, "backend": op.backend, "phase": op.phase, "source": op.source}
+    title = op.op if op.dtype == "bf16" else f"{op.op} fp8"
+    names = {"op": title, "block": op.block, "backend": op.backend, "phase": op.phase, "source": op.source}
     return {
         **{column: printable(name) for column, name in names.items()},
         **_time_cells(op.calls, op.ms, total_ms),

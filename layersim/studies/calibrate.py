@@ -20,8 +20,9 @@ from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.folders import check_writable
 from layersim.spec.grid import Grid, load_grid
-from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, positive
+from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_dtype_name, positive
 from layersim.spec.sharding import Rank, shard
+from layersim.spec.vla import VlaConfig
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
 from layersim.studies.keeping import point_of, subject_of
 from layersim.studies.target import local_gpu
@@ -32,6 +33,7 @@ def calibrate(
     models: Iterable[ModelSource] = (),
     *,
     tp: Iterable[int] = (),
+    dtypes: Iterable[str] = (),
     grid: str | os.PathLike[str] | None = None,
     budget_minutes: float | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -46,7 +48,8 @@ def calibrate(
     started, chosen = time.monotonic(), load_grid(grid)
     budget_s = None if budget_minutes is None else 60 * positive(budget_minutes, "--budget")
     timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
-    ranks = _ranks(chosen, list(models), list(tp))
+    models, tp = list(models), list(tp)
+    ranks, chosen = _ranks(chosen, models, tp), _narrowed(chosen, bool(models), bool(tp), list(dtypes))
     card = _card(gpu, dry_run, progress)
     folder = Path(store).expanduser() if store else stores.user_folder()
     contents = stores.read(card.key, folder, shipped=not ignore_shipped)
@@ -79,6 +82,14 @@ def calibrate(
     return replace(plan, measured=measured, failures=tuple(failures))
 
 
+def _narrowed(grid: Grid, own_models: bool, own_tp: bool, dtypes: list[str]) -> Grid:
+    """The workloads of `dtypes`. Those that are only for some models or TPs are for all that the user names."""
+    wanted = [check_dtype_name(dtype) for dtype in dtypes]
+    opened = {name: () for name, own in (("models", own_models), ("tp", own_tp)) if own}
+    kept = (workload for workload in grid.workloads if not wanted or check_dtype_name(workload.dtype) in wanted)
+    return grid.model_copy(update={"workloads": tuple(workload.model_copy(update=opened) for workload in kept)})
+
+
 def _ranks(grid: Grid, models: list[ModelSource], tps: list[int]) -> list[Rank]:
     """A TP of the grid that a model cannot take is left out; one that was asked for is an error."""
     ranks = []
@@ -87,7 +98,7 @@ def _ranks(grid: Grid, models: list[ModelSource], tps: list[int]) -> list[Rank]:
             try:
                 ranks.append(shard(config, tp))
             except LayersimError:
-                if tps:
+                if tps and (models or not isinstance(config, VlaConfig)):
                     raise
     return ranks
 

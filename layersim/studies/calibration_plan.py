@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 
 from layersim.backends import Backend, backends_for, find_backend
 from layersim.backends.selection import Obstacle, select, why_not
-from layersim.blocks.plan import make_plan
 from layersim.estimate.records import Point, Series
 from layersim.measure.job import Extra, Job, Pace
 from layersim.ops import OPS
-from layersim.spec.calls import Shape
+from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
+from layersim.spec.fp8_sizes import fits_dtype
 from layersim.spec.grid import Grid, GridWorkload
 from layersim.spec.presets import load_preset
+from layersim.spec.request import Request, check_dtype_name, make_request
 from layersim.spec.sharding import Rank
 from layersim.spec.values import GATES, ROUTINGS, Values
-from layersim.spec.workload import parse_seqlens
+from layersim.spec.vla import VlaConfig
 from layersim.studies.keeping import series_of
+from layersim.studies.planning import default_preset, plan_for
 from layersim.studies.warming import gpu_bytes, lightest
 
 Key = tuple[Series, Shape]
@@ -29,7 +31,8 @@ REST_S = 0.15
 OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]
 
 # Rough costs on an H200 host, for the expected time only.
-POINT_S = 0.45
+POINT_S = 0.4
+CALL_S = 0.001
 STEPS_OVER_ROOFLINE = 12
 COMPILE_CORE_S = 2.0
 SLOW_COMPILE_CORE_S = 90.0
@@ -50,23 +53,32 @@ def stored_keys(points: Iterable[Point]) -> set[Key]:
 
 
 def plan_points(
-    grid: Grid, ranks: Sequence[Rank], card: Card, known: set[Key], room_bytes: int, obstacle: Obstacle
+    grid: Grid,
+    ranks: Sequence[Rank],
+    card: Card,
+    known: set[Key],
+    room_bytes: int,
+    obstacle: Obstacle,
 ) -> tuple[list[PlannedPoint], list[str]]:
     """The points that add to `known`, most useful first, and warnings about what cannot be measured."""
-    preset, known = load_preset(grid.preset), set(known)
-    points, warnings = [], dict[str, None]()
+    known, points, warnings = set(known), [], dict[str, None]()
     for workload in grid.workloads:
         for rank in ranks:
-            plan = make_plan(rank, rank.config.period(), parse_seqlens(workload.seqlens), workload.chunk)
+            if not (request := _request(workload, rank)):
+                continue
+            preset = load_preset(
+                workload.preset or (grid.preset if workload.seqlens else default_preset(request, card))
+            )
+            plan = plan_for(request, card, preset, workload.backends)
             if plan.built.weight_bytes > room_bytes / 3:
                 plan = lightest(plan)
             if gpu_bytes(plan) > room_bytes:
-                warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {workload.seqlens} tokens"] = None
+                warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
-            chosen = select(plan.calls, card, preset, {}, obstacle, substitute=True)
+            chosen = select(plan.calls, card, preset, workload.backends, obstacle, substitute=True)
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)
-            new = {(series_of(c.op, job.choice[c.block, c.op], job.values), c.shape) for c in plan.calls} - known
+            new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known
             known |= new
             extras = []
             for values in (job.values, *(OTHER_VALUES if workload.values else ())):
@@ -84,6 +96,25 @@ def plan_points(
     return points, list(warnings)
 
 
+def _request(workload: GridWorkload, rank: Rank) -> Request | None:
+    """None if the workload is not for this rank. A rank's config, unsplit, has that rank's shapes."""
+    robot = isinstance(rank.config, VlaConfig)
+    unlisted = rank.config.name not in (workload.models or [rank.config.name]) or rank.tp not in (
+        workload.tp or [rank.tp]
+    )
+    if unlisted or robot != (workload.seqlens is None) or not fits_dtype(rank, check_dtype_name(workload.dtype)):
+        return None
+    if robot:  # every denoising step makes the same calls
+        return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
+    return replace(
+        make_request(rank.config, dtype=workload.dtype, seqlens=workload.seqlens, chunk=workload.chunk), rank=rank
+    )
+
+
+def _key(call: Call, backend: str, values: Values) -> Key:
+    return series_of(call.op, backend, values, dtype=OPS[call.op].dtype(call.shape)), call.shape
+
+
 def _shadows(
     job: Job, values: Values, workload: GridWorkload, grid: Grid, obstacle: Obstacle
 ) -> Iterator[tuple[int, Key]]:
@@ -96,21 +127,25 @@ def _shadows(
             # Calibration checks no results, so it leaves out what may be timed only after a check.
             candidates = [backend for backend in backends_for(call.op).values() if not backend.check_first]
         for backend in candidates:
-            too_long = call.shape.tokens > grid.most_tokens.get(call.op, {}).get(backend.name, call.shape.tokens)
+            too_long = backend.is_slow_to_profile(call.shape) or call.shape.tokens > grid.most_tokens.get(
+                call.op, {}
+            ).get(backend.name, call.shape.tokens)
             # Each layer draws its own gates, so a backend that is sensitive to them is timed in every layer.
             repeated = (call.op, backend.name, call.shape) in seen and not (backend.sensitive and op.sequential)
             if too_long or repeated or (values != job.values and not backend.sensitive):
                 continue
             if not why_not(backend, [call.shape], job.card, obstacle):
                 seen.add((call.op, backend.name, call.shape))
-                yield position, (series_of(call.op, backend.name, values), call.shape)
+                yield position, _key(call, backend.name, values)
 
 
 def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
-    roofline_ms = sum(job.card.roofline_ms(OPS[c.op].flops(c.shape), OPS[c.op].bytes(c.shape)) for c in job.plan.calls)
+    roofline_ms = sum(OPS[call.op].roofline_ms(call.shape, job.card) for call in job.plan.calls)
     busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
     pace = Pace(SETTLE_S * busy, profile_s=0.03, warmed=True, rest_s=REST_S * (busy and workload.rested))
-    seconds = POINT_S + pace.settle_s + pace.rest_s + STEPS_OVER_ROOFLINE * roofline_ms / 1e3
+    seconds = (
+        POINT_S + CALL_S * len(job.plan.calls) + pace.settle_s + pace.rest_s + STEPS_OVER_ROOFLINE * roofline_ms / 1e3
+    )
     return PlannedPoint(replace(job, pace=pace), new, gpu_bytes(job.plan), seconds)
 
 

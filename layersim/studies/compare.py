@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from layersim.backends import find_backend
+from layersim.backends import find_in_family
 from layersim.measure.worker import Progress, quiet
+from layersim.ops import OPS, find_op
 from layersim.spec.catalog import load_model
 from layersim.spec.comparison import Comparison
 from layersim.spec.errors import LayersimError
@@ -43,8 +44,8 @@ def compare(
     config, options = load_model(model), {name: value for name, value in options.items() if value is not None}
     axes: list[Axis] = [(name, False, _listed(name, options.pop(name))) for name in LISTABLE if name in options]
     for op, names in (backends or {}).items():
-        found = [find_backend(op, str(name)) for name in _listed(op, names)]
-        axes.append((found[0].op, True, [backend.name for backend in found]))
+        found = [find_in_family(op, str(name))[0].name for name in _listed(op, names)]
+        axes.append((find_op(op).name, True, found))
     _check_names(axes)
     common = make_request(config, dtype="bf16", **options)
     gains = _gains(config, what_if or {})
@@ -74,12 +75,14 @@ def compare(
         chosen = list(zip(axes, values, strict=True))
         named = [f"{axis[0]}={value}" for axis, value in chosen if axis in varied or (against_preset and axis[1])]
         entrants.append(entrant(" ".join(named) or "baseline", chosen))
-    ops = [name for name, is_op, _ in (axes if against_preset else varied) if is_op]
+    ops = [OPS[name].family for name, is_op, _ in (axes if against_preset else varied) if is_op]
     if against_preset:
         usual = entrant("baseline", [(axis, axis[2][0]) for axis in axes if not axis[1]])
         if usual.setup:
             usual.name = " ".join(
-                dict.fromkeys(f"{op}={name}" for (_, op), name in usual.setup.choice.items() if op in ops)
+                dict.fromkeys(
+                    f"{of}={name}" for (_, op), name in usual.setup.choice.items() if (of := OPS[op].family) in ops
+                )
             )
         entrants.insert(0, usual)
     for setup in (entrant.setup for entrant in entrants if entrant.setup):

@@ -38,19 +38,23 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
     ]
     share, warnings = sum(ms for _, ms in outside) / compute_ms, []
     if share > NOTABLE_SHARE:
-        names = listing(dict.fromkeys(call.op for call, _ in sorted(outside, key=lambda item: -item[1])), "and")
+        names = listing(
+            dict.fromkeys(OPS[call.op].family for call, _ in sorted(outside, key=lambda item: -item[1])), "and"
+        )
         warnings.append(f"{share:.0%} of the compute time is extrapolated from other shapes: {names}")
     warnings += _assumptions(setup)
     versions: dict[str, dict[str, None]] = {}
     for series in {call.series for call in step.calls if call.series.library}:
         versions.setdefault(series.library, {})[series.version] = None
+    launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), estimator.graph_gap_ms
     result = setup.result(
         ops,
-        launches=sum(kernel.calls for row in ops for kernel in row.kernels),
+        launches=launches,
         activation_bytes=max(live + call.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)),
         versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
         load=Load(step.clock_mhz),
         warnings=warnings,
+        graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
 
@@ -58,7 +62,7 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
 def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:
     rank, calls = setup.plan.rank, zip(setup.plan.calls, step.calls, strict=True)
     uneven = rank.ep and rank.tp > 1 and setup.request.values.routing == "skewed"
-    if uneven and any(call.op == "moe" and found.extrapolated for call, found in calls):
+    if uneven and any(OPS[call.op].family == "moe" and found.extrapolated for call, found in calls):
         raise LayersimError(
             "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
             "busy it is; measure this on a GPU, or use --routing random"

@@ -15,18 +15,19 @@ from layersim.spec.workload import describe_seqlens
 from layersim.studies.rows import merged_kernels
 
 
-def series_of(op: str, name: str, values: Values, plugin_code: str | None = None) -> Series:
+def series_of(op: str, name: str, values: Values, plugin_code: str | None = None, dtype: str = "bf16") -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
     code = (plugin_code or fingerprint(backend.run)) + (f".{backend.revision}" if backend.revision else "")
-    return Series(op, name, library, version, code, "bf16", OPS[op].setting(values))
+    return Series(op, name, library, version, code, dtype, OPS[op].setting(values))
 
 
 def subject_of(job: Job) -> str:
     plan = job.plan
     chunks = f" in chunks of {plan.chunk:,}" if plan.chunk else ""
+    dtype = f", {plan.precision.dtype}" if plan.precision.scaling else ""
     split = f"TP {plan.rank.tp}{' with EP' if plan.rank.ep else ''}"
-    return f"{plan.rank.config.name}, {split}, {describe_seqlens(plan.seqlens)}{chunks}"
+    return f"{plan.rank.config.name}, {split}, {describe_seqlens(plan.seqlens)}{chunks}{dtype}"
 
 
 def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str], str]) -> Point:
@@ -36,7 +37,8 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
         groups: dict[tuple[Series, Shape], list[Timing]] = {}
         for timing in timings:
             call = job.plan.calls[timing.position]
-            series = series_of(call.op, timing.backend, timing.values, plugin_codes.get((call.op, timing.backend)))
+            code, dtype = plugin_codes.get((call.op, timing.backend)), OPS[call.op].dtype(call.shape)
+            series = series_of(call.op, timing.backend, timing.values, code, dtype)
             groups.setdefault((series, call.shape), []).append(timing)
         return groups
 
@@ -63,4 +65,5 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
         power_w=found.load.power_w,
         rested_clock_mhz=found.rested[0].clock_mhz if found.rested else None,
         samples=tuple(sample for sample in samples if sample.ms > 0),
+        graph_ms=found.graph_ms,
     )

@@ -60,6 +60,7 @@ def measured(setup: Setup, progress: Progress) -> Result:
         wall_ms=compute_ms * max(1.0, found.wall_ms / sum(cost.ms for cost in costs)),
         warnings=warnings,
         notes=found.notes,
+        graph_ms=found.graph_ms,
     )
     return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
 

@@ -4,11 +4,13 @@ from collections import Counter
 from statistics import fmean
 
 from layersim.backends import Backend, backends_for
-from layersim.backends.selection import checked_names, why_not
+from layersim.backends.selection import checked_names, named_backend, why_not
 from layersim.estimate.estimator import Estimator
 from layersim.measure.job import Extra, Job
 from layersim.measure.pool import Pool
 from layersim.measure.worker import Progress
+from layersim.ops import OPS
+from layersim.spec.calls import Call
 from layersim.spec.comparison import BackendTime, OpRanking
 from layersim.spec.errors import LayersimError
 from layersim.studies.measured import run_job
@@ -19,8 +21,8 @@ from layersim.studies.warming import compile_task
 MARGIN = 0.02
 """A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
 STEPS = 2
-SLOW_REFERENCE_TOKENS = 4096
-"""Beyond this the gdn reference, which is never the fastest, takes too long to profile."""
+MOST_REPEATS = 8
+"""Of one call in a step, how many are timed: a robot model makes the same call hundreds of times."""
 
 Times = dict[tuple[str, str], BackendTime]
 
@@ -44,15 +46,15 @@ def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], li
 
 def _candidates(setup: Setup) -> list[Backend]:
     fixed, found = checked_names(setup.request.backends), []
-    for op in dict.fromkeys(call.op for call in setup.plan.calls if call.op not in fixed):
+    for op in dict.fromkeys(call.op for call in setup.plan.calls if not named_backend(OPS[call.op], fixed)):
         shapes = {call.shape for call in setup.plan.calls if call.op == op}
         usable = [
             b
             for b in backends_for(op, with_plugins=True).values()
             if not why_not(b, shapes, setup.card, setup.obstacle)
         ]
-        if op == "gdn" and not setup.estimator and sum(setup.plan.seqlens) > SLOW_REFERENCE_TOKENS:
-            usable = [backend for backend in usable if backend.name != "torch"] or usable
+        if not setup.estimator:
+            usable = [backend for backend in usable if not any(map(backend.is_slow_to_profile, shapes))]
         found += usable
     return found
 
@@ -88,18 +90,22 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
             candidates.remove(backend)
             warnings.append(f"left out: {failure}")
     # The backend in use is timed as a shadow too, so that all are on the same footing.
-    shadows = {at: tuple(b.name for b in candidates if b.op == call.op) for at, call in enumerate(plan.calls)}
+    counts, shadows = Counter[Call](), {}
+    for at, call in enumerate(plan.calls):
+        counts[call] += 1
+        if counts[call] <= MOST_REPEATS:
+            shadows[at] = tuple(backend.name for backend in candidates if backend.op == call.op)
     found, unkept = run_job(setup, progress, (Extra(request.values, shadows),) * STEPS)
-    each: dict[tuple[str, str], dict[int, list[float]]] = {}
+    each: dict[tuple[str, str], dict[Call, list[float]]] = {}
     for timing in found.shadows:
-        key = plan.calls[timing.position].op, timing.backend
-        each.setdefault(key, {}).setdefault(timing.position, []).append(timing.ms)
+        call = plan.calls[timing.position]
+        each.setdefault((call.op, timing.backend), {}).setdefault(call, []).append(timing.ms)
     times = {
         (op, name): BackendTime(
-            name, sum(fmean(ms) * plan.scales[plan.calls[at].block] for at, ms in by_call.items()), "measured"
+            name, sum(fmean(ms) * counts[call] * plan.scales[call.block] for call, ms in by_call.items()), "measured"
         )
         for (op, name), by_call in each.items()
-        if len(by_call) == sum(call.op == op for call in plan.calls)
+        if len(by_call) == sum(call.op == op for call in counts)
     }
     return times, [*warnings, *unkept, *(f"left out: {failure}" for failure in dict.fromkeys(found.failures))]
 

@@ -1,7 +1,7 @@
 """From the built layers' calls to the whole model's rows and memory."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from layersim.backends.selection import Choice
 from layersim.blocks.plan import Plan
@@ -25,15 +25,24 @@ class CallCost:
 
 
 def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -> list[OpRow]:
+    """An op's variants share its row, unless they differ in backend or dtype."""
+    groups: dict[tuple[str, str, str, str], list[tuple[Call, CallCost]]] = {}
+    for call, cost in zip(plan.calls, costs, strict=True):
+        op = OPS[call.op]
+        key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape)
+        groups.setdefault(key, []).append((call, cost))
     rows = []
-    for (block, op), calls in _by_site(plan.calls, costs).items():
-        scale, roofline_ms = plan.scales[block], None
-        if not card.is_cpu:
-            roofline_ms = scale * sum(
-                card.roofline_ms(OPS[op].flops(c.shape), OPS[op].bytes(c.shape)) for c, _ in calls
-            )
-        kernels = merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale)
-        rows.append(_row(block, op, choice[block, op], calls, scale, roofline_ms=roofline_ms, kernels=kernels))
+    for (block, family, backend, dtype), calls in groups.items():
+        scale, sized = plan.scales[block], [(OPS[call.op], call.shape) for call, _ in calls]
+        row = replace(
+            _row(block, family, backend, calls, scale),
+            roofline_ms=None if card.is_cpu else scale * sum(op.roofline_ms(shape, card) for op, shape in sized),
+            kernels=merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale),
+            dtype=dtype,
+            flops=scale * sum(op.flops(shape) for op, shape in sized),
+            moved_bytes=scale * sum(op.bytes(shape) for op, shape in sized),
+        )
+        rows.append(row)
     return rows
 
 
@@ -78,9 +87,7 @@ def _row(
     backend: str,
     calls: list[tuple[Call, CallCost]],
     scale: float,
-    roofline_ms: float | None = None,
     collective: bool = False,
-    kernels: tuple[KernelRow, ...] = (),
 ) -> OpRow:
     sources = {cost.source for _, cost in calls}
     source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
@@ -88,7 +95,7 @@ def _row(
     errors_ms = [cost.error_ms for _, cost in calls if cost.error_ms is not None]
     error_ms = scale * sum(errors_ms) if errors_ms else None
     count = round(len(calls) * scale)
-    return OpRow(op, block, backend, PHASE, count, ms, source, roofline_ms, collective, kernels, error_ms)
+    return OpRow(op, block, backend, PHASE, count, ms, source, collective=collective, error_ms=error_ms)
 
 
 def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:

@@ -6,15 +6,19 @@ from functools import partial
 
 from layersim.backends import find_backend
 from layersim.backends.selection import Choice, Obstacle, checked_names, not_installed, select
-from layersim.blocks.plan import Plan, make_plan
+from layersim.blocks.plan import Plan
 from layersim.estimate import links, store
 from layersim.estimate.estimator import Estimator, estimator_of
+from layersim.ops import OPS
 from layersim.spec.cards import Card, card_key
 from layersim.spec.errors import LayersimError, listing
+from layersim.spec.fp8_sizes import padding_notes
 from layersim.spec.presets import load_preset
 from layersim.spec.request import Request
-from layersim.spec.result import Load, OpRow, Result
+from layersim.spec.result import Control, Load, OpRow, Result
+from layersim.spec.vla import VlaConfig
 from layersim.studies import rows, what_if
+from layersim.studies.planning import default_preset, plan_for
 
 DEFAULT_GPU = "h200"
 
@@ -48,6 +52,7 @@ class Setup:
         wall_ms: float | None = None,
         warnings: Iterable[str] = (),
         notes: Iterable[str] = (),
+        graph_ms: float | None = None,
     ) -> Result:
         """An estimate is a result without a wall time."""
         request, plan, card = self.request, self.plan, self.card
@@ -56,7 +61,7 @@ class Setup:
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
         if plan.collectives and not links.has_links(card.key):
             cautions.append(f"communication is left out: there is no link table for {card.name}")
-        memory, used = rows.memory(plan, activation_bytes), {call.op for call in plan.calls}
+        memory, used = rows.memory(plan, activation_bytes), {OPS[call.op].family for call in plan.calls}
         return Result(
             model=request.config.name,
             gpu=card.key,
@@ -79,23 +84,34 @@ class Setup:
             fits=rows.fits(memory, card),
             versions=versions,
             load=load,
-            notes=tuple(dict.fromkeys(filter(None, (*caveats, *notes)))),
+            notes=tuple(
+                dict.fromkeys(filter(None, (*caveats, *padding_notes(request.config, plan.precision), *notes)))
+            ),
             warnings=tuple(cautions),
+            control=_control(request, ops, wall_ms, graph_ms),
         )
+
+
+def _control(request: Request, ops: list[OpRow], wall_ms: float | None, graph_ms: float | None) -> Control | None:
+    if not isinstance(config := request.config, VlaConfig):
+        return None
+    stages_ms = {of: sum(row.ms for row in ops if row.block.startswith(f"{of}.")) for of, _ in config.stages.items()}
+    hz, eager_hz = (1e3 / ms if ms else None for ms in (graph_ms, wall_ms))
+    return Control(config.views, config.steps, stages_ms, graph_ms, hz, eager_hz)
 
 
 def make_setup(request: Request, local: Card | None) -> Setup:
     """Measures on `local`, or with None estimates. Whatever cannot be done is refused here, before any work."""
     overrides, warnings = checked_names(request.backends), list[str]()
-    plan = make_plan(request.rank, request.layers, request.seqlens, request.chunk)
     card, estimator = local, None
     if card is None:
         estimator, warnings = _estimator(request)
         card = estimator.card
     links.check_group(card.key, request.rank.tp, request.inter_node_bytes_per_s)
-    what_if.check(request.what_if, plan, card)
     default = not request.preset or request.fastest
-    preset = load_preset(("torch" if card.is_cpu else "vllm") if default else request.preset or "")
+    preset = load_preset(default_preset(request, card) if default else request.preset or "")
+    plan = plan_for(request, card, preset, overrides)
+    what_if.check(request.what_if, plan, card)
     chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
     return Setup(request, plan, card, preset.name, chosen.choice, (*warnings, *chosen.warnings), estimator)
 

@@ -8,37 +8,40 @@ from layersim.blocks.plan import make_plan
 from layersim.measure.worker import Progress, quiet
 from layersim.ops import OPS
 from layersim.spec.cards import GIB
-from layersim.spec.catalog import load_model
 from layersim.spec.request import ModelSource, Options, make_request
 from layersim.spec.sharding import shard
 from layersim.spec.summary import BackendSummary, BlockSummary, ModelSummary
+from layersim.spec.vla import VlaConfig
+from layersim.studies.planning import fused_plan
 from layersim.studies.target import local_device
 
 
 def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
-    """Shapes, parameters and memory of one rank. Memory is for bf16 whatever the checkpoint's dtype."""
-    config = load_model(model)
-    request = make_request(config, **(options | {"dtype": options.get("dtype") or "bf16"}))
-    plan = make_plan(request.rank, request.layers, request.seqlens, request.chunk)
-    counts, sliced = Counter(name for layer in config.layer_list() for name in layer), request.rank.config
+    """Shapes, parameters and memory of one rank."""
+    request = make_request(model, **options)
+    config, sliced, plan = request.config, request.rank.config, fused_plan(request)
+    counts = Counter(name for layer in config.layer_list() for name in layer)
+    # In bf16, where no width is padded.
+    whole = make_plan(shard(config), request.layers, request.seqlens if plan.graphed else (1,))
+    stages = [name for name, _ in config.stages.items()] if isinstance(config, VlaConfig) else []
 
     def sizes(name: str) -> dict[str, object]:
         if name not in sliced.blocks:
-            return {"vocab": sliced.vocab, "tied": config.tie_embeddings}
-        found = sliced.blocks[name].model_dump(exclude_none=True)
+            return {} if isinstance(sliced, VlaConfig) else {"vocab": sliced.vocab, "tied": sliced.tie_embeddings}
+        found = sliced.blocks[name].model_dump(exclude_none=True, exclude={"norm"})
         return found | ({"held": found["experts"] // request.rank.tp} if request.rank.ep and "experts" in found else {})
 
     total = plan.total
     return ModelSummary(
         model=config.name,
         description=config.description,
-        dtype=config.dtype,
+        dtype=request.dtype,
         hidden=config.hidden,
         layers=config.layers,
         tp=request.rank.tp,
         ep=request.rank.ep,
         seqlens=request.seqlens,
-        parameters=make_plan(shard(config), request.layers, (1,)).total.parameters,
+        parameters=whole.total.parameters,
         rank_parameters=total.parameters,
         blocks=tuple(
             BlockSummary(name, counts.get(name, 1), sizes(name), held.parameters) for name, held in plan.whole.items()
@@ -47,6 +50,14 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
             "weights": total.weight_bytes / GIB,
             "state": total.state_bytes / GIB,
             "kv": total.kv_bytes / GIB,
+        },
+        stage_parameters={
+            stage: sum(
+                held.parameters
+                for name, held in whole.whole.items()
+                if name.startswith(f"{stage}.") and name != f"{stage}.adapter"
+            )
+            for stage in stages
         },
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from layersim.backends import Backend, backends_for, find_backend, plugins
+from layersim.backends import Backend, backends_for, find_in_family, plugins
 from layersim.backends.selection import not_installed
 from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.checking import check, trial_shapes
@@ -13,11 +13,15 @@ from layersim.ops import OPS, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.request import ModelSource, make_request
+from layersim.spec.model import DTYPES
+from layersim.spec.precision import Precision
+from layersim.spec.request import ModelSource, Options, Request, make_request
 from layersim.spec.verdict import Verdict
+from layersim.studies.planning import fused_plan
 from layersim.studies.target import local_device
 
 GPU_MODEL = "qwen35-122b", 4
+GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
 CPU_MODEL = "tiny", 1
 SLOW_OPS = ("gdn", "attention")
 FP32_COPIES = 6
@@ -29,56 +33,87 @@ def verify(
     *,
     tp: int | None = None,
     ep: bool = False,
+    dtype: str | None = None,
     ops: Iterable[str] = (),
     backends: Mapping[str, str | Iterable[str]] | None = None,
     device: str | None = None,
     timeout: float | None = None,
     progress: Progress = quiet,
 ) -> list[Verdict]:
-    """Checks the `backends` named and all those of `ops`; with neither, all but the experimental ones.
+    """Checks the `backends` named and all those of `ops`; with neither, all. An op stands for its variants too.
 
+    Without a model or a dtype, it takes a language model and a robot model in each dtype, which covers every op.
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
     """
     request = make_request(model or CPU_MODEL[0], device=device, timeout=timeout)
     named = [
-        find_backend(op, name)
+        backend
         for op, names in (backends or {}).items()
         for name in ([names] if isinstance(names, str) else names)
+        for backend in find_in_family(op, name)
     ]
     asked = [find_op(op).name for op in ops]
     card = local_device(request.device, progress)
-    if model is None:
-        model, default_tp = CPU_MODEL if card.is_cpu else GPU_MODEL
-        tp = default_tp if tp is None else tp
-    request = make_request(model, tp=tp, ep=ep, timeout=timeout, dtype="bf16")
-    calls = make_plan(request.rank, request.layers, request.seqlens).calls
-    used = [op for op in OPS if any(call.op == op for call in calls)]
-    if absent := [op for op in (*asked, *(backend.op for backend in named)) if op not in used]:
-        raise LayersimError(f"{request.config.name} has no {absent[0]} op; it has {listing(used, 'and')}")
-    every = [b for op in (asked if asked or named else used) for b in backends_for(op, with_plugins=True).values()]
+    subjects: list[tuple[ModelSource, Options]] = [(model, {"tp": tp, "ep": ep, "dtype": dtype})] if model else []
+    if not model:
+        name, default_tp = CPU_MODEL if card.is_cpu else GPU_MODEL
+        split: Options = {"tp": default_tp if tp is None else tp, "ep": ep}
+        subjects += [
+            (name, split | {"dtype": each}) for each in ([dtype] if dtype else ["bf16"] if card.is_cpu else DTYPES)
+        ]
+        if not card.is_cpu:
+            subjects += [(robot, {"dtype": dtype or each}) for robot in GPU_ROBOTS for each in ("bf16", "fp8-tensor")]
+    calls = [call for name, options in subjects for call in _calls(make_request(name, **options))]
+    used = [op for op in OPS.values() if any(call.op == op.name for call in calls)]
+    for wanted in (*asked, *(find_op(op).name for op in backends or {})):
+        if not any(wanted in (each.name, each.family) for each in used):
+            families = listing(dict.fromkeys(each.family for each in used), "and")
+            raise LayersimError(f"{make_request(subjects[0][0]).config.name} has no {wanted} op; it has {families}")
+    if named and not (named := [backend for backend in named if OPS[backend.op] in used]):
+        raise LayersimError("those backends are for ops that this model does not have in this --dtype")
+    chosen = [op for op in used if op.name in asked or op.family in asked] if asked or named else used
+    every = [backend for op in chosen for backend in backends_for(op.name, with_plugins=True).values()]
 
     verdicts: dict[tuple[str, str], Verdict | None] = {}
     tasks = []
     for backend in {(b.op, b.name): b for b in (*every, *named)}.values():
         shapes, reason = _trials(backend, calls)
         verdicts[backend.op, backend.name] = None
-        if backend.check_first and not asked and backend not in named:
-            reason = "it is experimental (name it, or its op, to check it)"
         if reason := backend.why_not_card(card) or not_installed(backend) or reason:
             verdict = Verdict(backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason)
             verdicts[backend.op, backend.name] = verdict
         else:
-            gpu_bytes = FP32_COPIES * round(max(map(OPS[backend.op].bytes, shapes)))
             # Backends that compile in seconds share a worker, and so its import of their library.
-            family = backend.library.name if backend.op not in SLOW_OPS else (backend.op, backend.name)
-            tasks.append(Task(check, (backend.op, backend.name, shapes, card), gpu_bytes, family, forget_tuning=True))
+            alone = backend.op in SLOW_OPS or backend.library.name == "compile"
+            family = (backend.op, backend.name) if alone else backend.library.name
+            op = OPS[backend.op]
+            for kind in dict.fromkeys(map(op.dtype, shapes)):
+                alike = [shape for shape in shapes if op.dtype(shape) == kind]
+                gpu_bytes = FP32_COPIES * (1 + op.fp8_math) * round(max(map(op.bytes, alike)))
+                tasks.append(Task(check, (op.name, backend.name, alike, card), gpu_bytes, family, forget_tuning=True))
     tasks.sort(key=lambda task: task.args[0] not in SLOW_OPS)
     with Pool(card.memory_bytes, request.timeout_s) as pool:
         for task, outcome in pool.run(tasks, progress):
-            op, name = task.args[:2]
-            failed = isinstance(outcome, LayersimError)
-            verdicts[op, name] = Verdict(op, name, "failed", reason=str(outcome)) if failed else outcome
+            key = task.args[0], task.args[1]
+            found = Verdict(*key, "failed", reason=str(outcome)) if isinstance(outcome, LayersimError) else outcome
+            verdicts[key] = _worse(verdicts[key], found)
     return [verdict for verdict in verdicts.values() if verdict]
+
+
+def _worse(first: Verdict | None, second: Verdict) -> Verdict:
+    """One verdict for a backend's dtypes."""
+    both = [verdict for verdict in (first, second) if verdict]
+    if reasons := [verdict.reason for verdict in both if verdict.status == "failed"]:
+        return Verdict(second.op, second.backend, "failed", reason="\n".join(reasons))
+    return max(both, key=lambda verdict: verdict.error or 0)
+
+
+def _calls(request: Request) -> tuple[Call, ...]:
+    """Both with the quantisers fused and with them apart."""
+    plan = fused_plan(request)
+    apart = frozenset((call.block, call.op) for call in plan.calls if OPS[call.op].fused)
+    unfused = make_plan(plan.rank, plan.layers, plan.seqlens, None, Precision(request.dtype, apart)) if apart else plan
+    return (*plan.calls, *unfused.calls)
 
 
 def needs_check(backend: Backend) -> bool:

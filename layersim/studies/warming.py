@@ -19,7 +19,9 @@ def gpu_bytes(plan: Plan) -> int:
 
 def lightest(plan: Plan) -> Plan:
     """The same calls from one layer of each kind."""
-    return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk)
+    if plan.graphed:
+        return plan
+    return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk, plan.precision)
 
 
 def warm_task(job: Job, family: Hashable) -> Task:
@@ -34,9 +36,13 @@ def warm_task(job: Job, family: Hashable) -> Task:
         kept = (
             (at, tuple(name for name in names if may_tune(calls[at].op, name))) for at, names in extra.shadows.items()
         )
-        return Extra(extra.values, {places[calls[at]]: names for at, names in kept})
+        return Extra(extra.values, {places[calls[at]]: names for at, names in kept if calls[at] in places})
 
     choice = {(block, op): name if may_tune(op, name) else "torch" for (block, op), name in job.choice.items()}
+    # With fewer layers, a norm can feed another kind of block.
+    choice = {
+        (call.block, call.op): next(name for (_, op), name in choice.items() if op == call.op) for call in plan.calls
+    } | choice
     lighter_job = replace(job, plan=plan, choice=choice, extras=tuple(map(lighter, job.extras)))
     return Task(warm, (lighter_job,), gpu_bytes(plan), family)
 

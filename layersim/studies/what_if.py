@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from layersim.blocks.plan import Plan
 from layersim.estimate import links
+from layersim.ops import OPS
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.result import OpRow, Result, WhatIf
@@ -14,7 +15,7 @@ Gains = Mapping[str, float | None]
 
 def check(gains: Gains, plan: Plan, card: Card) -> None:
     collectives = dict.fromkeys(call.op for call in plan.collectives if links.has_links(card.key))
-    ops = dict.fromkeys(call.op for call in plan.calls) | collectives
+    ops = dict.fromkeys(OPS[call.op].family for call in plan.calls) | collectives
     for op, gain in gains.items():
         if op not in ops:
             raise LayersimError(f"--what-if: this step has no op {op!r}; use {listing(ops)}")

@@ -1,0 +1,78 @@
+"""Profiles steps, and sorts their GPU events by the call and the backend that launched them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.profiler import record_function
+
+from layersim.measure import device as gpu
+from layersim.measure.job import Extra, Job
+from layersim.measure.profiling import record, until_complete
+from layersim.measure.runners import Answer, Labelled
+from layersim.measure.stepper import Stepper
+from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
+from layersim.trace.labels import step_label
+from layersim.trace.replay import match_replay
+from layersim.trace.timeline import Trace
+
+Action = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    events: dict[Answer, tuple[Event, ...]]
+    unattributed: tuple[Event, ...]
+    elapsed_ms: float
+    clocks_mhz: dict[Answer | None, float]
+    """After each shadow, and under None after the whole step. Empty on a CPU."""
+
+    @property
+    def ms(self) -> float:
+        return sum(event.ms for events in self.events.values() for event in events)
+
+
+def record_steps(
+    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...] = ()
+) -> tuple[Trace, list[Recorded]]:
+    """A step for each of `replays`, which must be graphs of the first of `kinds`, and then one for each kind."""
+    return until_complete(lambda: _record_once(stepper, job, kinds, lead_in, replays))
+
+
+def _record_once(
+    stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...]
+) -> tuple[Trace, list[Recorded]]:
+    runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
+
+    def work() -> None:
+        for replay in replays:
+            with record_function(step_label("graph")):
+                replay()
+            gpu.launch_clock_probe()
+        for kind, runner in zip(kinds, runners, strict=True):
+            stepper.model.revalue(kind.values)
+            with record_function(step_label("prefill")):
+                stepper.step(runner)
+            if stepper.on_gpu:
+                gpu.launch_clock_probe()
+        stepper.model.revalue(job.values)
+
+    trace = record(stepper.device, lead_in, work)
+    found = attribute(trace, "cuda" if stepper.on_gpu else "cpu")
+    if [len(step.spans) for step in found[len(replays) :]] != [len(runner.answers) for runner in runners]:
+        raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")
+    found[: len(replays)] = [match_replay(found[len(replays)], step) for step in found[: len(replays)]]
+    answers = [runner.answers for runner in (*[runners[0]] * len(replays), *runners)]
+    probed = [[*(answer for answer in each if answer[1]), None] for each in answers]
+    probes_ms = kernel_ms(trace, gpu.PROBE_KERNEL)
+    if stepper.on_gpu and len(probes_ms) != len(gpu.PROBE_CYCLES) * sum(map(len, probed)):
+        raise IncompleteTrace("the profiler lost some of the kernels that read the clock; run again")
+    clocks_mhz = iter(gpu.probed_clocks_mhz(probes_ms))
+    return trace, [
+        Recorded(
+            {answer: span.events for answer, span in zip(each, step.spans, strict=True)},
+            step.unattributed,
+            step.elapsed_ms,
+            dict(zip(places, clocks_mhz, strict=False)),
+        )
+        for each, step, places in zip(answers, found, probed, strict=True)
+    ]
