@@ -9,6 +9,7 @@ from typer import Option
 import layersim
 from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
+from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.comparison import print_comparison, print_tuning
 from layersim.spec.catalog import load_model
 
@@ -20,6 +21,7 @@ def compare(
     backend: o.Backends = None,
     what_if: o.WhatIf = None,
     rounds: Annotated[int, Option(help="How often each variant is measured.")] = 3,
+    html: Html = None,
     json: o.Json = False,
     **step: Any,
 ) -> None:
@@ -28,6 +30,7 @@ def compare(
     Give a list, as in --backend gdn=fla,flashinfer, for --backend, --tp, --dtype, --preset, --gates, --routing or
     --what-if. The first variant is the baseline.
     """
+    page = page_path(html, inputs=[model])
     lists = {name: o.listed(step[name]) for name in ("dtype", "preset", "gates", "routing") if step[name]}
     with progress() as update:
         comparison = layersim.compare(
@@ -39,10 +42,11 @@ def compare(
             progress=update,
             **(step | lists),
         )
-    if json:
-        print_json(comparison.to_dict())
-    else:
-        print_comparison(comparison, stdout())
+    with with_page(page, comparison):
+        if json:
+            print_json(comparison.to_dict())
+        else:
+            print_comparison(comparison, stdout())
 
 
 @o.with_step_options
@@ -52,18 +56,21 @@ def tune(
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help="By default a new file, MODEL-tpN-fastest.yaml.")
     ] = None,
+    html: Html = None,
     json: o.Json = False,
     **step: Any,
 ) -> None:
     """Find the fastest backend for each op, and write them as a preset file."""
     path = output or _unused_name(f"{load_model(model).name}-tp{step['tp'] or 1}-fastest")
+    page = page_path(html, inputs=[model, str(path)])
     backends = o.pairs("--backend", backend, "gdn=fla")
     with progress() as update:
         tuning = layersim.tune(model, output=path, backends=backends, progress=update, **step)
-    if json:
-        print_json(tuning.to_dict())
-    else:
-        print_tuning(tuning, stdout())
+    with with_page(page, tuning):
+        if json:
+            print_json(tuning.to_dict())
+        else:
+            print_tuning(tuning, stdout())
 
 
 def _unused_name(stem: str) -> Path:

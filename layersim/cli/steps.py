@@ -7,6 +7,7 @@ import typer
 import layersim
 from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
+from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.listings import print_verdicts
 from layersim.report.terminal import print_result
 from layersim.spec.result import plain
@@ -19,17 +20,20 @@ def run(
     what_if: o.WhatIf = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="List each op's kernels.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="DIR", help="Write a labelled profiler trace.")] = None,
+    html: Html = None,
     json: o.Json = False,
     **step: Any,
 ) -> None:
     """Time one step, and say where the time goes."""
+    page = page_path(html, inputs=[model])
     backends, gains = o.pairs("--backend", backend, "gdn=fla"), o.pairs("--what-if", what_if, "gdn=2.5x")
     with progress() as update:
         result = layersim.simulate(model, backends=backends, what_if=gains, trace=trace, progress=update, **step)
-    if json:
-        print_json(result.to_dict())
-    else:
-        print_result(result, stdout(), kernels)
+    with with_page(page, result):
+        if json:
+            print_json(result.to_dict())
+        else:
+            print_result(result, stdout(), kernels)
 
 
 def verify(

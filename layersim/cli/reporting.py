@@ -1,0 +1,38 @@
+"""The `report` command."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from layersim.cli.output import stdout
+from layersim.cli.pages import Html, page_path, with_page
+from layersim.report.comparison import print_comparison, print_tuning
+from layersim.report.side_by_side import print_side_by_side
+from layersim.report.terminal import print_result
+from layersim.spec.comparison import Comparison, Tuning
+from layersim.spec.errors import LayersimError
+from layersim.spec.result import Result
+from layersim.spec.saved import read_result, read_saved
+from layersim.spec.side_by_side import SideBySide
+
+
+def report(
+    files: Annotated[list[str], Argument(metavar="FILE...", help="What a command printed with --json.")],
+    kernels: Annotated[bool, Option("--kernels", help="For one run, list each op's kernels.")] = False,
+    html: Html = None,
+) -> None:
+    """Report a saved result again, or set several saved runs side by side. The first is the baseline."""
+    page = page_path(html, inputs=files)
+    if twice := next((file for file in files if files.count(file) > 1), None):
+        raise LayersimError(f"{twice} is named twice; give each run once")
+    saved = read_saved(files[0]) if len(files) == 1 else SideBySide({file: read_result(file) for file in files})
+    with with_page(page, saved):
+        match saved:
+            case Result():
+                print_result(saved, stdout(), kernels)
+            case Comparison():
+                print_comparison(saved, stdout())
+            case Tuning():
+                print_tuning(saved, stdout())
+            case SideBySide():
+                print_side_by_side(saved, stdout())

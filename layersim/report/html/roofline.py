@@ -1,0 +1,120 @@
+"""Each op's speed against its arithmetic intensity, under what the card allows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from layersim.report.html.document import note
+from layersim.report.html.markup import Content, Markup, tag
+from layersim.report.html.palette import Palette
+from layersim.report.html.plot import Plot, log_axis, plottable
+from layersim.report.text import format_ms, format_share, gpu_name
+from layersim.spec.cards import CARDS, Card
+from layersim.spec.errors import listing
+from layersim.spec.result import OpRow, Result
+
+TERA = 1e12
+FP8_GAIN = 2
+_HEIGHT_PX, _LETTER_PX, _LINE_PX = 340, 6.5, 13
+_WIDTHS_PX = {"narrow": 280, "wide": 620}
+"""The least width of the plot on each side of the style sheet's break, for which labels are placed."""
+
+Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class _Point:
+    row: OpRow
+    flops_per_byte: float
+    tflops: float
+    radius: float
+
+
+def roofline(result: Result, palette: Palette) -> Content:
+    rows = sorted((row for row in result.ops if not row.collective), key=lambda row: -row.ms)
+    points = [point for row in rows if (point := _point(row, result.total_ms))]
+    if not points:
+        why = "a CPU has no roofline" if result.gpu == "cpu" else "this result does not hold its ops' FLOPs and bytes"
+        return note(f"No plot: {why}.")
+    card = CARDS.get(result.gpu)
+    peaks = {"bf16": card.peak_flops} if card else {}
+    if card and any(point.row.dtype.startswith("fp8") for point in points):
+        peaks["FP8"] = FP8_GAIN * card.peak_flops
+    ridges = [peak / card.peak_bytes for peak in peaks.values() if card]
+    plot = Plot(
+        log_axis("FLOPs per byte", [point.flops_per_byte for point in points] + ridges, margin=3),
+        log_axis("TFLOP/s", [point.tflops for point in points] + [peak / TERA for peak in peaks.values()], margin=2.5),
+    )
+    dots = (
+        plot.dot(p.flops_per_byte, p.tflops, p.radius, f"dot {palette.style(p.row.op)}", _title(p, result.total_ms))
+        for p in points
+    )
+    labels = (_labels(plot, points, style, width_px) for style, width_px in _WIDTHS_PX.items())
+    roofs = _roofs(plot, card, peaks) if card else None
+    reading = "A larger dot takes more of the step. " + (
+        f"The roof is the {gpu_name(card.key)}'s datasheet: the lower a dot lies under it, the more a kernel can gain."
+        if card
+        else f"The peaks of {gpu_name(result.gpu)} are not known, so no roof is drawn."
+    )
+    plotted = [point.row for point in points]
+    return (
+        tag("figure", plot.draw("Roofline plot of the ops", roofs, dots, labels)),
+        note(reading + _left_off([row for row in rows if row not in plotted])),
+    )
+
+
+def _point(row: OpRow, total_ms: float) -> _Point | None:
+    if not (row.flops and row.moved_bytes and row.ms):
+        return None
+    flops_per_byte, tflops = row.flops / row.moved_bytes, row.flops / row.ms * 1e3 / TERA
+    radius = 3 + 18 * math.sqrt(row.ms / total_ms)
+    return _Point(row, flops_per_byte, tflops, radius) if plottable(flops_per_byte) and plottable(tflops) else None
+
+
+def _title(point: _Point, total_ms: float) -> str:
+    row = point.row
+    return (
+        f"{row.op} in {row.block} ({row.backend}, {row.dtype}, {row.phase})\n"
+        f"{format_ms(row.ms)} ms, {format_share(row.ms, total_ms)} of the step\n"
+        f"{point.tflops:,.1f} TFLOP/s and {point.tflops / point.flops_per_byte * 1e3:,.0f} GB/s"
+    )
+
+
+def _roofs(plot: Plot, card: Card, peaks: dict[str, float]) -> Iterator[Markup]:
+    bandwidth = card.peak_bytes / TERA
+    start, end = max(plot.x.low, plot.y.low / bandwidth), max(peaks.values()) / card.peak_bytes
+    yield plot.line((start, start * bandwidth), (end, end * bandwidth), "roof")
+    middle = start**0.4 * end**0.6
+    yield plot.text(middle, middle * bandwidth, f"{bandwidth:g} TB/s", "tick end", dx=-8, dy=-6)
+    for dtype, peak in peaks.items():
+        yield plot.line((peak / card.peak_bytes, peak / TERA), (plot.x.high, peak / TERA), "roof")
+        yield plot.text(plot.x.high, peak / TERA, f"{dtype} {peak / TERA:,.0f}", "tick end", dy=-6)
+
+
+def _labels(plot: Plot, points: Sequence[_Point], style: str, width_px: int) -> Iterator[Markup]:
+    """Each op's name once, by its largest dot, wherever that covers no other name or dot."""
+    centres = [(plot.x.place(p.flops_per_byte) * width_px, (1 - plot.y.place(p.tflops)) * _HEIGHT_PX) for p in points]
+    dots = [(x - p.radius, y - p.radius, x + p.radius, y + p.radius) for p, (x, y) in zip(points, centres, strict=True)]
+    named: dict[str, Box] = {}
+    for point, (x, y) in zip(points, centres, strict=True):
+        name, gap = point.row.op, point.radius + 3
+        length = len(name) * _LETTER_PX
+        for anchor, dx, dy, shift in (("", gap, 4, 0), ("middle", 0, gap + 10, 0.5), ("end", -gap, 4, 1)):
+            left = x + dx - shift * length
+            box = left, y + dy + 3 - _LINE_PX, left + length, y + dy + 3
+            inside = box[0] >= 0 and box[2] <= width_px and box[3] <= _HEIGHT_PX
+            if name not in named and inside and not any(_overlap(box, other) for other in (*dots, *named.values())):
+                named[name] = box
+                yield plot.text(point.flops_per_byte, point.tflops, name, f"label {style} {anchor}".strip(), dx, dy)
+
+
+def _overlap(first: Box, second: Box) -> bool:
+    return first[0] < second[2] and second[0] < first[2] and first[1] < second[3] and second[1] < first[3]
+
+
+def _left_off(rows: Sequence[OpRow]) -> str:
+    groups = {
+        "as they do no arithmetic": dict.fromkeys(row.op for row in rows if row.flops == 0),
+        "for want of FLOPs, bytes or time": dict.fromkeys(row.op for row in rows if row.flops != 0),
+    }
+    return "".join(f" Left off, {why}: {listing(ops, 'and')}." for why, ops in groups.items() if ops)

@@ -1,0 +1,81 @@
+"""Tables that sort by any column, and whose rows open."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from layersim.report.html.markup import Content, Markup, tag
+
+
+@dataclass(frozen=True)
+class Cell:
+    content: Content
+    key: float | None = None
+    """What a column of numbers is sorted by."""
+    title: str | None = None
+    span: int = 1
+    style: str | None = None
+    """A class of the style sheet."""
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: Sequence[Cell | str]
+    children: Sequence["Row"] = ()
+    style: str | None = None
+
+
+def number(value: float | None, shown: Callable[[float], str]) -> Cell:
+    return Cell("") if value is None else Cell(shown(value), value)
+
+
+def table(headers: Sequence[str], rows: Sequence[Row], sorted_by: str | None = None) -> Markup:
+    """A header that starts with `>` heads a column of numbers. Columns with nothing in them are left out."""
+    kept = [index for index in range(len(headers)) if any(_cell(row.cells[index]).content for row in rows)]
+    heads = (
+        tag(
+            "th",
+            tag("button", headers[index].removeprefix(">"), type="button"),
+            scope="col",
+            class_="number" if headers[index].startswith(">") else None,
+            data_column=index,
+            aria_sort="descending" if headers[index] == sorted_by else None,
+        )
+        for index in kept
+    )
+    # A row and its children share a body, so that sorting moves them together.
+    bodies = (
+        tag(
+            "tbody",
+            _row(row, headers, kept, row.style),
+            (_row(child, headers, kept, "child") for child in row.children),
+        )
+        for row in rows
+    )
+    return tag("div", tag("table", tag("thead", tag("tr", heads)), bodies, class_="sortable"), class_="scroll")
+
+
+def _cell(cell: Cell | str) -> Cell:
+    return Cell(cell) if isinstance(cell, str) else cell
+
+
+def _row(row: Row, headers: Sequence[str], kept: list[int], style: str | None) -> Markup:
+    cells, start = [], 0
+    for cell in map(_cell, row.cells):
+        if span := sum(start <= index < start + cell.span for index in kept):
+            content = cell.content
+            if row.children and not start:
+                content = tag("button", content, type="button", class_="opener", aria_expanded="false")
+            styles = " ".join(filter(None, ["number" * headers[start].startswith(">"), cell.style]))
+            cells.append(
+                tag(
+                    "td",
+                    content,
+                    class_=styles or None,
+                    colspan=span if span > 1 else None,
+                    title=cell.title,
+                    data_column=start,
+                    data_key=None if cell.key is None else f"{cell.key:.9g}",
+                )
+            )
+        start += cell.span
+    return tag("tr", cells, class_=style)

@@ -1,0 +1,70 @@
+"""Several saved runs in the terminal."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from layersim.report.subject import subject
+from layersim.report.tables import print_line, print_table
+from layersim.report.terminal import LEFT_OUT
+from layersim.report.text import format_ms, gpu_name
+from layersim.spec.result import Result
+from layersim.spec.side_by_side import SideBySide
+
+
+def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
+    runs = side_by_side.runs
+    results = list(runs.values())
+    print_line(console, subject(results), "bold")
+    console.print()
+    ratio = ">time ratio" if side_by_side.differences else ">speedup"
+    print_table(
+        console,
+        (">#", "run", ">TP", "dtype", "source", ">model ms", ">tokens/s", ratio, ""),
+        [_cells(number, name, result, side_by_side) for number, (name, result) in enumerate(runs.items(), 1)],
+    )
+    console.print()
+    print_table(
+        console,
+        ("op", *(f">#{number} ms" for number in range(1, len(runs) + 1))),
+        [(op, *("-" if ms is None else format_ms(ms) for ms in times)) for op, times in op_times(results).items()],
+    )
+    console.print()
+    for warning in (*side_by_side.warnings, *named_warnings(list(runs.items()))):
+        print_line(console, f"warning: {warning}", "yellow")
+    print_line(console, "The runs were made apart, so small differences may be noise.", "dim")
+    print_line(console, f"left out: {LEFT_OUT}", "dim")
+
+
+def op_times(results: Sequence[Result]) -> dict[str, list[float | None]]:
+    """Each op's time in each result, longest first; None where a result has no such op."""
+    times: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(results))
+    for index, result in enumerate(results):
+        for row in result.ops:
+            times[row.op][index] = (times[row.op][index] or 0) + row.ms
+    return dict(sorted(times.items(), key=lambda item: -max(ms or 0 for ms in item[1])))
+
+
+def named_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
+    """Each warning once, with the names of its runs unless all have it."""
+    owners: dict[str, list[str]] = {}
+    for name, result in runs:
+        for warning in dict.fromkeys(result.warnings):
+            owners.setdefault(warning, []).append(name)
+    return [text if len(names) == len(runs) else f"{text} ({', '.join(names)})" for text, names in owners.items()]
+
+
+def _cells(number: int, name: str, result: Result, side_by_side: SideBySide) -> tuple[str, ...]:
+    marks = {"baseline": number == 1, "upper bound": result.what_if, "does not fit": result.fits is False}
+    return (
+        str(number),
+        name,
+        str(result.tp),
+        result.dtype,
+        f"{result.source}, {gpu_name(result.gpu)}",
+        format_ms(result.total_ms),
+        f"{result.tokens_per_s:,.0f}",
+        f"{side_by_side.speedup(result):.3f}x",
+        ", ".join(mark for mark, applies in marks.items() if applies),
+    )

@@ -1,0 +1,22 @@
+"""The line that says what a report is about."""
+
+from collections.abc import Sequence
+
+from layersim.spec.result import Result
+from layersim.spec.workload import describe_seqlens
+
+
+def subject(results: Sequence[Result]) -> str:
+    """The models, and as much of the step as all the results share."""
+    models = ", ".join(dict.fromkeys(result.model for result in results))
+    shared = [parts[0] for parts in zip(*map(_parts, results), strict=True) if parts[0] and len(set(parts)) == 1]
+    return f"{models}: {', '.join(shared)}" if shared else models
+
+
+def _parts(result: Result) -> tuple[str, ...]:
+    return (
+        f"TP {result.tp}" + (" with EP" if result.ep else ""),
+        result.dtype,
+        f"{result.mode} of {describe_seqlens(result.seqlens)}",
+        f"chunks of {result.chunk:,}" if result.chunk else "",
+    )

@@ -1,0 +1,210 @@
+"""The pages as a browser shows them."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from layersim.report.html import render_page
+from layersim.report.html.answers import comparison_answer, result_answer
+from layersim.spec.comparison import Comparison, Variant
+from layersim.spec.result import KernelRow, OpRow
+from layersim.spec.saved import read_saved
+from layersim.spec.side_by_side import SideBySide
+from scripts.report_screenshot import browser_command
+from tests.report.browser import Browser
+
+FORMATS = Path(__file__).parents[1] / "data" / "formats"
+OLD, COMPARISON, TUNING = (read_saved(FORMATS / f"{k}-schema-1.json") for k in ("result", "comparison", "tuning"))
+HOSTILE = "\"'></td></title></script><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
+
+KERNELS = KernelRow("slow_gemm", 2, 800.0), KernelRow("a_memset", 10, 400.0)
+# On an H100 the GEMM is at the bf16 peak, and the norm at the full bandwidth.
+RESULT = replace(
+    OLD,
+    ops=(
+        OpRow("norm", "mlp", "vllm", "forward", 100, 9.0, "measured", flops=3.015e10, moved_bytes=3.015e10),
+        OpRow(
+            "linear",
+            "mlp",
+            "torch",
+            "forward",
+            2,
+            1200.0,
+            "measured",
+            kernels=KERNELS,
+            flops=1.1868e15,
+            moved_bytes=1e12,
+        ),
+        OpRow("gdn", "gdn", "fla", "forward", 30, 80.0, "extrapolated", roofline_ms=8.0),
+        OpRow("embed", "head", "torch", "forward", 1, 11.0, "interpolated", roofline_ms=5.5, flops=0, moved_bytes=1e6),
+    ),
+)
+PAGES = {
+    "run": RESULT,
+    "old run": OLD,
+    "comparison": COMPARISON,
+    "tuning": TUNING,
+    "side by side": SideBySide({"a.json": OLD, "b.json": replace(RESULT, gpu="cpu")}),
+}
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    command = browser_command(tmp_path_factory.mktemp("profile"))
+    if command is None:
+        (pytest.fail if os.environ.get("LAYERSIM_REQUIRE_BROWSER") else pytest.skip)("there is no chromium on PATH")
+    with Browser(command) as browser:
+        yield browser
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Every page that a test shows must also stay silent and ask for nothing."""
+    path = tmp_path / "page.html"
+
+    def open_page(answer, width=1200):
+        path.write_text(render_page(answer), encoding="utf-8")
+        browser.open(path, width)
+        return browser
+
+    yield open_page
+    assert browser.console == []
+    assert browser.requests == [path.as_uri()]
+
+
+def boxes(page, selector):
+    return page.evaluate(f"[...document.querySelectorAll('{selector}')].map(e => e.getBoundingClientRect().toJSON())")
+
+
+def test_the_browser_notices_errors_and_requests(browser, tmp_path):
+    (path := tmp_path / "noisy.html").write_text("<script src=missing.js></script><script>undefined.x</script>")
+    browser.open(path)
+    assert (tmp_path / "missing.js").as_uri() in browser.requests
+    assert "TypeError" in str(browser.console)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_fits_a_phone(show, name):
+    page = show(PAGES[name], width=360)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert {"Where the time goes", "Ops and kernels", "Roofline"} < set(page.texts("h2"))
+
+
+def test_columns_sort_as_numbers_or_text_with_empty_cells_last(show):
+    page = show(RESULT)
+    assert page.texts("td.op") == ["linear", "gdn", "embed", "norm"]
+    for column, order in [
+        ("ms", ["norm", "embed", "gdn", "linear"]),
+        ("calls", ["norm", "gdn", "linear", "embed"]),
+        ("op", ["embed", "gdn", "linear", "norm"]),
+        ("op", ["norm", "linear", "gdn", "embed"]),
+        ("over roofline", ["gdn", "embed", "norm", "linear"]),
+        ("over roofline", ["embed", "gdn", "norm", "linear"]),
+    ]:
+        page.click(".ops th button", column)
+        assert page.texts("td.op") == order
+
+
+def test_an_op_opens_to_its_kernels_which_stay_with_it(show):
+    page = show(RESULT)
+    assert page.texts(".kernel") == []
+    page.click(".opener", "linear")
+    assert page.texts(".kernel") == ["slow_gemm", "a_memset"]
+    page.click(".ops th button", "calls")
+    assert page.texts(".op, .kernel") == ["norm", "gdn", "linear", "a_memset", "slow_gemm", "embed"]
+    page.click(".opener", "linear")
+    assert page.texts(".kernel") == []
+
+
+def test_each_variant_has_its_own_table_and_a_bar_to_scale(show):
+    page = show(COMPARISON)
+    results = {variant.name: variant.result for variant in COMPARISON.variants if variant.result}
+    assert "all_reduce" in page.texts("td.op")
+    page.click(".choices button", "tp=1")
+    assert sorted(page.texts("td.op")) == sorted(row.op for row in results["tp=1"].ops)
+    widths = [box["width"] for box in boxes(page, ".bar")]
+    shares = [result.total_ms / results["tp=1"].total_ms for result in results.values()]
+    assert [width / widths[0] for width in widths] == pytest.approx(shares, abs=0.002)
+    assert "tp=3 failed: --tp 3 does not divide" in page.texts(".warnings")[0]
+
+
+def test_ops_at_the_cards_limits_lie_on_the_roof(show):
+    page = show(RESULT)
+    (linear, norm), (slope, flat) = boxes(page, ".dot"), boxes(page, ".roof")
+    assert linear["y"] + linear["height"] / 2 == pytest.approx(flat["y"], abs=1)
+    along = (norm["x"] + norm["width"] / 2 - slope["x"]) / slope["width"]
+    assert norm["y"] + norm["height"] / 2 == pytest.approx(slope["bottom"] - along * slope["height"], abs=1)
+    (note,) = page.texts(".roofline .note")
+    assert "no arithmetic: embed. Left off, for want of FLOPs, bytes or time: gdn." in note
+
+
+def test_fp8_rows_get_their_own_row_and_roof(show):
+    page = show(replace(RESULT, ops=(*RESULT.ops, replace(RESULT.ops[1], dtype="fp8", ms=600.0))))
+    assert page.texts("td.op").count("linear") == 2
+    assert {"bf16 989", "FP8 1,978"} < set(page.texts(".roofline text"))
+    assert "linear in mlp: 1,800.0 ms, 94.7%" in page.evaluate("document.querySelector('.piece').title")
+
+
+@pytest.mark.parametrize(
+    ("result", "dots", "note"),
+    [(OLD, 0, "does not hold its ops' FLOPs"), (replace(RESULT, gpu="l40s"), 2, "peaks of L40S are not known")],
+    ids=["old file", "other card"],
+)
+def test_what_the_roofline_lacks_is_said(show, result, dots, note):
+    page = show(result)
+    assert (len(boxes(page, ".dot")), boxes(page, ".roof")) == (dots, [])
+    assert note in page.texts(".roofline .note")[0]
+
+
+def test_the_provenance_is_stated(show):
+    result = replace(
+        RESULT, routing="skewed", versions={"fla": "9.9"}, compute_range_ms=(1250, 1350), warnings=("hot",)
+    )
+    page = show(result)
+    facts = dict(zip(page.texts("dt"), page.texts("dd"), strict=True))
+    assert facts["Share of the time"] == "93.0% measured, 0.8% interpolated, 6.2% extrapolated"
+    assert "from 1,250.0 to 1,350.0" in facts["Error range"]
+    assert [facts[key] for key in ("Gates", "Routing", "Versions")] == ["init", "skewed", "fla 9.9"]
+    assert "H100" in facts["Device"]
+    assert "decode" in facts["Left out"]
+    assert page.texts(".warnings li") == ["Warning: hot"]
+
+
+def test_names_stay_text(show):
+    names = dict.fromkeys(("op", "block", "backend", "phase", "dtype"), HOSTILE)
+    row = replace(RESULT.ops[1], kernels=(KernelRow(HOSTILE, 1, 1.0),), **names)
+    names = dict.fromkeys(("model", "gpu", "mode", "dtype", "gates", "routing", "preset"), HOSTILE)
+    lists = {"warnings": (HOSTILE,), "notes": (HOSTILE,), "versions": {HOSTILE: HOSTILE}}
+    result = replace(RESULT, ops=(row, *RESULT.ops), **names, **lists)
+    variants = (Variant(HOSTILE, result, speedup=1.0), Variant("b", RESULT, speedup=2.0), Variant("c", error=HOSTILE))
+    page = show(Comparison((HOSTILE,), HOSTILE, 3, variants))
+    assert page.evaluate("[document.scripts.length, document.images.length]") == [1, 0]
+    assert page.evaluate("document.title").startswith(HOSTILE)
+    page.click(".choices button", HOSTILE)
+    assert HOSTILE in page.texts("td.op")
+    assert page.evaluate("document.querySelector('.kernel').title") == HOSTILE
+
+
+def test_the_answer_for_a_run():
+    assert result_answer(RESULT) == (
+        "The step takes 1,300.0 ms (6,302 tokens/s), measured on H100; the largest part is linear, with 92.3%."
+    )
+    assert result_answer(COMPARISON.variants[-1].result).startswith("With gdn at 2x, the step would be at best 1.039x")
+
+
+@pytest.mark.parametrize(
+    ("rivals", "words"),
+    [
+        ([Variant("b", OLD, op_speedup=2.5, speedup=1.1)], "a, b makes gdn 2.50x as fast and the whole step 1.100x"),
+        ([Variant("b", OLD, speedup=1.001, tie=True)], "that is a tie"),
+        ([Variant("b", OLD, speedup=0.8), Variant("c", OLD, speedup=0.9)], "Nothing beats a: c makes"),
+        ([Variant("b", error="no")], "Only a could run"),
+        ([Variant("what if gdn=2x", OLD, speedup=1.2, upper_bound=True)], "gdn=2x would make the whole step at best"),
+        ([Variant("b", replace(OLD, fits=False), speedup=3.0), Variant("c", OLD, speedup=1.5)], "c makes"),
+        ([Variant("b", replace(OLD, fits=False), speedup=3.0)], "it does not fit the card"),
+    ],
+)
+def test_the_answer_for_a_comparison(rivals, words):
+    assert words in comparison_answer(Comparison(("gdn",), "a", 3, (Variant("a", RESULT, speedup=1.0), *rivals)))
