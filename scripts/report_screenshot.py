@@ -9,7 +9,7 @@ from pathlib import Path
 
 IMAGE = Path(__file__).resolve().parents[1] / "docs" / "images" / "report.png"
 COMMAND = "compare qwen35-122b --tp 4 --backend gdn=fla,flashinfer,flash_qla --gpu h200"
-WINDOW = "1040,1000"
+WINDOW = "1040,987"
 
 
 def browser_command(profile: Path) -> list[str] | None:

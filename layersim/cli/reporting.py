@@ -1,5 +1,6 @@
 """The `report` command."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
@@ -23,9 +24,7 @@ def report(
 ) -> None:
     """Report a saved result again, or set several saved runs side by side. The first is the baseline."""
     page = page_path(html, inputs=files)
-    if twice := next((file for file in files if files.count(file) > 1), None):
-        raise LayersimError(f"{twice} is named twice; give each run once")
-    saved = read_saved(files[0]) if len(files) == 1 else SideBySide({file: read_result(file) for file in files})
+    saved = read_saved(files[0]) if len(files) == 1 else _side_by_side(files)
     with with_page(page, saved):
         match saved:
             case Result():
@@ -36,3 +35,12 @@ def report(
                 print_tuning(saved, stdout())
             case SideBySide():
                 print_side_by_side(saved, stdout())
+
+
+def _side_by_side(files: list[str]) -> SideBySide:
+    """A run is named for its file, with the folders only where two files have one name."""
+    if twice := next((file for file in files if files.count(file) > 1), None):
+        raise LayersimError(f"{twice} is named twice; give each run once")
+    short = [os.path.basename(file) for file in files]
+    names = short if len(set(short)) == len(files) else files
+    return SideBySide({name: read_result(file) for name, file in zip(names, files, strict=True)})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layersim.spec.result import Result
-from layersim.spec.workload import describe_seqlens
+from layersim.spec.side_by_side import describe_workload
 
 
 def subject(results: Sequence[Result]) -> str:
@@ -17,6 +17,5 @@ def _parts(result: Result) -> tuple[str, ...]:
     return (
         f"TP {result.tp}" + (" with EP" if result.ep else ""),
         result.dtype,
-        f"{result.mode} of {describe_seqlens(result.seqlens)}",
-        f"chunks of {result.chunk:,}" if result.chunk else "",
+        describe_workload(result),
     )

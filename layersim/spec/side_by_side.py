@@ -8,14 +8,16 @@ from layersim.spec.result import Result
 from layersim.spec.workload import describe_seqlens
 
 
-def _workload(result: Result) -> str:
+def describe_workload(result: Result) -> str:
+    if control := result.control:
+        return f"{control.views}-view, {control.steps}-step call with a prefix of {describe_seqlens(result.seqlens)}"
     chunks = f" in chunks of {result.chunk:,}" if result.chunk else ""
     return f"{result.mode} of {describe_seqlens(result.seqlens)}{chunks}"
 
 
 _CONDITIONS: dict[str, Callable[[Result], str | None]] = {
     "model": lambda result: f"{result.model} of {result.layers} layers",
-    "workload": _workload,
+    "workload": describe_workload,
     "gates": lambda result: result.gates,
     "routing": lambda result: result.routing,
     "card": lambda result: result.gpu,

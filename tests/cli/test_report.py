@@ -64,6 +64,13 @@ def test_runs_of_one_workload_get_a_speedup(command):
     assert "after.json is 2.000x as fast (45.57 to 22.79 ms)" in Path("page.html").read_text()
 
 
+def test_files_of_one_name_keep_their_folders(command):
+    for folder in ("old", "new"):
+        os.mkdir(folder)
+        save(f"{folder}/run.json", read_result(RESULT))
+    assert {"old/run.json", "new/run.json"} < set(command("report", "old/run.json", "new/run.json")[1].split())
+
+
 def test_runs_on_different_cards_get_a_warning_instead(command):
     save("a.json", read_result(RESULT))
     save("[red]b\x1b.json", replace(read_result(RESULT), gpu="h200"))

@@ -9,7 +9,7 @@ import pytest
 from layersim.report.html import render_page
 from layersim.report.html.answers import comparison_answer, result_answer
 from layersim.spec.comparison import Comparison, Variant
-from layersim.spec.result import KernelRow, OpRow
+from layersim.spec.result import Control, KernelRow, OpRow
 from layersim.spec.saved import read_saved
 from layersim.spec.side_by_side import SideBySide
 from scripts.report_screenshot import browser_command
@@ -38,7 +38,18 @@ RESULT = replace(
             moved_bytes=1e12,
         ),
         OpRow("gdn", "gdn", "fla", "forward", 30, 80.0, "extrapolated", roofline_ms=8.0),
-        OpRow("embed", "head", "torch", "forward", 1, 11.0, "interpolated", roofline_ms=5.5, flops=0, moved_bytes=1e6),
+        OpRow(
+            "embed",
+            "head",
+            "torch",
+            "forward",
+            1,
+            11.0,
+            "interpolated",
+            roofline_ms=5.5,
+            flops=0,
+            moved_bytes=1.8425e10,
+        ),
     ),
 )
 PAGES = {
@@ -136,8 +147,22 @@ def test_ops_at_the_cards_limits_lie_on_the_roof(show):
     assert linear["y"] + linear["height"] / 2 == pytest.approx(flat["y"], abs=1)
     along = (norm["x"] + norm["width"] / 2 - slope["x"]) / slope["width"]
     assert norm["y"] + norm["height"] / 2 == pytest.approx(slope["bottom"] - along * slope["height"], abs=1)
-    (note,) = page.texts(".roofline .note")
-    assert "no arithmetic: embed. Left off, for want of FLOPs, bytes or time: gdn." in note
+    assert page.texts(".roofline .note")[-1] == "Left off, for want of FLOPs, bytes or time: gdn."
+
+
+def test_an_op_without_flops_is_set_against_the_bandwidth(show):
+    page = show(RESULT)
+    assert page.texts(".bandwidth span") == ["embed", "11.00 ms", "1,675 GB/s"]
+    track, bar = boxes(page, ".bandwidth div")
+    assert bar["width"] / track["width"] == pytest.approx(0.5, abs=0.002)
+
+
+def test_a_robot_model_shows_its_control_rate(show):
+    page = show(replace(RESULT, control=Control(3, 10, {"vision": 300.0, "action": 1000.0}, 40.0, 25.0, None)))
+    assert "25.0 Hz with CUDA graphs" in page.texts("h1")[0]
+    cells = dict(zip(page.texts(".control th"), page.texts(".control td"), strict=True))
+    assert [cells[key] for key in ("graph ms", "action ms", "views", "steps")] == ["40.00", "1,000.0", "3", "10"]
+    assert "Hz eager" not in cells
 
 
 def test_fp8_rows_get_their_own_row_and_roof(show):

@@ -6,7 +6,7 @@ import pytest
 
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.errors import LayersimError
-from layersim.spec.result import Result
+from layersim.spec.result import Control, Result
 from layersim.spec.saved import read_result, read_saved
 from layersim.spec.side_by_side import SideBySide
 
@@ -43,6 +43,12 @@ def test_files_of_schema_1_open_whole(path, kind):
 def test_keys_from_a_later_version_are_passed_over(tmp_path):
     path = edited(tmp_path, RESULT, lambda data: (data.update(joules=3), data["ops"][0].update(watts=1)))
     assert read_saved(path) == read_saved(RESULT)
+
+
+def test_optional_parts_come_back(tmp_path):
+    result = replace(read_result(RESULT), control=Control(2, 10, {"vision": 1.5}, 4.0, 250.0, None))
+    (path := tmp_path / "robot.json").write_text(json.dumps(result.to_dict()))
+    assert read_saved(path) == result
 
 
 def test_a_file_that_powershell_redirected_opens(tmp_path):
@@ -103,6 +109,7 @@ def test_a_comparison_is_not_one_run():
         ({"seqlens": (4096,)}, ["workload"]),
         ({"chunk": 2048}, ["workload"]),
         ({"mode": "train"}, ["workload"]),
+        ({"control": Control(2, 10, {}, None, None, None)}, ["workload"]),
         ({"gpu": "h200", "source": "estimated"}, ["card", "source"]),
         ({"gates": "none"}, ["gates"]),
         ({"model": "dense", "gates": None}, ["model"]),

@@ -16,6 +16,9 @@ def result_answer(result: Result) -> str:
         return f"With {assumed}, the step would be at best {change}, {_how(result)}."
     op, (op_ms,) = next(iter(op_times([result]).items()))
     largest = f"the largest part is {op}, with {format_share(op_ms or 0, result.total_ms)}"
+    if control := result.control:
+        rate = f" ({control.hz:,.1f} Hz with CUDA graphs)" if control.hz else ""
+        return f"One call takes {total} ms of compute{rate}, {_how(result)}; {largest}."
     return f"The step takes {total} ms ({result.tokens_per_s:,.0f} tokens/s), {_how(result)}; {largest}."
 
 

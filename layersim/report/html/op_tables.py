@@ -24,7 +24,7 @@ def op_table(result: Result, palette: Palette) -> Markup:
         return Row([name, *times(kernel), Cell("", span=len(_HEADERS) - 5)])
 
     def op_row(row: OpRow) -> Row:
-        cells = (
+        cells: tuple[Cell | str, ...] = (
             Cell((palette.swatch(row.op), row.op), style="op"),
             row.block,
             *times(row),
@@ -40,10 +40,13 @@ def op_table(result: Result, palette: Palette) -> Markup:
     return table(_HEADERS, [op_row(row) for row in sorted(result.ops, key=lambda row: -row.ms)], sorted_by=">ms")
 
 
-def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette) -> Markup | None:
-    """The ops whose times differ, by how much they do; None if none does."""
+def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette, compared: Sequence[str]) -> Markup | None:
+    """The ops whose times differ, by how much they do; None if that is only the one op being compared."""
     times = op_times([result for _, result in runs])
     spreads = {op: max(ms or 0 for ms in each) - min(ms or 0 for ms in each) for op, each in times.items()}
+    differing = [op for op in times if format_ms(spreads[op]) != format_ms(0)]
+    if differing in ([], list(compared[:1])):
+        return None
     rows = [
         Row(
             [
@@ -52,7 +55,6 @@ def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette) -> Markup | N
                 number(spreads[op], format_ms),
             ]
         )
-        for op in sorted(times, key=lambda op: -spreads[op])
-        if format_ms(spreads[op]) != format_ms(0)
+        for op in sorted(differing, key=lambda op: -spreads[op])
     ]
-    return table(("op", *(f">{name}" for name, _ in runs), ">spread"), rows, sorted_by=">spread") if rows else None
+    return table(("op", *(f">{name}" for name, _ in runs), ">spread"), rows, sorted_by=">spread")

@@ -45,7 +45,10 @@ def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
     load = {"MHz": result.load.clock_mhz, "W": result.load.power_w}
     yield "Source", _source(result)
     yield "Device", gpu_title(result.gpu)
-    yield "Load", ", ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value)
+    yield (
+        "Load" if result.source == "measured" else "Expected load",
+        ", ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value),
+    )
     yield "Share of the time", _shares(result)
     if result.compute_range_ms:
         low, high = map(format_ms, result.compute_range_ms)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from layersim.report.html.bandwidth import bandwidth, only_moves_memory
 from layersim.report.html.document import note
 from layersim.report.html.markup import Content, Markup, tag
 from layersim.report.html.palette import Palette
@@ -33,10 +34,20 @@ class _Point:
 def roofline(result: Result, palette: Palette) -> Content:
     rows = sorted((row for row in result.ops if not row.collective), key=lambda row: -row.ms)
     points = [point for row in rows if (point := _point(row, result.total_ms))]
-    if not points:
+    movers = [row for row in rows if only_moves_memory(row)]
+    if not points and not movers:
         why = "a CPU has no roofline" if result.gpu == "cpu" else "this result does not hold its ops' FLOPs and bytes"
         return note(f"No plot: {why}.")
     card = CARDS.get(result.gpu)
+    left_off = dict.fromkeys(row.op for row in rows if row not in movers and not _point(row, result.total_ms))
+    return (
+        _scatter(points, result, card, palette) if points else None,
+        bandwidth(movers, card, palette),
+        note(f"Left off, for want of FLOPs, bytes or time: {listing(left_off, 'and')}.") if left_off else None,
+    )
+
+
+def _scatter(points: Sequence[_Point], result: Result, card: Card | None, palette: Palette) -> Content:
     peaks = {"bf16": card.peak_flops} if card else {}
     if card and any(point.row.dtype.startswith("fp8") for point in points):
         peaks["FP8"] = FP8_GAIN * card.peak_flops
@@ -56,11 +67,7 @@ def roofline(result: Result, palette: Palette) -> Content:
         if card
         else f"The peaks of {gpu_name(result.gpu)} are not known, so no roof is drawn."
     )
-    plotted = [point.row for point in points]
-    return (
-        tag("figure", plot.draw("Roofline plot of the ops", roofs, dots, labels)),
-        note(reading + _left_off([row for row in rows if row not in plotted])),
-    )
+    return tag("figure", plot.draw("Roofline plot of the ops", roofs, dots, labels)), note(reading)
 
 
 def _point(row: OpRow, total_ms: float) -> _Point | None:
@@ -110,11 +117,3 @@ def _labels(plot: Plot, points: Sequence[_Point], style: str, width_px: int) -> 
 
 def _overlap(first: Box, second: Box) -> bool:
     return first[0] < second[2] and second[0] < first[2] and first[1] < second[3] and second[1] < first[3]
-
-
-def _left_off(rows: Sequence[OpRow]) -> str:
-    groups = {
-        "as they do no arithmetic": dict.fromkeys(row.op for row in rows if row.flops == 0),
-        "for want of FLOPs, bytes or time": dict.fromkeys(row.op for row in rows if row.flops != 0),
-    }
-    return "".join(f" Left off, {why}: {listing(ops, 'and')}." for why, ops in groups.items() if ops)

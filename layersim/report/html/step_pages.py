@@ -10,7 +10,7 @@ from layersim.report.html.palette import Palette
 from layersim.report.html.provenance import launch_bound, provenance
 from layersim.report.html.roofline import roofline
 from layersim.report.html.stacks import stacks
-from layersim.report.html.variant_tables import ranking_table, run_table, variant_table
+from layersim.report.html.variant_tables import control_table, ranking_table, run_table, variant_table
 from layersim.report.side_by_side import named_warnings, op_times
 from layersim.report.subject import subject
 from layersim.spec.comparison import Comparison, Tuning
@@ -83,11 +83,15 @@ def _breakdown(runs: Runs, compared: Sequence[str] = (), chosen: int = 0) -> Con
             section("roofline", "Roofline", roofline(result, palette)),
         )
 
-    bars = section("stacks", "Where the time goes", stacks(runs, palette))
+    key = "Colours are ops. The rules under a bar are the model's blocks, with their milliseconds."
+    bars = section("stacks", "Where the time goes", stacks(runs, palette), note(key))
+    robot = any(result.control for _, result in runs)
+    rate = section("control", "Control rate", control_table(runs)) if robot else None
     if len(runs) == 1:
-        return bars, details(runs[0][1])
-    changes = op_by_op(runs, palette)
+        return rate, bars, details(runs[0][1])
+    changes = op_by_op(runs, palette, compared)
     return (
+        rate,
         bars,
         section("changes", "Ops whose time differs, in ms", changes) if changes else None,
         tabs([(name, details(result)) for name, result in runs], chosen),

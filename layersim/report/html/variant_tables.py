@@ -1,4 +1,6 @@
-"""The tables that rank things: variants, saved runs, and an op's backends."""
+"""The tables that rank things: variants, saved runs, control rates and an op's backends."""
+
+from collections.abc import Sequence
 
 from layersim.report.comparison import NOTABLE_SHARE
 from layersim.report.html.markup import Markup
@@ -62,6 +64,24 @@ def ranking_table(tuning: Tuning) -> Markup:
 
     headers = ("op", "fastest", ">ms", "in use", ">ms", "others", "extrapolated")
     return table(headers, [row(entry) for entry in tuning.ranking if len(entry.times) > 1])
+
+
+def control_table(runs: Sequence[tuple[str, Result]]) -> Markup:
+    controls = [(name, result.control) for name, result in runs if result.control]
+    stages = dict.fromkeys(stage for _, control in controls for stage in control.stages_ms)
+    rows = [
+        Row(
+            [
+                name,
+                *(number(hz, "{:,.1f}".format) for hz in (control.hz, control.eager_hz)),
+                *(number(ms, format_ms) for ms in (control.graph_ms, *map(control.stages_ms.get, stages))),
+                *(number(count, str) for count in (control.views, control.steps)),
+            ]
+        )
+        for name, control in controls
+    ]
+    rates = (">Hz with CUDA graphs", ">Hz eager", ">graph ms")
+    return table(("run", *rates, *(f">{stage} ms" for stage in stages), ">views", ">steps"), rows)
 
 
 def _remarks(result: Result, baseline: bool, tie: bool = False, compared: tuple[str, ...] = ()) -> str:
