@@ -14,12 +14,26 @@ if TYPE_CHECKING:
     from layersim.studies.simulate import simulate
     from layersim.studies.tune import tune
     from layersim.studies.verify import verify
+    from layersim.sweeping import bench, sweep
 
-__all__ = ["LayersimError", "Result", "analyze", "calibrate", "compare", "show", "simulate", "tune", "verify"]
+__all__ = [
+    "LayersimError",
+    "Result",
+    "analyze",
+    "bench",
+    "calibrate",
+    "compare",
+    "show",
+    "simulate",
+    "sweep",
+    "tune",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
     """The studies load on first use, because they import torch."""
     if name in __all__:
-        return getattr(import_module(f"layersim.studies.{name}"), name)
+        module = "sweeping" if name in ("bench", "sweep") else f"studies.{name}"
+        return getattr(import_module(f"layersim.{module}"), name)
     raise AttributeError(f"module 'layersim' has no attribute {name!r}")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from layersim.cli import analyzing, calibrating, catalogue, questions, steps
+from layersim.cli import analyzing, calibrating, catalogue, questions, steps, sweeping
 from layersim.cli.output import print_error
 from layersim.spec.errors import LayersimError
 
@@ -18,6 +18,8 @@ for _command in (
     steps.run,
     questions.compare,
     questions.tune,
+    sweeping.bench,
+    sweeping.sweep,
     analyzing.analyze,
     steps.verify,
     calibrating.calibrate,

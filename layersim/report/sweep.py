@@ -1,0 +1,168 @@
+"""The reports that `layersim sweep` and `layersim bench` print."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from rich.console import Console
+
+from layersim.report.tables import print_line, print_table
+from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name
+from layersim.spec.sweep import Sweep, SweepRow
+
+K = TypeVar("K")
+MOST_COLUMNS = 6
+"""With more entries on the last axis, each gets a line instead."""
+MOST_REMARKS = 12
+MOST_KERNELS = 3
+
+
+def heading(sweep: Sweep) -> str:
+    if not sweep.source:
+        return sweep.name
+    how = {"measured": "measured on", "estimated": "estimated for"}.get(sweep.source, f"{sweep.source} for")
+    if sweep.kind == "op" and sweep.source == "estimated":
+        how = "in-layer estimates for"
+    return f"{sweep.name}: {how} {' and '.join(map(gpu_name, sweep.gpus))}"
+
+
+def print_plan(sweep: Sweep, console: Console) -> None:
+    print_line(console, f"{sweep.name}: {counted(len(sweep.rows), 'point')}", "bold")
+    rows = ([*row.labels.values(), row.reason or ""] for row in sweep.rows)
+    print_table(console, [*map(_header, sweep.axes), "cannot run"], rows)
+
+
+def print_sweep(sweep: Sweep, console: Console) -> None:
+    _print_head(sweep, console)
+    *others, last = sweep.axes
+    series = list(dict.fromkeys(row.labels[last] for row in sweep.rows))
+    cell, unit = _cells(sweep.rows)
+    replayed = {
+        row.source == "measured" and row.gpu != "cpu" and row.settings.get("graphs") for row in sweep.rows if row.ms
+    }
+    subject = (
+        "step" if sweep.kind == "model" else "call's kernels" + ", replayed from CUDA graphs" * (replayed == {True})
+    )
+    print_line(console, f"{unit} for each {subject}", "dim")
+    if len(series) > MOST_COLUMNS or not others:
+        lines = [[*row.labels.values(), cell(row)] for row in sweep.rows]
+        print_table(console, [*map(_header, sweep.axes), f">{unit}"], lines)
+    else:
+        groups = _grouped(sweep.rows, lambda row: tuple(row.labels[axis] for axis in others))
+        found = {labels: {row.labels[last]: cell(row) for row in rows} for labels, rows in groups.items()}
+        lines = [[*labels, *(cells.get(name, "") for name in series)] for labels, cells in found.items()]
+        print_table(console, [*map(_header, others), *(f">{clip(name, 20)}" for name in series)], lines)
+    _print_foot(sweep, console)
+
+
+def print_bench(sweep: Sweep, console: Console) -> None:
+    _print_head(sweep, console)
+    for shape, rows in _grouped(sweep.rows, lambda row: row.labels["shape"]).items():
+        print_line(console, shape, "bold")
+        timed = sorted((row for row in rows if row.ms), key=lambda row: row.ms or 0)
+        headers = ["backend", ">kernels us", ">20% to 80%", ">wall us", ">GB/s", ">of a copy", ">over roofline"]
+        if timed:
+            print_table(console, [*headers, ">error"], map(_bench_line, timed))
+        for row in (row for row in timed if row.gpu != "cpu"):
+            print_line(console, f"{row.backend}: {_kernels(row)}", "dim")
+        console.print()
+    _print_foot(sweep, console, spaced=False)
+
+
+def _header(axis: str) -> str:
+    return axis.rpartition(".")[2].lstrip(">")
+
+
+def _grouped(rows: Iterable[SweepRow], key: Callable[[SweepRow], K]) -> dict[K, list[SweepRow]]:
+    groups: dict[K, list[SweepRow]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def _us(ms: float | None) -> str:
+    return "" if ms is None else f"{ms * 1e3:,.{2 if ms < 0.01 else 1}f}"
+
+
+def _mark(row: SweepRow) -> str:
+    return "~" if row.source == "extrapolated" else ""
+
+
+def _cells(rows: Iterable[SweepRow]) -> tuple[Callable[[SweepRow], str], str]:
+    small = any(row.ms and row.ms < 0.02 for row in rows)
+
+    def cell(row: SweepRow) -> str:
+        if row.ms is None:
+            return row.status
+        return _mark(row) + (_us(row.ms) if small else format_ms(row.ms)) + ("!" if row.fits is False else "")
+
+    return cell, "us" if small else "ms"
+
+
+def _bench_line(row: SweepRow) -> list[str]:
+    return [
+        row.backend,
+        _mark(row) + _us(row.ms),
+        "" if row.p20_ms is None else f"{_us(row.p20_ms)} to {_us(row.p80_ms)}",
+        _us(row.wall_ms),
+        f"{row.gb_per_s or 0:,.{0 if (row.gb_per_s or 0) >= 100 else 2}f}",
+        "" if row.share_of_copy is None else f"{row.share_of_copy:.0%}",
+        "" if row.over_roofline is None else format_ratio(row.over_roofline),
+        "" if row.error is None else f"{row.error:.2%}",
+    ]
+
+
+def _kernels(row: SweepRow) -> str:
+    longest = sorted(row.kernels, key=lambda kernel: -kernel.ms)[:MOST_KERNELS]
+    names = ", ".join(clip(kernel_name(kernel.name), 60) for kernel in longest)
+    launches = sum(kernel.calls for kernel in row.kernels)
+    more = ", ..." if len(row.kernels) > MOST_KERNELS else ""
+    return f"{format_count(launches)} {'launch' if launches == 1 else 'launches'}: {names}{more}"
+
+
+def _print_head(sweep: Sweep, console: Console) -> None:
+    print_line(console, heading(sweep), "bold")
+    versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
+    environment = " ".join(f"{name}={value}" for name, value in sweep.environment.items())
+    for line in filter(None, (sweep.description, versions, environment)):
+        print_line(console, line)
+    console.print()
+
+
+def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
+    if spaced:
+        console.print()
+    rows = sweep.rows
+    counts = Counter("resumed" if row.resumed else "timed" if row.ms else row.status for row in rows)
+    print_line(console, f"{counted(len(rows), 'point')}: {', '.join(f'{n:,} {how}' for how, n in counts.items())}")
+    if any(row.source == "extrapolated" for row in rows):
+        print_line(console, "~ extrapolated from other shapes", "dim")
+    if any(row.fits is False for row in rows):
+        print_line(console, "! the whole rank does not fit the card", "dim")
+    if any(row.comm_ms for row in rows):
+        print_line(console, "steps include communication, which is estimated from link tables", "dim")
+    reasons = _grouped((row for row in rows if row.reason), lambda row: (row.status == "skipped", row.reason))
+    remarks = [f"{alike[0].status} ({_which(alike)}): {reason}" for (_, reason), alike in sorted(reasons.items())]
+    _print_some(console, [" ".join(remark.splitlines()) for remark in remarks], "")
+    own = Counter(warning for row in rows for warning in row.warnings)
+    warnings = [*sweep.warnings, *(f"{text} ({counted(n, 'point')})" for text, n in own.most_common())]
+    _print_some(console, [f"warning: {warning}" for warning in warnings], "yellow")
+    _print_some(console, [f"note: {note}" for note in sweep.notes], "dim")
+    if sweep.files:
+        print_line(console, f"wrote {', '.join(sweep.files)}")
+
+
+def _which(rows: list[SweepRow]) -> str:
+    """The labels that the rows share."""
+    shared = [label for axis, label in rows[0].labels.items() if all(row.labels[axis] == label for row in rows)]
+    shared = [label for label in shared if label != rows[0].labels.get("shape")]
+    if len(rows) > 1 and len(backends := dict.fromkeys(row.backend for row in rows)) > 1:
+        shared.append("/".join(list(backends)[:8]))
+    return ", ".join([*shared, *([counted(len(rows), "point")] if len(rows) > 1 else [])])
+
+
+def _print_some(console: Console, lines: list[str], style: str) -> None:
+    for line in lines[:MOST_REMARKS]:
+        print_line(console, line, style)
+    if len(lines) > MOST_REMARKS:
+        print_line(console, f"and {len(lines) - MOST_REMARKS:,} more, which the JSON holds", style)

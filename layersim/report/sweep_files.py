@@ -1,0 +1,81 @@
+"""A sweep as files: JSON, CSV and plots."""
+
+import csv
+import io
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from layersim.report.text import printable
+from layersim.spec.errors import unknown
+from layersim.spec.folders import write_whole
+from layersim.spec.settings import text_of
+from layersim.spec.sweep import Figures, Sweep, SweepRow
+
+PLOT_FORMATS = ("png", "svg", "none")
+_NESTED = ("kernels", "ops_ms", "versions", "warnings")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def check_plot_format(name: str) -> str:
+    if (plain := str(name).strip().lower()) not in PLOT_FORMATS:
+        raise unknown("--plot", str(name), PLOT_FORMATS)
+    return plain
+
+
+def write_files(sweep: Sweep, plot: str) -> Sweep:
+    """Returns the sweep with its files listed. One that cannot be written costs a warning, not the result."""
+    if not sweep.folder:
+        return sweep
+    folder, written = Path(sweep.folder), list[str]()
+
+    def write(name: str, data: bytes) -> None:
+        write_whole(folder / name, data)
+        written.append(str(folder / name))
+
+    try:
+        write("results.json", json.dumps(sweep.to_dict(), indent=1).encode())
+        write("results.csv", csv_text(sweep).encode())
+        # An earlier run's plots would show other points than the tables beside them.
+        for stale in folder.glob(f"results-plot-*.{plot}" if plot != "none" else "results-plot-*.*"):
+            stale.unlink()
+        if plot != "none":
+            from layersim.report.sweep_plots import pages
+
+            for number, page in enumerate(pages(sweep, plot), 1):
+                write(f"results-plot-{number}.{plot}", page)
+    except OSError as error:
+        sweep = replace(sweep, warnings=(*sweep.warnings, f"cannot write to {folder}: {error.strerror}"))
+    except ImportError as error:
+        sweep = replace(sweep, warnings=(*sweep.warnings, f"no plots: {error}; pip install matplotlib"))
+    return replace(sweep, files=tuple(written))
+
+
+def csv_text(sweep: Sweep) -> str:
+    """Columns that no row fills are left out, apart from `ms` and `reason`."""
+    records = [_record(row) for row in sweep.rows]
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = [n for n in names if n in ("ms", "reason") or any(record.get(n) is not None for record in records)]
+    text = io.StringIO()
+    # Quoted, so that a spreadsheet which splits at semicolons finds no formula inside a cell either.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
+    return text.getvalue()
+
+
+def _record(row: SweepRow) -> dict[str, Any]:
+    figures = {field.name: getattr(row, field.name) for field in fields(Figures) if field.name not in _NESTED}
+    own = {"backend": row.backend, "tokens": row.tokens, "status": row.status, **figures, "reason": row.reason}
+    own |= {f"ms.{op}": ms for op, ms in row.ops_ms.items()}
+    own["versions"] = " ".join(f"{name}=={version}" for name, version in row.versions.items()) or None
+    labels = {f"label.{axis}": label for axis, label in row.labels.items() if axis not in row.settings}
+    return labels | row.settings | own
+
+
+def _cell(value: Any) -> Any:
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    text = printable(" ".join(text_of(value).splitlines()))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

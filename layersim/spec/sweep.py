@@ -1,0 +1,90 @@
+"""What `sweep` and `bench` return. `Sweep.to_dict()` is the JSON that scripts rely on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from layersim.spec.result import KernelRow, RowSource, plain
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """What was found for one point. What does not apply to it is None."""
+
+    gpu: str | None = None
+    source: RowSource | None = None
+    ms: float | None = None
+    """For an op, the median time that its kernels keep the device busy in one call. For a model, the whole step."""
+    p20_ms: float | None = None
+    p80_ms: float | None = None
+    wall_ms: float | None = None
+    """Eager, back to back, with the Python wrapper and the launch gaps."""
+    roofline_ms: float | None = None
+    over_roofline: float | None = None
+    gb_per_s: float | None = None
+    """The bytes that the op cannot avoid moving, over `ms`."""
+    copy_ms: float | None = None
+    """A plain copy that moves as many bytes, timed the same way."""
+    share_of_copy: float | None = None
+    error: float | None = None
+    """The largest relative difference from the reference in the checks that preceded the timing."""
+    compute_ms: float | None = None
+    comm_ms: float | None = None
+    tokens_per_s: float | None = None
+    peak_gib: float | None = None
+    fits: bool | None = None
+    measured_at: str | None = None
+    kernels: tuple[KernelRow, ...] = ()
+    ops_ms: dict[str, float] = field(default_factory=dict)
+    """A model's step by op."""
+    versions: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRow(Figures):
+    labels: dict[str, str]
+    settings: dict[str, Any]
+    backend: str
+    status: Literal["ok", "skipped", "failed", "planned"]
+    """A skipped point was known beforehand not to run; a failed one was tried."""
+    reason: str | None = None
+    tokens: int | None = None
+    resumed: bool = False
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    kind: str
+    """`op` or `model`."""
+    description: str
+    axes: tuple[str, ...]
+    """The last is the one whose entries are set side by side."""
+    x: str | None
+    """The axis that plots run along."""
+    rows: tuple[SweepRow, ...]
+    environment: dict[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> list[str]:
+        return list(dict.fromkeys(row.gpu for row in self.rows if row.gpu))
+
+    @property
+    def source(self) -> str | None:
+        """`measured`, `estimated`, both joined by `and`, or None if no point has a time."""
+        found = {"measured" if row.source == "measured" else "estimated" for row in self.rows if row.source}
+        return " and ".join(sorted(found, reverse=True)) or None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        pairs = sorted({pair for row in self.rows for pair in row.versions.items()})
+        return {name: " and ".join(version for other, version in pairs if other == name) for name, _ in pairs}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, "gpus": self.gpus, "source": self.source, "versions": self.versions, **plain(self)}

@@ -1,0 +1,106 @@
+"""A sweep's points of a whole model: each is one `simulate`."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from layersim.backends import Backend, backends_for, find_backend
+from layersim.measure.job import Job
+from layersim.measure.pool import Pool, Task
+from layersim.measure.worker import Progress
+from layersim.spec.cards import Card
+from layersim.spec.catalog import load_model
+from layersim.spec.presets import load_preset
+from layersim.spec.request import DEFAULT_TIMEOUT_S, Request, make_request
+from layersim.spec.result import Result, RowSource
+from layersim.spec.settings import GROUPS, Settings, group_of, lengths_of
+from layersim.spec.sweep import Figures
+from layersim.studies import what_if
+from layersim.studies.estimated import NOTABLE_SHARE
+from layersim.studies.evaluating import evaluate, prepare
+from layersim.studies.setup import Setup
+from layersim.studies.sweep_work import Stage, code_of
+from layersim.studies.warming import compile_task, warm_task
+
+
+def check_names(settings: Settings) -> None:
+    """A misspelt name is an error. A point that is well named but cannot run is a row."""
+    load_model(settings["model"])
+    for op, name in group_of(settings, "backends").items():
+        find_backend(op, name)
+    if settings.get("preset", "fastest").lower() != "fastest":
+        load_preset(settings["preset"])
+
+
+def request_of(settings: Settings) -> Request:
+    options: dict[str, Any] = {key: value for key, value in settings.items() if "." not in key}
+    options |= {group: members for group in GROUPS if (members := group_of(settings, group))}
+    if "split" in options:
+        options |= {"seqlens": lengths_of(settings), "batch": None}
+        del options["split"]
+    return make_request(options.pop("model"), **options)
+
+
+@dataclass(frozen=True)
+class ModelWork:
+    setup: Setup
+
+    @property
+    def card(self) -> Card | None:
+        return None if self.setup.estimator else self.setup.card
+
+    def identity(self) -> str | None:
+        setup = self.setup
+        if setup.estimator or not (code := code_of(self._backends())):
+            return None
+        request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
+        return repr((request, setup.plan.calls, setup.card, setup.choice, code))
+
+    def _backends(self) -> list[Backend]:
+        sites = self.setup.choice.items()
+        if self.setup.request.fastest:
+            return [backend for (_, op), _ in sites for backend in backends_for(op, with_plugins=True).values()]
+        return [find_backend(op, name) for (_, op), name in sites]
+
+    def stages(self) -> tuple[Stage, ...]:
+        setup, plan = self.setup, self.setup.plan
+        if setup.estimator:
+            return ()
+        job = Job(plan, setup.request.values, setup.card, setup.choice)
+        slow: dict[Hashable, Task] = {}
+        for call in plan.calls:
+            backend = find_backend(call.op, setup.choice[call.block, call.op])
+            if backend.slow_compile and (family := (call.op, backend.name, call.shape.dims)) not in slow:
+                slow[family] = compile_task(job, call.block, backend, family)
+        rest = warm_task(job, (plan.rank.config.name, plan.rank.tp))
+        return slow, {(plan.calls, *setup.choice.items()): rest}
+
+    def accept(self, outcome: object) -> None:
+        """Warming only fills the caches. What fails there is reported when the point is timed."""
+
+    def run(self, pool: Pool, progress: Progress) -> Figures:
+        request = self.setup.request
+        setup = prepare(request, self.card, progress) if request.fastest else self.setup
+        return _figures(what_if.apply(evaluate(setup, progress), request.what_if))
+
+
+def _figures(result: Result) -> Figures:
+    ops_ms: dict[str, float] = {}
+    for row in result.ops:
+        ops_ms[row.op] = ops_ms.get(row.op, 0.0) + row.ms
+    beyond_ms = sum(row.ms for row in result.ops if row.source == "extrapolated")
+    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * result.total_ms else "interpolated"
+    return Figures(
+        gpu=result.gpu,
+        source="measured" if result.source == "measured" else estimate,
+        ms=result.total_ms,
+        wall_ms=result.wall_ms,
+        compute_ms=result.compute_ms,
+        comm_ms=result.comm_ms,
+        tokens_per_s=result.tokens_per_s,
+        peak_gib=result.memory_gib.peak,
+        fits=result.fits,
+        ops_ms=ops_ms,
+        versions=result.versions,
+        warnings=result.warnings,
+    )

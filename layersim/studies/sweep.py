@@ -1,0 +1,220 @@
+"""Runs a scenario's points: compiles and checks in parallel, then times one at a time and saves each as it ends."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
+
+from layersim.measure.device import other_processes_busy
+from layersim.measure.pool import Pool, worker_count
+from layersim.measure.worker import SHARED, Progress, quiet
+from layersim.spec.cards import CPU, Card, card_key
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.folders import check_writable
+from layersim.spec.request import DEFAULT_TIMEOUT_S, positive
+from layersim.spec.scenario import Filters, Point, Scenario
+from layersim.spec.settings import Settings, lengths_of
+from layersim.spec.sweep import Figures, Sweep, SweepRow
+from layersim.studies import model_points, op_points
+from layersim.studies.saved_points import SavedPoints
+from layersim.studies.setup import DEFAULT_GPU, make_setup
+from layersim.studies.sweep_work import Work
+from layersim.studies.target import local_device, local_gpu
+
+
+class RunOptions(TypedDict, total=False):
+    """None means the default."""
+
+    only: Filters | None
+    out: str | os.PathLike[str] | None
+    fresh: bool
+    dry_run: bool
+    gpu: str | None
+    device: str | None
+    timeout: float | None
+    progress: Progress
+
+
+@dataclass
+class _Slot:
+    row: SweepRow
+    work: Work | None = None
+    """None once the row is final."""
+    identity: str | None = None
+
+    def end(self, figures: Figures, resumed: bool = False) -> None:
+        self.row, self.work = replace(self.row, **vars(figures), status="ok", resumed=resumed), None
+
+    def fail(self, error: LayersimError, status: Literal["failed", "skipped"] = "failed") -> None:
+        self.row, self.work = replace(self.row, status=status, reason=str(error)), None
+
+
+def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unpack[RunOptions]) -> Sweep:
+    """Without `out`, the folder lies in `default_parent`; without either, nothing is saved."""
+    if stray := [name for name in options if name not in RunOptions.__annotations__]:
+        raise unknown("option", stray[0], RunOptions.__annotations__)
+    progress, points = options.get("progress", quiet), scenario.points(options.get("only"))
+    place = _place(points, options)
+    slots = [_planned(point) for point in points]
+    if all(slot.row.reason for slot in slots) and scenario.kind == "model":
+        raise LayersimError(f"no point of {scenario.name} can run: {slots[0].row.reason}")
+    axes = tuple(scenario.axes)
+    x = scenario.x or ("seqlens" if "seqlens" in axes[:-1] else axes[-2] if len(axes) > 1 else None)
+    result = Sweep(scenario.name, scenario.kind, scenario.description, axes, x, (), scenario.environment)
+    if options.get("dry_run"):
+        return replace(result, rows=tuple(slot.row for slot in slots), notes=scenario.notes)
+
+    with _environment(scenario.environment):
+        progress("settling the points")
+        settle, local = _settler(scenario, place, progress)
+        folder = _folder(scenario, options.get("out"), default_parent, local, place.get("gpu", DEFAULT_GPU))
+        saved = SavedPoints(folder, os.environ)
+        for slot in (slot for slot in slots if not slot.row.reason):
+            try:
+                slot.work = settle(slot.row.settings)
+            except LayersimError as error:
+                slot.fail(error, "skipped")
+                continue
+            slot.identity = slot.work.identity()
+            if not options.get("fresh") and (figures := saved.load(slot.identity)):
+                slot.end(figures, resumed=True)
+        _run(slots, saved, place.get("timeout", DEFAULT_TIMEOUT_S), progress)
+
+    result = replace(result, rows=tuple(slot.row for slot in slots), folder=folder and str(folder))
+    notes, warnings = list(scenario.notes), list(saved.warnings)
+    if scenario.kind == "op" and result.source == "estimated":
+        notes = [op_points.IN_LAYER]
+    if scenario.kind == "op" and not local and "gpu" not in place:
+        warnings.append(f"there is no GPU here, so this is an estimate for the {DEFAULT_GPU.upper()}")
+    if local and local.is_cpu and any(point.settings.get("graphs") for point in points):
+        warnings.append("a CPU has no CUDA graphs, so the calls ran eagerly")
+    return replace(result, notes=tuple(notes), warnings=tuple(warnings))
+
+
+def _place(points: list[Point], options: RunOptions) -> Settings:
+    """Where the points run and for how long, as options of `simulate`."""
+    gpu, device, timeout = options.get("gpu"), options.get("device"), options.get("timeout")
+    if gpu and device:
+        raise LayersimError("--gpu estimates and --device measures; give only one of them")
+    if device and device.strip().lower() not in ("cuda", "cpu"):
+        raise unknown("--device", device, ("cuda", "cpu"))
+    if (gpu or device) and any(key in point.settings for point in points for key in ("gpu", "device")):
+        raise LayersimError("the scenario says where its points run; leave out --gpu and --device, or use --only")
+    place: Settings = {key: value.strip().lower() for key, value in (("gpu", gpu), ("device", device)) if value}
+    return place if timeout is None else place | {"timeout": positive(timeout, "--timeout")}
+
+
+def _planned(point: Point) -> _Slot:
+    """All that can be told without a card. A name that does not exist raises."""
+    settings = point.settings
+    slot = _Slot(SweepRow(labels=point.labels, settings=settings, backend=point.backend, status="planned"))
+    if "op" in settings:
+        backend, shape = op_points.backend_and_shape(settings)
+        slot.row = replace(slot.row, tokens=sum(lengths_of(settings)))
+        if reason := backend.why_not_shapes([shape]):
+            slot.fail(LayersimError(reason), "skipped")
+        return slot
+    model_points.check_names(settings)
+    try:
+        slot.row = replace(slot.row, tokens=sum(model_points.request_of(settings).seqlens))
+    except LayersimError as error:
+        slot.fail(error, "skipped")
+    return slot
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Workers inherit this process's variables, and start again when they change."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _settler(scenario: Scenario, place: Settings, progress: Progress) -> tuple[Callable[[Settings], Work], Card | None]:
+    """Also returns the device that points are measured on unless they choose another."""
+
+    @cache
+    def where(gpu: str | None, device: str | None) -> Card | None:
+        return None if gpu else local_device(device, progress) if device else local_gpu(progress)
+
+    def settle_model(settings: Settings) -> Work:
+        request = model_points.request_of(settings | place)
+        return model_points.ModelWork(make_setup(request, where(request.gpu, request.device)))
+
+    local = where(place.get("gpu"), place.get("device"))
+    if scenario.kind == "op":
+        timeout_s = place.get("timeout", DEFAULT_TIMEOUT_S)
+        return op_points.OpPoints(local, place.get("gpu", DEFAULT_GPU), timeout_s).settle, local
+    if "gpu" in place:
+        op_points.estimator_for(place["gpu"])  # an unknown card is one error, not a reason in every row
+    return settle_model, local
+
+
+def _folder(
+    scenario: Scenario, out: str | os.PathLike[str] | None, parent: Path | None, local: Card | None, gpu: str
+) -> Path | None:
+    """By default an estimate has a folder of its own, so that it never replaces a measured table."""
+    name = f"{scenario.name}-{local.key if local else card_key(gpu) + '-estimated'}"
+    folder = Path(out).expanduser() if out else parent and parent / re.sub(r"[^\w.+-]+", "-", name)
+    if folder:
+        check_writable(folder)
+    return folder
+
+
+def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, progress: Progress) -> None:
+    cards = [slot.work.card for slot in slots if slot.work and slot.work.card]
+    card = next((card for card in cards if not card.is_cpu), CPU)
+    if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
+        raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
+    # On a CPU one worker takes every core.
+    with Pool(card.memory_bytes, timeout_s, 1 if card.is_cpu else worker_count(card.memory_bytes)) as pool:
+        _prepare(slots, pool, progress)
+        done: dict[str | None, Figures] = {}
+        for number, slot in enumerate(slots, 1):
+            if not slot.work:
+                continue
+            heading = f"point {number} of {len(slots)} ({', '.join(slot.row.labels.values())})"
+            progress(heading)
+            # Points that differ only in their labels are one measurement.
+            if slot.identity and slot.identity in done:
+                slot.end(done[slot.identity])
+                continue
+            try:
+                figures = slot.work.run(pool, _under(heading, progress))
+            except LayersimError as error:
+                slot.fail(error, "failed" if slot.work.card else "skipped")
+                continue
+            if slot.work.card:
+                figures = replace(figures, measured_at=datetime.now(UTC).isoformat(timespec="seconds"))
+            saved.save(slot.identity, figures)
+            done[slot.identity] = figures
+            slot.end(figures)
+
+
+def _under(heading: str, progress: Progress) -> Progress:
+    return lambda status: progress(f"{heading}: {status}")
+
+
+def _prepare(slots: list[_Slot], pool: Pool, progress: Progress) -> None:
+    staged = [(slot, slot.work.stages()) for slot in slots if slot.work]
+    for index in range(max((len(stages) for _, stages in staged), default=0)):
+        own = [(slot, stages[index]) for slot, stages in staged if slot.work and index < len(stages)]
+        tasks = {key: task for _, stage in own for key, task in stage.items()}
+        outcomes = dict(pool.run(list(tasks.values()), progress))
+        for slot, stage in own:
+            assert slot.work
+            try:
+                for key in stage:
+                    slot.work.accept(outcomes[tasks[key]])
+            except LayersimError as error:
+                slot.fail(error)

@@ -1,0 +1,170 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import layersim
+from layersim import LayersimError
+from layersim.backends import find_backend
+from layersim.spec.cards import CARDS, CPU
+from layersim.spec.scenario import Entry, Scenario
+from layersim.spec.sweep import Figures
+from layersim.studies.op_points import OpPoints
+from layersim.studies.saved_points import SavedPoints
+from layersim.studies.sweep import run_scenario
+from scripts import check_flashqla_table
+
+ROOT = Path(__file__).parents[2]
+SWIGLU = {"op": "swiglu", "backend": "torch", "dims.width": 64, "seqlens": 32}
+
+
+def write(folder, text):
+    (folder / "mine.yaml").write_text(text)
+    return folder / "mine.yaml"
+
+
+def test_sigkill_loses_at_most_the_point_in_flight(tmp_path):
+    lengths = list(range(32, 44))
+    scenario = write(tmp_path, f"set: {{op: swiglu, backend: torch, dims.width: 64}}\ngrid: {{seqlens: {lengths}}}")
+    # It reports each point as it starts it, so the one before has ended.
+    script = (
+        "import sys, layersim; "
+        "layersim.sweep(sys.argv[1], out=sys.argv[2], device='cpu', progress=lambda s: print(s, flush=True))"
+    )
+    command = [sys.executable, "-c", script, scenario, tmp_path]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        lines = [next(line for line in process.stdout if line.startswith("point 4 of") and "timing" in line)]
+        process.kill()
+        lines += process.stdout
+    assert process.returncode == -9
+    started = max(int(line.split()[1]) for line in lines if line.startswith("point"))
+    before = sorted(json.loads(path.read_text())["ms"] for path in tmp_path.glob("points/*.json"))
+    assert 3 <= started - 1 <= len(before) < len(lengths)
+
+    rows = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
+    assert [row.status for row in rows] == ["ok"] * len(lengths)
+    assert sorted(row.ms for row in rows if row.resumed) == before
+
+
+def test_a_point_is_another_when_anything_that_it_depends_on_changes(monkeypatch):
+    def identity(card=CPU, **changes):
+        return OpPoints(card, "h200", 60).settle(SWIGLU | changes).identity()
+
+    usual = identity()
+    assert identity(seqlens="2x16", backend="Torch") == usual
+    others = [identity(CARDS["h100"]), identity(CARDS["h200"]), identity(CARDS["h200"], graphs=True)]
+    others += [identity(**{key: value}) for key, value in {"seqlens": 33, "dims.width": 8, "pass": "backward"}.items()]
+    monkeypatch.setattr(find_backend("swiglu", "torch").library, "installed", ("torch", "9.9"))
+    assert len({usual, *others, identity()}) == 8
+    assert identity(backend="tests.kernels_for_sweeps:no_gradient") is None
+
+
+def test_a_saved_point_is_not_used_under_other_switches_or_when_it_is_damaged(tmp_path):
+    saved, figures = SavedPoints(tmp_path, {"HOME": "/a"}), Figures(ms=1.5, source="measured")
+    saved.save("point", figures)
+    assert SavedPoints(tmp_path, {"HOME": "/b"}).load("point") == figures
+    assert SavedPoints(tmp_path, {"FLA_USE_TMA": "1"}).load("point") is None
+    (path,) = tmp_path.glob("points/*.json")
+    path.write_text(path.read_text()[:40])
+    assert saved.load("point") is None
+    assert path.name in next(iter(saved.warnings))
+
+
+def test_a_sweep_sets_its_switches_and_goes_on_past_wrong_and_crashing_backends(tmp_path, monkeypatch):
+
+    monkeypatch.delenv("FLA_USE_TMA", raising=False)
+    names = ("crashes_at_48_tokens", "wrong_at_48_tokens", "needs_switch")
+    backends = [Entry(name, {"backend": f"tests.kernels_for_sweeps:{name}"}) for name in names]
+    axes = {"backend": (*backends, Entry("fla", {"backend": "fla"}))}
+    scenario = Scenario("mine", "op", SWIGLU | {"seqlens": 48}, axes, environment={"FLA_USE_TMA": "1"})
+    crashed, wrong, right, absent = run_scenario(scenario, None, device="cpu").rows
+    assert (crashed.status, crashed.ms) == (wrong.status, wrong.ms) == ("failed", None)
+    assert "SIGSEGV" in crashed.reason and "does not match the reference" in wrong.reason
+    assert (absent.status, absent.reason) == ("skipped", "it needs an NVIDIA GPU")
+    assert (right.status, right.source, right.gpu) == ("ok", "measured", "cpu")
+    assert right.gb_per_s == pytest.approx(3 * 48 * 64 * 2 / right.ms / 1e6)
+    assert right.share_of_copy == pytest.approx(right.copy_ms / right.ms)
+    assert "FLA_USE_TMA" not in os.environ
+
+
+def test_a_model_is_measured_once_and_again_when_its_file_changes(tmp_path):
+    model = tmp_path / "own.yaml"
+    model.write_text((ROOT / "model_configs" / "tiny.yaml").read_text())
+    scenario = write(tmp_path, "set: {model: own.yaml, seqlens: 16, split: 2}\ngrid: {tp: [1, 3]}")
+
+    def rows():
+        return layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
+
+    (first, invalid), (second, _) = rows(), rows()
+    assert (first.source, first.resumed, second.resumed, second.ms) == ("measured", False, True, first.ms)
+    assert sum(first.ops_ms.values()) == pytest.approx(first.ms)
+    assert invalid.status == "skipped" and "--tp 3" in invalid.reason
+    model.write_text(model.read_text().replace("hidden: 128", "hidden: 64"))
+    assert rows()[0].resumed is False
+
+
+def test_a_models_estimates_are_those_of_simulate(tmp_path):
+    grid = "grid: {gpu: [h100, h200], backends: [{gdn: fla}], what_if.moe: [2x]}"
+    scenario = write(tmp_path, "set: {model: Qwen/Qwen3.5-122B-A10B, tp: 4, seqlens: 4k}\n" + grid)
+    rows = layersim.sweep(scenario, out=tmp_path, plot="none").rows
+    options = {"tp": 4, "seqlens": 4096, "backends": {"gdn": "fla"}, "what_if": {"moe": 2}}
+    assert [row.ms for row in rows] == [layersim.simulate("qwen35-122b", gpu=g, **options).total_ms for g in CARDS]
+    with pytest.raises(LayersimError, match="says where its points run"):
+        layersim.sweep(scenario, gpu="h100")
+
+
+def test_without_a_gpu_forward_ops_are_in_layer_estimates_and_backward_ones_have_a_reason(tmp_path):
+    result = layersim.bench("gdn", model="qwen35-122b", tp=4, seqlens="32k", gates="mixed", gpu="h200")
+    times = {row.backend: row.ms for row in result.rows}
+    # Single calls on an H200, measured apart from the store.
+    assert (times["fla"], times["flash_qla"]) == pytest.approx((1.204, 0.596), rel=0.2)
+    assert result.source == "estimated" and "in-layer" in result.notes[0]
+    assert all(row.wall_ms is None and row.over_roofline > 1 for row in result.rows)
+    backward = layersim.sweep("gdn-backward", only={"seqlens": "16k"}, gpu="h200", out=tmp_path)
+    assert {(row.status, row.ms, "forward pass" in row.reason) for row in backward.rows} == {("skipped", None, True)}
+
+
+def test_bench_takes_each_shape_that_the_model_has_and_given_sizes_replace_them():
+    rows = layersim.bench("norm", model="tiny", backends="torch", dims={"hidden": "1k"}, dry_run=True).rows
+    assert [(row.settings["dims.hidden"], row.settings["dims.residual"]) for row in rows] == [(1024, 0), (1024, 1)]
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "words"),
+    [
+        ("nrom", {}, "did you mean norm"),
+        ("swiglu", {}, "needs the sizes width"),
+        ("swiglu", {"dims": {"width": 8}, "backends": ["ligr"]}, "did you mean liger"),
+        ("swiglu", {"dims": {"width": 8}, "tp": 2}, "add --model"),
+        ("swiglu", {"dims": {"width": 8}, "gpu": "a100"}, "use h100 or h200"),
+        ("swiglu", {"dims": {"width": 8}, "gpu": "h200", "device": "cpu"}, "only one"),
+        ("swiglu", {"dims": {"width": 8}, "plot": "jpeg"}, "png, svg or none"),
+        ("moe", {"model": "qwen35-2b"}, "has no moe op"),
+    ],
+)
+def test_bad_input_is_refused_with_a_way_out(op, options, words):
+    with pytest.raises(LayersimError, match=words):
+        layersim.bench(op, **options)
+
+
+@pytest.mark.parametrize(
+    ("factor", "kept", "source", "verdict"),
+    [
+        (1.1, None, "measured", "passed"),
+        (0.8, None, "measured", "more than 15%"),
+        (1.0, 57, "measured", "152 of flash_qla's 171 points"),
+        (1.0, None, "estimated", "not measured"),
+    ],
+)
+def test_the_check_against_flashqlas_table(tmp_path, capsys, factor, kept, source, verdict):
+    rows = [
+        {"backend": name, "ms": ms * factor, "settings": {"dims.key_heads": k, "dims.value_heads": v, "seqlens": n}}
+        for (name, k, v, n), ms in check_flashqla_table.published().items()
+    ]
+    (tmp_path / "results.json").write_text(json.dumps({"source": source, "gpus": ["h200"], "rows": rows[:kept]}))
+    assert check_flashqla_table.main([str(tmp_path / "results.json")]) == (verdict != "passed")
+    printed = capsys.readouterr().out
+    assert verdict in printed and f"| all | {factor:.2f} " in printed
