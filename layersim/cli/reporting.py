@@ -1,6 +1,7 @@
 """The `report` command."""
 
 import os
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,12 +10,14 @@ from layersim.cli.output import stdout
 from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.comparison import print_comparison, print_tuning
 from layersim.report.side_by_side import print_side_by_side
+from layersim.report.sweep import print_sweep
 from layersim.report.terminal import print_result
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
 from layersim.spec.saved import read_result, read_saved
 from layersim.spec.side_by_side import SideBySide
+from layersim.spec.sweep import Sweep
 
 
 def report(
@@ -33,6 +36,9 @@ def report(
                 print_comparison(saved, stdout())
             case Tuning():
                 print_tuning(saved, stdout())
+            case Sweep():
+                # Its files were written when it ran, not now.
+                print_sweep(replace(saved, files=()), stdout())
             case SideBySide():
                 print_side_by_side(saved, stdout())
 

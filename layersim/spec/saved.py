@@ -13,13 +13,16 @@ from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.files import read_json
 from layersim.spec.result import SCHEMA, Result
+from layersim.spec.sweep import SCHEMA as SWEEP_SCHEMA
+from layersim.spec.sweep import Sweep
 
-Saved = Result | Comparison | Tuning
+Saved = Result | Comparison | Tuning | Sweep
 
 _KINDS: dict[str, tuple[str, type[Saved]]] = {
     "run": ("memory_gib", Result),
     "compare": ("variants", Comparison),
     "tune": ("ranking", Tuning),
+    "sweep": ("axes", Sweep),
 }
 """For each command, a key that only its JSON has, and what the JSON holds."""
 _LARGEST_NUMBER = 1e30
@@ -64,10 +67,10 @@ def _command(data: Any, name: str) -> str:
     keys = data if isinstance(data, dict) else {}
     if "traceEvents" in keys:
         raise LayersimError(f"{name} is a profiler trace, not a result; read it with `layersim analyze`")
-    schema = keys.get("schema")
-    if type(schema) is int and schema > SCHEMA:
-        raise LayersimError(f"{name} has schema {shown(schema)}, and this version reads {SCHEMA}; upgrade layersim")
     command = next((command for command, (key, _) in _KINDS.items() if key in keys), None)
+    schema, newest = keys.get("schema"), SWEEP_SCHEMA if command == "sweep" else SCHEMA
+    if type(schema) is int and schema > newest:
+        raise LayersimError(f"{name} has schema {shown(schema)}, and this version reads {newest}; upgrade layersim")
     if command is None or type(schema) is not int or schema < 1:
         raise LayersimError(f"{name} is not a result that can be reported; {_WAY_OUT}")
     return command
@@ -108,6 +111,18 @@ def _check_sense(saved: Saved, data: Any) -> None:
         for ranking in saved.ranking:
             if len(ranking.times) > 1 and ranking.fastest not in (time.backend for time in ranking.times):
                 raise ValueError(f"the fastest backend of {shown(ranking.op)} has no time")
+    else:
+        _check_sweep(saved)
+
+
+def _check_sweep(sweep: Sweep) -> None:
+    if not sweep.rows or not sweep.axes or sweep.x not in (None, *sweep.axes):
+        raise ValueError("a sweep needs rows and axes, and x must be one of the axes")
+    for index, row in enumerate(sweep.rows):
+        if set(sweep.axes) != set(row.labels):
+            raise ValueError(f"rows[{index}].labels must name the axes {listing(sweep.axes, 'and')}")
+        if (row.ms or 0) < 0:
+            raise ValueError(f"rows[{index}].ms is negative")
 
 
 def _check_result(result: Result, data: Any) -> None:

@@ -53,6 +53,21 @@ def test_files_of_schema_1_are_reported(command, path):
     assert Path("page.html").read_text().endswith("</html>\n")
 
 
+def test_a_sweep_is_reported_from_its_folder_as_from_its_own_command(command):
+    points = "--only", "model=qwen35-2b", "--only", "tp=1,2"
+    assert (
+        command(
+            "sweep", "qwen35-prefill", "--gpu", "h200", "--plot", "none", *points, "--html", "now.html", "-o", "out"
+        )[0]
+        == 0
+    )
+    code, printed, _ = command("report", "out/results.json", "--html", "later.html")
+    assert code == 0
+    assert "6 points" in printed
+    assert "wrote" not in printed
+    assert Path("later.html").read_text() == Path("now.html").read_text()
+
+
 def test_runs_of_one_workload_get_a_speedup(command):
     before = read_result(RESULT)
     save("before.json", before)

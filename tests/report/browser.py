@@ -7,6 +7,8 @@ import signal
 import subprocess
 from contextlib import suppress
 
+HOSTILE = "\"'></td></title></script><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
+"""A name that would run a script if any part of a page took it for markup."""
 PATIENCE_S = 60
 # Chromium reads commands from descriptor 3 and answers on 4.
 WITH_PIPES = 'exec "$@" --remote-debugging-pipe 3<&0 4>&1 </dev/null >/dev/null 2>&1'
@@ -50,7 +52,7 @@ class Browser:
     def open(self, path, width=1200):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        assert "errorText" not in self.call("Page.navigate", url=path.as_uri())
         while not self._seen("Page.loadEventFired"):
             self._receive()
 
@@ -62,6 +64,9 @@ class Browser:
     def texts(self, selector):
         """Of the matching elements that are displayed."""
         return self.evaluate(f"{self._displayed(selector)}.map(element => element.textContent)")
+
+    def boxes(self, selector):
+        return self.evaluate(f"{self._displayed(selector)}.map(element => element.getBoundingClientRect().toJSON())")
 
     def click(self, selector, text):
         """With the mouse, so that a covered or hidden element does not pass."""

@@ -1,23 +1,19 @@
 """The pages as a browser shows them."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from layersim.report.html import render_page
 from layersim.report.html.answers import comparison_answer, result_answer
 from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.result import Control, KernelRow, OpRow
 from layersim.spec.saved import read_saved
 from layersim.spec.side_by_side import SideBySide
-from scripts.report_screenshot import browser_command
-from tests.report.browser import Browser
+from tests.report.browser import HOSTILE
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 OLD, COMPARISON, TUNING = (read_saved(FORMATS / f"{k}-schema-1.json") for k in ("result", "comparison", "tuning"))
-HOSTILE = "\"'></td></title></script><img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 
 KERNELS = KernelRow("slow_gemm", 2, 800.0), KernelRow("a_memset", 10, 400.0)
 # On an H100 the GEMM is at the bf16 peak, and the norm at the full bandwidth.
@@ -59,34 +55,6 @@ PAGES = {
     "tuning": TUNING,
     "side by side": SideBySide({"a.json": OLD, "b.json": replace(RESULT, gpu="cpu")}),
 }
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    command = browser_command(tmp_path_factory.mktemp("profile"))
-    if command is None:
-        (pytest.fail if os.environ.get("LAYERSIM_REQUIRE_BROWSER") else pytest.skip)("there is no chromium on PATH")
-    with Browser(command) as browser:
-        yield browser
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Every page that a test shows must also stay silent and ask for nothing."""
-    path = tmp_path / "page.html"
-
-    def open_page(answer, width=1200):
-        path.write_text(render_page(answer), encoding="utf-8")
-        browser.open(path, width)
-        return browser
-
-    yield open_page
-    assert browser.console == []
-    assert browser.requests == [path.as_uri()]
-
-
-def boxes(page, selector):
-    return page.evaluate(f"[...document.querySelectorAll('{selector}')].map(e => e.getBoundingClientRect().toJSON())")
 
 
 def test_the_browser_notices_errors_and_requests(browser, tmp_path):
@@ -135,7 +103,7 @@ def test_each_variant_has_its_own_table_and_a_bar_to_scale(show):
     assert "all_reduce" in page.texts("td.op")
     page.click(".choices button", "tp=1")
     assert sorted(page.texts("td.op")) == sorted(row.op for row in results["tp=1"].ops)
-    widths = [box["width"] for box in boxes(page, ".bar")]
+    widths = [box["width"] for box in page.boxes(".bar")]
     shares = [result.total_ms / results["tp=1"].total_ms for result in results.values()]
     assert [width / widths[0] for width in widths] == pytest.approx(shares, abs=0.002)
     assert "tp=3 failed: --tp 3 does not divide" in page.texts(".warnings")[0]
@@ -143,7 +111,7 @@ def test_each_variant_has_its_own_table_and_a_bar_to_scale(show):
 
 def test_ops_at_the_cards_limits_lie_on_the_roof(show):
     page = show(RESULT)
-    (linear, norm), (slope, flat) = boxes(page, ".dot"), boxes(page, ".roof")
+    (linear, norm), (slope, flat) = page.boxes(".dot"), page.boxes(".roof")
     assert linear["y"] + linear["height"] / 2 == pytest.approx(flat["y"], abs=1)
     along = (norm["x"] + norm["width"] / 2 - slope["x"]) / slope["width"]
     assert norm["y"] + norm["height"] / 2 == pytest.approx(slope["bottom"] - along * slope["height"], abs=1)
@@ -153,7 +121,7 @@ def test_ops_at_the_cards_limits_lie_on_the_roof(show):
 def test_an_op_without_flops_is_set_against_the_bandwidth(show):
     page = show(RESULT)
     assert page.texts(".bandwidth span") == ["embed", "11.00 ms", "1,675 GB/s"]
-    track, bar = boxes(page, ".bandwidth div")
+    track, bar = page.boxes(".bandwidth div")
     assert bar["width"] / track["width"] == pytest.approx(0.5, abs=0.002)
 
 
@@ -179,7 +147,7 @@ def test_fp8_rows_get_their_own_row_and_roof(show):
 )
 def test_what_the_roofline_lacks_is_said(show, result, dots, note):
     page = show(result)
-    assert (len(boxes(page, ".dot")), boxes(page, ".roof")) == (dots, [])
+    assert (len(page.boxes(".dot")), page.boxes(".roof")) == (dots, [])
     assert note in page.texts(".roofline .note")[0]
 
 

@@ -1,10 +1,12 @@
 """A report as one page that needs nothing beside it."""
 
 from layersim.report.html.step_pages import comparison_page, result_page, side_by_side_page, tuning_page
+from layersim.report.html.sweep_page import sweep_page
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.result import Result
 from layersim.spec.saved import Saved
 from layersim.spec.side_by_side import SideBySide
+from layersim.spec.sweep import Sweep
 
 __all__ = ["Reportable", "render_page"]
 
@@ -19,5 +21,7 @@ def render_page(answer: Reportable) -> str:
             return comparison_page(answer)
         case Tuning():
             return tuning_page(answer)
+        case Sweep():
+            return sweep_page(answer)
         case SideBySide():
             return side_by_side_page(answer)

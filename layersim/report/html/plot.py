@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from layersim.report.html.markup import Content, Markup, percent, tag
 
-MOST_TICKS = 7
+MOST_TICKS = 6
+LETTER_PX = 8
+NARROW_PX = 270
+"""The width of a plot on a phone. Labels that do not collide there collide nowhere."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,12 @@ def plottable(value: float | None) -> bool:
 def log_axis(title: str, values: Sequence[float], margin: float = 1.3) -> Axis:
     low, high = min(values) / margin, max(values) * margin
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for leads in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+    for leads in ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
         ticks = [tick for power in powers for lead in leads if low <= (tick := lead * 10.0**power) <= high]
         if len(ticks) <= MOST_TICKS:
             break
-    return Axis(title, low, high, [(tick, tick_label(tick)) for tick in thinned(ticks)])
-
-
-def thinned(ticks: Sequence[float]) -> Sequence[float]:
-    return ticks[:: math.ceil(len(ticks) / MOST_TICKS) or 1]
+    stride = math.ceil(len(ticks) / MOST_TICKS) or 1
+    return Axis(title, low, high, [(tick, tick_label(tick)) for tick in ticks[::stride]])
 
 
 def tick_label(value: float) -> str:
@@ -50,6 +50,7 @@ def tick_label(value: float) -> str:
 class Plot:
     x: Axis
     y: Axis
+    height_px: int
 
     def at(self, x: float, y: float) -> tuple[str, str]:
         return percent(self.x.place(x)), percent(1 - self.y.place(y))
@@ -68,6 +69,7 @@ class Plot:
 
     def draw(self, description: str, *marks: Content) -> Markup:
         x, y = self.x, self.y
+        left_px = max(46, 10 + LETTER_PX * max((len(label) for _, label in y.ticks), default=0))
         grid = [self.line((tick, y.low), (tick, y.high), "grid") for tick, _ in x.ticks]
         grid += [self.line((x.low, tick), (x.high, tick), "grid") for tick, _ in y.ticks]
         grid += [self.line((x.low, y.low), end, "axis") for end in ((x.high, y.low), (x.low, y.high))]
@@ -75,6 +77,7 @@ class Plot:
         labels += [self.text(x.low, tick, label, "tick end", dx=-6, dy=4) for tick, label in y.ticks]
         labels += [
             tag("text", x.title, x="50%", y="100%", dy=34, class_="tick middle"),
-            self.text(x.low, y.high, y.title, "tick", dx=-44, dy=-12),
+            self.text(x.low, y.high, y.title, "tick", dx=2 - left_px, dy=-12),
         ]
-        return tag("div", tag("svg", grid, labels, marks, role="img", aria_label=description), class_="plot")
+        svg = tag("svg", grid, labels, marks, height=self.height_px, role="img", aria_label=description)
+        return tag("div", svg, class_="plot", style=f"padding-left:{left_px}px")

@@ -8,7 +8,7 @@ from layersim.report.html.bandwidth import bandwidth, only_moves_memory
 from layersim.report.html.document import note
 from layersim.report.html.markup import Content, Markup, tag
 from layersim.report.html.palette import Palette
-from layersim.report.html.plot import Plot, log_axis, plottable
+from layersim.report.html.plot import LETTER_PX, NARROW_PX, Plot, log_axis, plottable
 from layersim.report.text import format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.errors import listing
@@ -16,8 +16,8 @@ from layersim.spec.result import OpRow, Result
 
 TERA = 1e12
 FP8_GAIN = 2
-_HEIGHT_PX, _LETTER_PX, _LINE_PX = 340, 6.5, 13
-_WIDTHS_PX = {"narrow": 280, "wide": 620}
+_HEIGHT_PX, _LINE_PX = 340, 13
+_WIDTHS_PX = {"narrow": NARROW_PX, "wide": 620}
 """The least width of the plot on each side of the style sheet's break, for which labels are placed."""
 
 Box = tuple[float, float, float, float]
@@ -55,6 +55,7 @@ def _scatter(points: Sequence[_Point], result: Result, card: Card | None, palett
     plot = Plot(
         log_axis("FLOPs per byte", [point.flops_per_byte for point in points] + ridges, margin=3),
         log_axis("TFLOP/s", [point.tflops for point in points] + [peak / TERA for peak in peaks.values()], margin=2.5),
+        _HEIGHT_PX,
     )
     dots = (
         plot.dot(p.flops_per_byte, p.tflops, p.radius, f"dot {palette.style(p.row.op)}", _title(p, result.total_ms))
@@ -105,7 +106,7 @@ def _labels(plot: Plot, points: Sequence[_Point], style: str, width_px: int) -> 
     named: dict[str, Box] = {}
     for point, (x, y) in zip(points, centres, strict=True):
         name, gap = point.row.op, point.radius + 3
-        length = len(name) * _LETTER_PX
+        length = len(name) * LETTER_PX
         for anchor, dx, dy, shift in (("", gap, 4, 0), ("middle", 0, gap + 10, 0.5), ("end", -gap, 4, 1)):
             left = x + dx - shift * length
             box = left, y + dy + 3 - _LINE_PX, left + length, y + dy + 3

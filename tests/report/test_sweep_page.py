@@ -1,0 +1,115 @@
+import json
+from dataclasses import replace
+
+import pytest
+from layersim.spec.sweep import Sweep, SweepRow
+
+from layersim.report.html.sweep_page import sweep_answer
+from layersim.spec.errors import LayersimError
+from layersim.spec.result import KernelRow
+from layersim.spec.saved import read_saved
+from tests.report.browser import HOSTILE
+
+GAINS = {"slow": 1, "fast": 2}
+
+
+def point(hidden, tokens, backend):
+    ms = tokens / 1024 / GAINS[backend]
+    return SweepRow(
+        labels={"dims.hidden": str(hidden), "seqlens": str(tokens), "backend": backend},
+        settings={"op": "norm", "graphs": True, "dims.hidden": hidden, "seqlens": [tokens]},
+        backend=backend,
+        status="ok",
+        tokens=tokens,
+        gpu="h100",
+        source="measured",
+        ms=ms,
+        kernels=(KernelRow(f"{backend}_kernel", 1, ms),),
+        versions={backend: "1.0"},
+    )
+
+
+ROWS = [point(hidden, tokens, name) for hidden in (64, 128) for tokens in (256, 1024, 16384) for name in GAINS]
+ROWS[9] = replace(ROWS[9], status="failed", reason="out of memory", ms=None, source=None, kernels=())
+SWEEP = Sweep("norms", "op", "Two norms", ("dims.hidden", "seqlens", "backend"), "seqlens", tuple(ROWS))
+
+
+def relabelled(axis, label):
+    return replace(SWEEP, rows=tuple(replace(row, labels=row.labels | {axis: label(row)}) for row in ROWS))
+
+
+def test_curves_are_logarithmic_and_break_at_a_failed_point(show):
+    page = show(SWEEP)
+    assert page.texts("figcaption") == ["hidden 64", "hidden 128"]
+    first, second, third = page.boxes("figure:first-child .dot.c0")
+    for side in ("x", "y"):
+        assert third[side] - second[side] == pytest.approx(2 * (second[side] - first[side]), abs=1)
+    assert third["x"] > first["x"]
+    assert third["y"] < first["y"]
+    assert [len(page.boxes(f"figure:nth-child({panel}) .curve.c1")) for panel in (1, 2)] == [2, 0]
+
+
+def test_entries_that_are_no_quantity_are_not_joined(show):
+    mixes = relabelled("seqlens", lambda row: f"mix {row.tokens}")
+    page = show(replace(mixes, rows=tuple(replace(row, tokens=8192) for row in mixes.rows)), width=360)
+    assert (len(page.boxes(".dot")), page.boxes(".curve")) == (11, [])
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_table_sorts_opens_and_keeps_a_failed_point(show):
+    page = show(SWEEP)
+    page.click(".points th button", "ms")
+    assert page.texts("td[data-column='3']")[:3] == ["16.00", "16.00", "8.00"]
+    assert page.texts("tbody:last-child :is(.source, .prose)") == ["failed", "out of memory"]
+    page.click(".opener", "64")
+    assert page.texts(".kernel") == ["slow_kernel"]
+    assert "of 12 points, 1 failed" in page.texts(".warnings")[0]
+    facts = dict(zip(page.texts("dt"), page.texts("dd"), strict=True))
+    assert (facts["Points"], facts["Common settings"]) == ("11 measured, 1 failed", "op norm, graphs true")
+
+
+@pytest.mark.parametrize(
+    ("sweep", "answer"),
+    [
+        (SWEEP, "With backend fast, a call is fastest in 5 of 5 cases, by a median of 2.00x over the next, measured"),
+        (replace(SWEEP, rows=tuple(ROWS[::2])), "Over 6 points, a call takes 0.250 to 16.00 ms, measured on H100."),
+        (replace(SWEEP, axes=("dims.hidden", "backend", "seqlens")), "Over 11 points"),
+        (replace(SWEEP, rows=(ROWS[0],), x=None), "Over 1 point, a call takes 0.250 ms"),
+        (replace(SWEEP, rows=(ROWS[9],)), "No point of this sweep has a time."),
+    ],
+    ids=["contest", "one backend", "lengths last", "one point", "all failed"],
+)
+def test_the_answer(show, sweep, answer):
+    assert sweep_answer(sweep).startswith(answer)
+    assert show(sweep).texts("h1") == [sweep_answer(sweep)]
+
+
+def test_long_names_are_not_cut_but_title_the_panels(show):
+    shapes = relabelled("seqlens", lambda row: f"a shape with a long name {row.tokens}")
+    page = show(replace(shapes, rows=tuple(replace(row, tokens=None) for row in shapes.rows)))
+    assert page.texts("figcaption")[0] == "hidden 64, seqlens a shape with a long name 256"
+    assert set(GAINS) < set(page.texts("figure:first-child text"))
+
+
+def test_an_extrapolated_point_is_hollow_and_warned_of(show):
+    page = show(replace(SWEEP, rows=(replace(ROWS[0], source="extrapolated"), *ROWS[1:])))
+    assert len(page.boxes(".hollow")) == 1
+    assert "of 12 points, 1 extrapolated" in page.texts(".warnings")[0]
+
+
+def test_names_stay_text(show):
+    sweep = relabelled("backend", lambda row: row.backend + HOSTILE)
+    rows = tuple(replace(row, reason=HOSTILE, warnings=(HOSTILE,), ops_ms={HOSTILE: 1.0}) for row in sweep.rows)
+    page = show(replace(sweep, name=HOSTILE, description=HOSTILE, notes=(HOSTILE,), rows=rows))
+    assert page.evaluate("[document.scripts.length, document.images.length]") == [1, 0]
+    assert page.texts(".legend li") == [name + HOSTILE for name in GAINS]
+
+
+def test_a_saved_sweep_comes_back_unless_it_is_damaged(tmp_path):
+    data, path = SWEEP.to_dict(), tmp_path / "results.json"
+    path.write_text(json.dumps(data))
+    assert read_saved(path) == SWEEP
+    del data["rows"][3]["labels"]["seqlens"]
+    path.write_text(json.dumps(data))
+    with pytest.raises(LayersimError, match=r"rows\[3\].labels must name the axes.*layersim sweep --json"):
+        read_saved(path)
