@@ -2,12 +2,12 @@ import json
 from dataclasses import replace
 
 import pytest
-from layersim.spec.sweep import Sweep, SweepRow
 
 from layersim.report.html.sweep_page import sweep_answer
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import KernelRow
 from layersim.spec.saved import read_saved
+from layersim.spec.sweep import Sweep, SweepRow
 from tests.report.browser import HOSTILE
 
 GAINS = {"slow": 1, "fast": 2}
