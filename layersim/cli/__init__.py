@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from layersim.cli import analyzing, calibrating, catalogue, questions, steps, sweeping
+from layersim.cli import analyzing, calibrating, catalogue, questions, reporting, steps, sweeping
 from layersim.cli.output import print_error
 from layersim.spec.errors import LayersimError
 
@@ -21,6 +21,7 @@ for _command in (
     sweeping.bench,
     sweeping.sweep,
     analyzing.analyze,
+    reporting.report,
     steps.verify,
     calibrating.calibrate,
     catalogue.show,

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import layersim
 from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
+from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.sweep import print_bench, print_plan, print_sweep
 from layersim.spec.scenario_files import scenario_names
 from layersim.spec.sweep import Sweep
@@ -33,9 +34,11 @@ def sweep(
     gpu: o.Gpu = None,
     device: o.Device = None,
     timeout: o.Timeout = None,
+    html: Html = None,
     json: o.Json = False,
 ) -> None:
     """Run a grid over models or ops, workloads and backends. Resumes where it stopped. Exits 1 if a point fails."""
+    page = page_path(html, inputs=[scenario])
     with progress() as update:
         result = layersim.sweep(
             scenario,
@@ -49,7 +52,8 @@ def sweep(
             timeout=timeout,
             progress=update,
         )
-    _answer(result, print_sweep, dry_run, json, ("failed",))
+    with with_page(None if dry_run else page, result):
+        _answer(result, print_sweep, dry_run, json, ("failed",))
 
 
 def bench(
@@ -79,11 +83,13 @@ def bench(
     gpu: o.Gpu = None,
     device: o.Device = None,
     timeout: o.Timeout = None,
+    html: Html = None,
     json: o.Json = False,
 ) -> None:
     """Time one op alone, with its backends side by side. Exits 1 if one fails, or was named and cannot run."""
     # `--backend gdn=fla` is how the other commands spell it.
     names = [name for item in backend or () for name in o.listed(item.removeprefix(f"{op}="))]
+    page = page_path(html)
     with progress() as update:
         result = layersim.bench(
             op,
@@ -110,7 +116,8 @@ def bench(
             timeout=timeout,
             progress=update,
         )
-    _answer(result, print_bench, dry_run, json, ("failed", "skipped") if names else ("failed",))
+    with with_page(None if dry_run else page, result):
+        _answer(result, print_bench, dry_run, json, ("failed", "skipped") if names else ("failed",))
 
 
 def _answer(
