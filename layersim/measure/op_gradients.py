@@ -23,12 +23,11 @@ NO_GRADIENT = "it gives no gradient"
 
 def differentiable(op: Op, args: Arguments) -> list[int]:
     """Positions of the arguments that get a gradient: no caches, tables or 8-bit floats."""
-    return [
-        position
-        for position, arg in enumerate(args)
-        if isinstance(arg, Tensor) and arg.is_floating_point() and arg.element_size() > 1
-        if position not in op.updates + op.tables
-    ]
+    return [position for position, arg in enumerate(args) if _is_real(arg) and position not in op.updates + op.tables]
+
+
+def _is_real(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.is_floating_point() and arg.element_size() > 1
 
 
 def as_leaves(args: Arguments, positions: Sequence[int]) -> Arguments:
@@ -64,7 +63,7 @@ def check_gradients(op_name: str, name: str, shape: Shape, card: Card) -> float:
     def gradients(run: Callable[..., Any], wide: bool) -> tuple[set[int], dict[int, Tensor | None]]:
         args = op.sample(shape, Sampler(device, torch.bfloat16))
         positions = differentiable(op, args)
-        args = as_leaves(tuple(a.float() if wide and at in positions else a for at, a in enumerate(args)), positions)
+        args = as_leaves(tuple(arg.float() if wide and _is_real(arg) else arg for arg in args), positions)
         outs = forward(run, args)
         incoming = incoming_gradients(outs, Sampler(device, torch.bfloat16, seed=1))
         return set(outs), dict(zip(positions, backward(outs, [args[at] for at in positions], incoming), strict=True))

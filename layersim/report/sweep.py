@@ -7,7 +7,7 @@ from typing import TypeVar
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
-from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name
+from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name, printable
 from layersim.spec.sweep import Sweep, SweepRow
 
 K = TypeVar("K")
@@ -51,7 +51,7 @@ def print_sweep(sweep: Sweep, console: Console) -> None:
         groups = _grouped(sweep.rows, lambda row: tuple(row.labels[axis] for axis in others))
         found = {labels: {row.labels[last]: cell(row) for row in rows} for labels, rows in groups.items()}
         lines = [[*labels, *(cells.get(name, "") for name in series)] for labels, cells in found.items()]
-        print_table(console, [*map(_header, others), *(f">{clip(name, 20)}" for name in series)], lines)
+        print_table(console, [*map(_header, others), *(f">{clip(printable(name), 20)}" for name in series)], lines)
     _print_foot(sweep, console)
 
 
@@ -70,7 +70,7 @@ def print_bench(sweep: Sweep, console: Console) -> None:
 
 
 def _header(axis: str) -> str:
-    return axis.rpartition(".")[2].lstrip(">")
+    return printable(axis.rpartition(".")[2]).lstrip(">")
 
 
 def _grouped(rows: Iterable[SweepRow], key: Callable[[SweepRow], K]) -> dict[K, list[SweepRow]]:
@@ -133,7 +133,7 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
     if spaced:
         console.print()
     rows = sweep.rows
-    counts = Counter("resumed" if row.resumed else "timed" if row.ms else row.status for row in rows)
+    counts = Counter(map(_outcome, rows))
     print_line(console, f"{counted(len(rows), 'point')}: {', '.join(f'{n:,} {how}' for how, n in counts.items())}")
     if any(row.source == "extrapolated" for row in rows):
         print_line(console, "~ extrapolated from other shapes", "dim")
@@ -150,6 +150,12 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
     _print_some(console, [f"note: {note}" for note in sweep.notes], "dim")
     if sweep.files:
         print_line(console, f"wrote {', '.join(sweep.files)}")
+
+
+def _outcome(row: SweepRow) -> str:
+    if not row.source:
+        return row.status
+    return "resumed" if row.resumed else "measured" if row.source == "measured" else "estimated"
 
 
 def _which(rows: list[SweepRow]) -> str:

@@ -26,6 +26,7 @@ def bench_scenario(
     options = {key: value for key, value in model_options.items() if value is not None and value is not False}
     if options and model is None:
         raise LayersimError(f"--{next(iter(options))} says how to take the sizes from a model; add --model")
+    shapes: tuple[Entry, ...]
     if model is None:
         sizes = [f"{key.removeprefix('dims.')}={value}" for key, value in common.items() if key.startswith("dims.")]
         shapes = (Entry(" ".join([f"tokens={sum(lengths_of(common))}", *sizes]), {}),)

@@ -64,7 +64,7 @@ class ModelWork:
 
     def stages(self) -> tuple[Stage, ...]:
         setup, plan = self.setup, self.setup.plan
-        if setup.estimator:
+        if setup.estimator or setup.card.is_cpu:
             return ()
         job = Job(plan, setup.request.values, setup.card, setup.choice)
         slow: dict[Hashable, Task] = {}

@@ -85,7 +85,7 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
                 slot.end(figures, resumed=True)
         _run(slots, saved, place.get("timeout", DEFAULT_TIMEOUT_S), progress)
 
-    result = replace(result, rows=tuple(slot.row for slot in slots), folder=folder and str(folder))
+    result = replace(result, rows=tuple(slot.row for slot in slots), folder=str(folder) if folder else None)
     notes, warnings = list(scenario.notes), list(saved.warnings)
     if scenario.kind == "op" and result.source == "estimated":
         notes = [op_points.IN_LAYER]

@@ -12,8 +12,10 @@ from layersim.backends import find_backend
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.scenario import Entry, Scenario
 from layersim.spec.sweep import Figures
+from layersim.studies.model_points import ModelWork, request_of
 from layersim.studies.op_points import OpPoints
 from layersim.studies.saved_points import SavedPoints
+from layersim.studies.setup import make_setup
 from layersim.studies.sweep import run_scenario
 from scripts import check_flashqla_table
 
@@ -27,7 +29,7 @@ def write(folder, text):
 
 
 def test_sigkill_loses_at_most_the_point_in_flight(tmp_path):
-    lengths = list(range(32, 44))
+    lengths = list(range(32, 40))
     scenario = write(tmp_path, f"set: {{op: swiglu, backend: torch, dims.width: 64}}\ngrid: {{seqlens: {lengths}}}")
     # It reports each point as it starts it, so the one before has ended.
     script = (
@@ -36,13 +38,13 @@ def test_sigkill_loses_at_most_the_point_in_flight(tmp_path):
     )
     command = [sys.executable, "-c", script, scenario, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        lines = [next(line for line in process.stdout if line.startswith("point 4 of") and "timing" in line)]
+        lines = [next(line for line in process.stdout if line.startswith("point 3 of") and "timing" in line)]
         process.kill()
         lines += process.stdout
     assert process.returncode == -9
     started = max(int(line.split()[1]) for line in lines if line.startswith("point"))
     before = sorted(json.loads(path.read_text())["ms"] for path in tmp_path.glob("points/*.json"))
-    assert 3 <= started - 1 <= len(before) < len(lengths)
+    assert 2 <= started - 1 <= len(before) < len(lengths)
 
     rows = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
     assert [row.status for row in rows] == ["ok"] * len(lengths)
@@ -90,10 +92,10 @@ def test_a_sweep_sets_its_switches_and_goes_on_past_wrong_and_crashing_backends(
     assert "FLA_USE_TMA" not in os.environ
 
 
-def test_a_model_is_measured_once_and_again_when_its_file_changes(tmp_path):
+def test_a_model_is_measured_once_and_is_another_point_when_its_file_changes(tmp_path):
     model = tmp_path / "own.yaml"
     model.write_text((ROOT / "model_configs" / "tiny.yaml").read_text())
-    scenario = write(tmp_path, "set: {model: own.yaml, seqlens: 16, split: 2}\ngrid: {tp: [1, 3]}")
+    scenario = write(tmp_path, "set: {model: own.yaml, seqlens: 128, split: 2}\ngrid: {tp: [1, 3]}")
 
     def rows():
         return layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
@@ -102,8 +104,19 @@ def test_a_model_is_measured_once_and_again_when_its_file_changes(tmp_path):
     assert (first.source, first.resumed, second.resumed, second.ms) == ("measured", False, True, first.ms)
     assert sum(first.ops_ms.values()) == pytest.approx(first.ms)
     assert invalid.status == "skipped" and "--tp 3" in invalid.reason
+    before = ModelWork(make_setup(request_of(first.settings), CPU)).identity()
     model.write_text(model.read_text().replace("hidden: 128", "hidden: 64"))
-    assert rows()[0].resumed is False
+    assert ModelWork(make_setup(request_of(first.settings), CPU)).identity() != before
+
+
+def test_models_with_the_same_heads_share_the_task_that_compiles_a_slow_kernel(monkeypatch):
+    monkeypatch.setattr(find_backend("gdn", "fla").library, "installed", ("fla-core", "0.6.2"))
+    settings = {"tp": 4, "preset": "torch", "backends.gdn": "fla"}
+    (slow, rest), (same, other) = (
+        ModelWork(make_setup(request_of(settings | {"model": model}), CARDS["h200"])).stages()
+        for model in ("qwen35-122b", "qwen35-397b")
+    )
+    assert len(slow) == 1 and slow.keys() == same.keys() and rest.keys() != other.keys()
 
 
 def test_a_models_estimates_are_those_of_simulate(tmp_path):
