@@ -39,10 +39,13 @@ def run(
 def verify(
     model: Annotated[
         str | None,
-        typer.Argument(help="Whose sizes to use: by default qwen35-122b at TP 4, or tiny on a CPU."),
+        typer.Argument(
+            help="Whose sizes to use: by default qwen35-122b at TP 4 and three robot models, or tiny on a CPU."
+        ),
     ] = None,
     tp: o.Tp = None,
     ep: o.Ep = False,
+    dtype: Annotated[str | None, typer.Option(help="By default all on a GPU, or the model's own.")] = None,
     op: Annotated[list[str] | None, typer.Option(help="Check every backend of this op. Repeatable.")] = None,
     backend: o.Backends = None,
     device: o.Device = None,
@@ -53,7 +56,15 @@ def verify(
     named = o.listed_pairs("--backend", backend, "gdn=fla,flashinfer")
     with progress() as update:
         verdicts = layersim.verify(
-            model, tp=tp, ep=ep, ops=op or (), backends=named, device=device, timeout=timeout, progress=update
+            model,
+            tp=tp,
+            ep=ep,
+            dtype=dtype,
+            ops=op or (),
+            backends=named,
+            device=device,
+            timeout=timeout,
+            progress=update,
         )
     if json:
         print_json(plain(verdicts))

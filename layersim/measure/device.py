@@ -1,5 +1,6 @@
 """The local GPU: what it is, and how hard it is running."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,6 +70,14 @@ def probed_clocks_mhz(probe_ms: list[float]) -> list[float]:
     """The difference within each pair cancels the cost of a launch."""
     cycles = PROBE_CYCLES[1] - PROBE_CYCLES[0]
     return [cycles / (long - short) / 1e3 for short, long in zip(probe_ms[::2], probe_ms[1::2], strict=False)]
+
+
+def release_memory(before: Callable[[], object] = lambda: None) -> None:
+    """Hands PyTorch's cached memory back to the driver, after calling `before`."""
+    if torch.cuda.memory_allocated() > 2**30:
+        gc.collect()
+    before()
+    torch.cuda.empty_cache()
 
 
 def allocated_bytes(device: torch.device) -> int:

@@ -42,6 +42,8 @@ class Job:
     extras: tuple[Extra, ...] = ()
     trace: Path | None = None
     pace: Pace = Pace()
+    turns: Path | None = None
+    """The lock file of workers that take turns on the GPU."""
 
 
 @dataclass(frozen=True)

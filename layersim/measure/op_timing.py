@@ -18,7 +18,7 @@ from layersim.measure.device import synchronize, torch_device
 from layersim.measure.faults import WorkerFault, explain
 from layersim.measure.op_gradients import check_gradients
 from layersim.measure.op_inputs import Arguments, timed_inputs
-from layersim.measure.profiling import record, require_kernels, until_complete
+from layersim.measure.profiling import Action, record, require_kernels, until_complete
 from layersim.measure.rounds import Round
 from layersim.measure.status import announce
 from layersim.ops import OPS, Op
@@ -37,8 +37,6 @@ FEWEST_ROUNDS, MOST_ROUNDS, PROFILE_S = 5, 15, 0.05
 LEAD_IN_S = 0.03
 CHECKED_TOKENS = 8192
 """Up to here a case is held against the reference at its own lengths too. Beyond, that needs too much memory."""
-
-Action = Callable[[], object]
 
 
 class NotCapturable(WorkerFault):

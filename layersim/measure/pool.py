@@ -1,4 +1,4 @@
-"""Many workers on one GPU, for work that is mostly compiling and is not timed."""
+"""Many workers on one GPU, for work that is mostly compiling, or that takes turns to be timed."""
 
 import os
 import threading
@@ -73,7 +73,9 @@ class Pool:
         worker.environment = {}
         return worker
 
-    def run(self, tasks: Sequence[Task], progress: Progress = quiet) -> Iterator[tuple[Task, Any]]:
+    def run(
+        self, tasks: Sequence[Task], progress: Progress = quiet, doing: str = "compiling"
+    ) -> Iterator[tuple[Task, Any]]:
         """Yields each task, roughly in order, with its result or its LayersimError."""
         self._waiting, self._dropped = list(tasks), 0
         self._stopping.clear()
@@ -83,7 +85,7 @@ class Pool:
             thread.start()
         done = 0
         while done + self._dropped < len(tasks):
-            progress(f"compiling in up to {len(self._workers)} processes: {done} of {len(tasks)} done")
+            progress(f"{doing} in up to {len(self._workers)} processes: {done} of {len(tasks)} done")
             try:
                 task, outcome = finished.get(timeout=1)
             except Empty:

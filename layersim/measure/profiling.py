@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,9 +18,10 @@ from layersim.spec.errors import listing
 from layersim.trace.attribute import IncompleteTrace
 
 T = TypeVar("T")
+Action = Callable[[], object]
 
 
-def record(device: torch.device, lead_in: Callable[[], object], work: Callable[[], object]) -> dict[str, Any]:
+def record(device: torch.device, lead_in: Action, work: Action, when_idle: Action = lambda: None) -> dict[str, Any]:
     """Attaching the profiler stalls the host, so `lead_in` runs after that, unrecorded, to restore the load."""
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with tempfile.TemporaryDirectory(prefix="layersim-") as folder:
@@ -29,8 +31,15 @@ def record(device: torch.device, lead_in: Callable[[], object], work: Callable[[
             profiler.step()
             work()
             synchronize(device)
+            when_idle()
         profiler.export_chrome_trace(str(path))
         return json.loads(path.read_bytes().decode(errors="replace"))
+
+
+@cache
+def attach(device: torch.device) -> None:
+    """The profiler's first start in a process takes a second or more."""
+    record(device, lambda: None, lambda: None)
 
 
 def require_kernels(backend: Backend, launched: Iterable[str]) -> None:

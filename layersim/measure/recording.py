@@ -1,21 +1,18 @@
 """Profiles steps, and sorts their GPU events by the call and the backend that launched them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.profiler import record_function
 
 from layersim.measure import device as gpu
 from layersim.measure.job import Extra, Job
-from layersim.measure.profiling import record, until_complete
+from layersim.measure.profiling import Action, record, until_complete
 from layersim.measure.runners import Answer, Labelled
 from layersim.measure.stepper import Stepper
 from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
 from layersim.trace.labels import step_label
 from layersim.trace.replay import match_replay
 from layersim.trace.timeline import Trace
-
-Action = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,8 @@ def _record_once(
                 gpu.launch_clock_probe()
         stepper.model.revalue(job.values)
 
-    trace = record(stepper.device, lead_in, work)
+    stepper.turns.take()
+    trace = record(stepper.device, lead_in, work, stepper.turns.leave)
     found = attribute(trace, "cuda" if stepper.on_gpu else "cpu")
     if [len(step.spans) for step in found[len(replays) :]] != [len(runner.answers) for runner in runners]:
         raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")

@@ -1,6 +1,5 @@
 """The worker's side: `python -m layersim.measure.serve FD` runs the jobs that arrive on a socket."""
 
-import gc
 import os
 import signal
 import sys
@@ -23,12 +22,12 @@ def _release_gpu() -> bool:
     """Returns whether the GPU is still usable: after an illegal access, only a new process can use it."""
     import torch
 
+    from layersim.measure.device import release_memory
+
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
-            if torch.cuda.memory_allocated() > 2**30:
-                gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
         except RuntimeError:
             return False
     return True

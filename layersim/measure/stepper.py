@@ -11,12 +11,13 @@ from layersim.measure import device as gpu
 from layersim.measure.job import Job
 from layersim.measure.runners import Guarded, Plain, Shadows
 from layersim.measure.status import announce
+from layersim.measure.turns import Turns
 from layersim.spec.workload import describe_seqlens
 
 
 class Stepper:
-    def __init__(self, job: Job) -> None:
-        plan = job.plan
+    def __init__(self, job: Job, turns: Turns | None = None) -> None:
+        plan, self.turns = job.plan, turns or Turns(None)
         model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
         self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")

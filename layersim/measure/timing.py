@@ -11,11 +11,12 @@ from layersim.measure import device as gpu
 from layersim.measure import graphs
 from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
-from layersim.measure.profiling import require_kernels
+from layersim.measure.profiling import attach, require_kernels
 from layersim.measure.recording import Recorded, record_steps
 from layersim.measure.runners import Answer, Guarded
 from layersim.measure.status import announce
 from layersim.measure.stepper import Stepper
+from layersim.measure.turns import Turns
 from layersim.spec.result import KernelRow, Load
 from layersim.trace.attribute import Event
 from layersim.trace.export import write_trace
@@ -36,7 +37,19 @@ def warm(job: Job) -> tuple[str, ...]:
 
 
 def measure(job: Job) -> Measurement:
-    stepper = Stepper(job)
+    with Turns(job.turns) as turns:
+        turns.share()
+        found = _build_and_measure(job, turns)
+        if job.turns and not job.card.is_cpu:
+            # Handing memory back disturbs the GPU too, so it is not left for after the turn.
+            gpu.release_memory(turns.share)
+    return found
+
+
+def _build_and_measure(job: Job, turns: Turns) -> Measurement:
+    stepper = Stepper(job, turns)
+    if job.turns:
+        attach(stepper.device)
     if not job.pace.warmed and stepper.on_gpu:
         _guard(stepper, job)
     resting_bytes = gpu.allocated_bytes(stepper.device)
@@ -63,6 +76,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
     pace, plain, on_gpu = job.pace, Extra(job.values, {}), stepper.on_gpu
     rested = record_steps(stepper, job, [plain], lambda: time.sleep(pace.rest_s))[1] if pace.rest_s else []
 
+    stepper.turns.take()
     start = time.perf_counter()
     count = stepper.loop(pace.settle_s / 2 if on_gpu else 0)
     gpu.synchronize(stepper.device)

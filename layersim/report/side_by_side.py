@@ -7,7 +7,7 @@ from rich.console import Console
 
 from layersim.report.subject import subject
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import LEFT_OUT
+from layersim.report.terminal import left_out
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.result import Result
 from layersim.spec.side_by_side import SideBySide
@@ -34,7 +34,7 @@ def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
     for warning in (*side_by_side.warnings, *named_warnings(list(runs.items()))):
         print_line(console, f"warning: {warning}", "yellow")
     print_line(console, "The runs were made apart, so small differences may be noise.", "dim")
-    print_line(console, f"left out: {LEFT_OUT}", "dim")
+    print_line(console, f"left out: {left_out(results[0])}", "dim")
 
 
 def op_times(results: Sequence[Result]) -> dict[str, list[float | None]]:

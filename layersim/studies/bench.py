@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from layersim.backends import backends_for, find_backend
-from layersim.blocks.plan import make_plan
 from layersim.ops import Op, find_op
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request import ModelSource, make_request
 from layersim.spec.scenario import Entry, Scenario
 from layersim.spec.settings import OP_KEYS, Settings, cleaned, lengths_of, text_of
+from layersim.studies.planning import fused_plan
 
 
 def bench_scenario(
@@ -45,7 +45,7 @@ def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: S
     if {"seqlens", "batch", "split"} & set(common):
         options = options | {"seqlens": lengths_of(common)}
     request = make_request(model, **options)
-    calls = make_plan(request.rank, request.layers, request.seqlens).calls
+    calls = fused_plan(request).calls
     blocks: dict[Shape, dict[str, None]] = {}
     for call in (call for call in calls if call.op == op.name):
         given = {key.removeprefix("dims."): value for key, value in common.items() if key.startswith("dims.")}

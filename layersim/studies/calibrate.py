@@ -1,8 +1,10 @@
 """Fills the store for the local card: compiles in parallel, then times one point at a time."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,7 +80,8 @@ def calibrate(
             raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
         deadline = started + (budget_s or float("inf"))
         ordered = _compile(points[:count], pool, deadline - timing_s, progress)
-        measured, failures = _time(ordered, pool, folder, deadline, timeout_s, progress)
+        _tune(ordered, pool, timeout_s, progress)
+        measured, failures = _time(ordered, pool, folder, deadline, progress)
     return replace(plan, measured=measured, failures=tuple(failures))
 
 
@@ -144,24 +147,35 @@ def _slow_tasks(job: Job) -> Iterator[Task]:
             yield compile_task(job, block, backend, (name, dict(dims).get("value_heads", dims)))
 
 
+def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress: Progress) -> None:
+    """One at a time, the kernels whose tuning other processes would upset. The workers find the choice on disk."""
+    tasks = {task.family: task for point in points for task in _slow_tasks(point.job) if task.forget_tuning}
+    for number, task in enumerate(tasks.values(), 1):
+        progress(f"tuning on an idle GPU: {number} of {len(tasks)}")
+        with suppress(LayersimError):  # reported when the point is timed
+            pool.worker_of(_family(points[0].job)).call(task.job, *task.args, timeout_s=timeout_s)
+
+
 def _time(
-    points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, timeout_s: float, progress: Progress
+    points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, progress: Progress
 ) -> tuple[int, list[str]]:
     measured, failures = 0, []
-    for index, point in enumerate(points):
-        if index and time.monotonic() > deadline:
-            break
-        job = point.job
-        progress(f"timing point {index + 1} of {len(points)}: {subject_of(job)}")
-        try:
-            found = pool.worker_of(_family(job)).call(measure, job, timeout_s=timeout_s)
-        except LayersimError as error:
-            failures.append(f"{subject_of(job)}: {error}")
-            continue
-        try:
-            stores.save(job.card, [point_of(job, found, {})], folder)
-        except OSError as error:
-            raise LayersimError(f"cannot write to {folder}: {error.strerror}; {measured} points are saved") from None
-        failures += found.failures
-        measured += 1
+    with tempfile.NamedTemporaryFile(prefix="layersim-turns-") as lock:
+        jobs = (replace(point.job, turns=Path(lock.name)) for point in points)
+        tasks = [Task(measure, (job,), point.gpu_bytes, _family(job)) for job, point in zip(jobs, points, strict=True)]
+        for task, found in pool.run(tasks, progress, "timing by turns"):
+            (job,) = task.args
+            if time.monotonic() > deadline:
+                pool.drop_waiting()
+            if isinstance(found, LayersimError):
+                failures.append(f"{subject_of(job)}: {found}")
+                continue
+            try:
+                stores.save(job.card, [point_of(job, found, {})], folder)
+            except OSError as error:
+                raise LayersimError(
+                    f"cannot write to {folder}: {error.strerror}; {measured} points are saved"
+                ) from None
+            failures += found.failures
+            measured += 1
     return measured, failures

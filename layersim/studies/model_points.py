@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from layersim.backends import Backend, backends_for, find_backend
+from layersim.backends import Backend, backends_for, find_backend, find_in_family
 from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress
@@ -27,7 +27,7 @@ def check_names(settings: Settings) -> None:
     """A misspelt name is an error. A point that is well named but cannot run is a row."""
     load_model(settings["model"])
     for op, name in group_of(settings, "backends").items():
-        find_backend(op, name)
+        find_in_family(op, name)
     if settings.get("preset", "fastest").lower() != "fastest":
         load_preset(settings["preset"])
 

@@ -13,7 +13,7 @@ from layersim.measure.op_inputs import shape_of
 from layersim.measure.op_timing import CHECKED_TOKENS, Case, NotCapturable, check_trials, rehearse, time_case, time_copy
 from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress
-from layersim.ops import OPS
+from layersim.ops import OPS, Op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import GIB, Card, card_key
 from layersim.spec.errors import LayersimError, listing
@@ -76,8 +76,8 @@ def estimator_for(gpu: str) -> Estimator:
     return estimator_of(contents)
 
 
-def _rates(card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:
-    roofline_ms = None if card.is_cpu else card.roofline_ms(flops, moved_bytes)
+def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:
+    roofline_ms = None if card.is_cpu else card.roofline_ms(flops / (1 + op.fp8_math), moved_bytes)
     return {
         "gpu": card.key,
         "ms": ms,
@@ -91,7 +91,7 @@ def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Valu
     op = OPS[backend.op]
     found = estimator.call(estimator.surface(backend, values, [shape]), Call("", op.name, shape), throttle=0.0)
     return Figures(
-        **_rates(estimator.card, found.ms, op.flops(shape), op.bytes(shape)),
+        **_rates(op, estimator.card, found.ms, op.flops(shape), op.bytes(shape)),
         source="extrapolated" if found.extrapolated else "interpolated",
         kernels=found.kernels,
         versions={found.series.library: found.series.version} if found.series.library else {},
@@ -178,7 +178,7 @@ class _Measured:
         if (copy := (round(moved), case.graphs)) not in shared.copies_ms:
             shared.copies_ms[copy] = worker.call(time_copy, *copy, case.card, timeout_s=shared.timeout_s)
         return Figures(
-            **_rates(case.card, timing.ms, flops, moved),
+            **_rates(OPS[case.op], case.card, timing.ms, flops, moved),
             source="measured",
             p20_ms=timing.p20_ms,
             p80_ms=timing.p80_ms,

@@ -5,7 +5,7 @@ from typing import get_args
 
 from layersim.report.html.document import section
 from layersim.report.html.markup import Content, Markup, tag
-from layersim.report.terminal import LAUNCH_BOUND, LEFT_OUT
+from layersim.report.terminal import LAUNCH_BOUND, left_out
 from layersim.report.text import counted, format_gib, format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS
 from layersim.spec.result import Result, RowSource
@@ -25,7 +25,7 @@ def provenance(runs: Sequence[tuple[str, Result]], method: str | None = None) ->
             yield tag("p", value, whose)
 
     entries = [(key, lines(values)) for key, values in owners.items()]
-    return fact_list([("Method", method), *entries, ("Left out", LEFT_OUT)])
+    return fact_list([("Method", method), *entries, ("Left out", left_out(runs[0][1]))])
 
 
 def fact_list(facts: Iterable[tuple[str, Content]]) -> Markup:
