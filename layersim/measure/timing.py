@@ -100,11 +100,11 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         replay = graphs.capture(stepper)
         graph_ms, power_w[0] = graphs.replay_ms(replay, pace.settle_s), gpu.power_w()
         trace, steps = record_steps(stepper, job, [plain, *extras], replay, (replay,) * REPLAYS)
-        usual = _middle(steps[:REPLAYS])
+        usual = _usual(steps[:REPLAYS])
     else:
         for _ in range(ATTEMPTS):
             trace, steps = record_steps(stepper, job, [plain] * repeats + extras, lead_in)
-            usual = _middle(_back_to_back(steps[:repeats]) or steps[:repeats])
+            usual = _usual(steps[:repeats])
             underloaded = on_gpu and not _back_to_back(steps[:repeats]) and wall_s * 1e3 <= GAPS * usual[0].ms
             if extras or not underloaded:
                 break
@@ -152,13 +152,13 @@ def _back_to_back(steps: list[Recorded]) -> list[Recorded]:
     return unbroken if 3 * len(unbroken) >= len(steps) else []
 
 
-def _middle(steps: list[Recorded]) -> list[Recorded]:
+def _usual(steps: list[Recorded]) -> list[Recorded]:
     """The middle third by time.
 
     At its power limit a card holds one clock, but about once a second drops far below it for a moment, and
     whenever the host stalls it rises above it. A mean would depend on which of these the profile caught.
     """
-    ranked = sorted(steps, key=lambda step: step.ms)
+    ranked = sorted(_back_to_back(steps) or steps, key=lambda step: step.ms)
     return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
 
 

@@ -41,8 +41,8 @@ def load_model(model: str | os.PathLike[str] | Config) -> Config:
     # A downloaded checkpoint may have been edited, so it goes before the hub name that its folder has.
     if os.path.exists(path):
         return _from_path(Path(path))
-    if name in names:
-        return _shipped_model(name)
+    if (robot := name.replace("gr00t", "groot")) in names:
+        return _shipped_model(robot)
     if hub := _HUB_NAME.fullmatch(name):
         name = f"qwen35-{_MOE_SIZES.get(hub['size'], hub['size'])}"
         if name in names:

@@ -21,7 +21,7 @@ class GridWorkload(Spec):
     tp: tuple[Count, ...] = ()
     """With `models`: narrows the grid's own lists, but not those that the user gives."""
     chunk: Count | None = None
-    others: Literal["all", "mixers", "none"] = "none"
+    others: Literal["all", "mixers", "fp8", "none"] = "none"
     values: bool = False
     rested: bool = False
 

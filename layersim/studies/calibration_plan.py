@@ -121,7 +121,8 @@ def _shadows(
     seen = set()
     for position, call in enumerate(job.plan.calls):
         op = OPS[call.op]
-        if workload.others == "none" or (workload.others == "mixers" and call.op not in MIXERS):
+        wanted = {"all": True, "mixers": call.op in MIXERS, "fp8": op.dtype(call.shape) != "bf16", "none": False}
+        if not wanted[workload.others]:
             candidates = [find_backend(call.op, job.choice[call.block, call.op])]
         else:
             # Calibration checks no results, so it leaves out what may be timed only after a check.

@@ -7,18 +7,18 @@ models: [
 tp: [8, 4, 2, 1]
 preset: vllm
 
-# Each point runs the preset. `others` says which other backends are timed beside it: those of every op, or only
-# those of conv, gdn and attention, whose time depends on the lengths. `values` adds the other gates and routings
+# Each point runs the preset. `others` says which other backends are timed beside it: those of every op, of the FP8
+# ops, or of conv, gdn and attention, whose time depends on the lengths. `values` adds the other gates and routings
 # for the backends that are sensitive to them. `rested` adds a step at the card's full clock. `models` and `tp` narrow
 # the lists above. A workload without `seqlens` is one call of each robot model.
 workloads:
   - {seqlens: 8192, others: all, values: true, rested: true}
   - {seqlens: 32768, others: mixers, values: true}
-  - {seqlens: 8192, dtype: fp8-row, others: all, values: true, rested: true}
-  - {seqlens: 8192, dtype: fp8, tp: [1, 4], others: all, values: true}
+  - {seqlens: 8192, dtype: fp8-row, others: fp8, values: true, rested: true}
+  - {seqlens: 8192, dtype: fp8, tp: [1, 4], others: fp8, values: true}
   - {dtype: bf16, others: all}
-  - {dtype: fp8-tensor, others: all}
-  - {seqlens: 8192, dtype: fp8-tensor, tp: [1, 4], others: all, values: true}
+  - {dtype: fp8-tensor, others: fp8}
+  - {seqlens: 8192, dtype: fp8-tensor, tp: [1, 4], others: fp8, values: true}
   - {seqlens: 2048, others: all, values: true}
   - {seqlens: 16x1024, others: all, values: true, rested: true}
   - {seqlens: 128, others: all, values: true}
@@ -29,19 +29,19 @@ workloads:
   - {seqlens: 8x1024, others: mixers}
   - {seqlens: 24000+6000+2000+768, others: mixers, values: true}
   - {seqlens: 4x256, others: mixers}
-  - {seqlens: 32768, dtype: fp8-row, models: &few [qwen35-2b, qwen35-27b, qwen35-122b], tp: [1, 4], others: all}
-  - {seqlens: 32768, dtype: fp8, models: *few, tp: [1, 4], others: all}
-  - {seqlens: 32768, dtype: fp8-tensor, models: *few, tp: [1, 4], others: all}
-  - {seqlens: 2048, dtype: fp8-row, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 2048, dtype: fp8, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 2048, dtype: fp8-tensor, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 128, dtype: fp8-row, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 128, dtype: fp8, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 128, dtype: fp8-tensor, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 512, dtype: fp8-row, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 512, dtype: fp8, models: *few, tp: [1, 4], others: all, values: true}
-  - {seqlens: 512, dtype: fp8-tensor, models: *few, tp: [1, 4], others: all, values: true}
-  - {dtype: fp8-row, others: all}
-  - {dtype: fp8, others: all}
-  - {seqlens: 8192, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: all}
-  - {seqlens: 512, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: all}
+  - {seqlens: 32768, dtype: fp8-row, models: &few [qwen35-2b, qwen35-27b, qwen35-122b], tp: [1, 4], others: fp8}
+  - {seqlens: 32768, dtype: fp8, models: *few, tp: [1, 4], others: fp8}
+  - {seqlens: 32768, dtype: fp8-tensor, models: *few, tp: [1, 4], others: fp8}
+  - {seqlens: 2048, dtype: fp8-row, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 2048, dtype: fp8, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 2048, dtype: fp8-tensor, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 128, dtype: fp8-row, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 128, dtype: fp8, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 128, dtype: fp8-tensor, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 512, dtype: fp8-row, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 512, dtype: fp8, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {seqlens: 512, dtype: fp8-tensor, models: *few, tp: [1, 4], others: fp8, values: true}
+  - {dtype: fp8-row, others: fp8}
+  - {dtype: fp8, others: fp8}
+  - {seqlens: 8192, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}
+  - {seqlens: 512, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}

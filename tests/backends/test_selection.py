@@ -91,7 +91,7 @@ def test_a_backend_for_an_op_that_the_model_lacks_is_refused():
 
 def test_names():
     assert checked_names({"GDN": " Flash-QLA "}) == {"gdn": "flash_qla"}
-    assert all("torch" in backends_for(op) for op in OPS)
+    assert all("torch" in backends_for(op) for op in OPS if not OPS[op].fused)
     with pytest.raises(LayersimError, match=r"did you mean flashinfer.*package\.module:function"):
         find_backend("gdn", "flashinfr")
     with pytest.raises(LayersimError, match="is not of the form"):

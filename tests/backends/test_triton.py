@@ -10,23 +10,16 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.request import make_request
 from layersim.spec.verdict import Verdict
 from layersim.studies import verify
-from layersim.studies.simulate import simulate
 
 
-def test_ours_are_checked_first_and_never_stand_in_for_another():
+def test_ours_never_stand_in_for_another():
     assert LIBRARIES[-1] is triton.LIBRARY
     for backend in triton.LIBRARY.backends:
-        assert backend.check_first
         assert list(backends_for(backend.op))[-1] == "triton"
 
 
-def test_an_estimate_refuses_what_was_never_measured():
-    with pytest.raises(LayersimError, match=r"norm backend triton cannot be used: .*no measurements.*run it once"):
-        simulate("qwen35-4b", gpu="h200", backends={"norm": "triton"})
-
-
 def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monkeypatch):
-    request, ours = make_request("tiny"), find_backend("swiglu", "triton")
+    request, ours = make_request("tiny"), replace(find_backend("swiglu", "triton"), check_first=True)
     plan = make_plan(request.rank, request.layers, request.seqlens)
     verdicts = [Verdict("swiglu", "triton", "failed", reason="it is off"), Verdict("swiglu", "triton", "passed")]
     monkeypatch.setattr(verify.SHARED, "call", lambda *args, **options: verdicts.pop())
@@ -44,12 +37,12 @@ def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monk
     ("file", "old", "new", "changed"),
     [
         ("swiglu.py", "gate * tl.sigmoid(gate)", "gate", {"swiglu"}),
-        ("conv.py", "32, 128", "64, 128", {"conv"}),
-        ("norm.py", "HIDDEN: tl.constexpr", "HIDDEN: int", {"norm"}),
+        ("conv.py", "WIDEST = 8", "WIDEST = 9", {"conv"}),
+        ("norm.py", "HIDDEN: tl.constexpr", "HIDDEN: int", {"norm", "norm_fp8"}),
         ("launch.py", "= 2048", "= 4096", {backend.op for backend in triton.LIBRARY.backends}),
         ("launch.py", "With four warps", "With 4 warps", set()),
         ("conv.py", "# Programs run", "# They run", set()),
-        ("fp8.py", "448.0", "240.0", set()),
+        ("expert_rows.py", "relaxed", "acq_rel", {"moe"}),
     ],
 )
 def test_a_fingerprint_covers_the_code_of_the_kernels_that_it_imports(monkeypatch, tmp_path, file, old, new, changed):

@@ -52,11 +52,12 @@ def assert_close(got, expected):
     assert apart.count_nonzero() < 1e-3 * apart.numel()
 
 
-def check_norm(batch, rows, dim, padded, device="cpu"):
-    from layersim.kernels.padded_norm_fp8 import padded_norm_fp8
+def check_norm(batch, rows, dim, padded, device="cpu", produce=None):
+    if produce is None:
+        from layersim.kernels.padded_norm_fp8 import padded_norm_fp8 as produce
 
     x, weight, gamma, beta, scale, out = args = norm_arguments(batch, rows, dim, padded, device)
-    assert padded_norm_fp8(*args) is out
+    assert produce(*args) is out
     normed = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)
     values = (1 + gamma.float()[:, None]) * normed * weight.float() + beta.float()[:, None]
     out = out.view(batch, padded, dim)
@@ -64,10 +65,11 @@ def check_norm(batch, rows, dim, padded, device="cpu"):
     assert not out.view(torch.uint8)[:, rows:].any()
 
 
-def check_swiglu(batch, rows, dim, padded, device="cpu"):
-    from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8
+def check_swiglu(batch, rows, dim, padded, device="cpu", produce=None):
+    if produce is None:
+        from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8 as produce
 
     gate, up, scale, out = args = swiglu_arguments(batch, rows, dim, padded, device)
-    assert padded_swiglu_fp8(*args) is out
+    assert produce(*args) is out
     assert_close(out[: batch * rows], quantised(F.silu(gate.float()) * up.float(), scale).flatten(0, 1))
     assert not out.view(torch.uint8)[batch * rows :].any()

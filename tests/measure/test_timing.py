@@ -3,12 +3,13 @@ import pytest
 from layersim.backends import find_backend
 from layersim.measure.faults import WorkerFault
 from layersim.measure.profiling import require_kernels
-from layersim.measure.timing import _back_to_back, _Step, _usual
+from layersim.measure.recording import Recorded
+from layersim.measure.timing import _back_to_back, _usual
 from layersim.trace.attribute import Event
 
 
 def step(ms, gaps_ms=0.0):
-    return _Step({(0, None): (Event("gemm", ms / 2),), (1, None): (Event("scan", ms / 2),)}, (), ms + gaps_ms, {})
+    return Recorded({(0, None): (Event("gemm", ms / 2),), (1, None): (Event("scan", ms / 2),)}, (), ms + gaps_ms, {})
 
 
 def times(steps):

@@ -12,6 +12,7 @@ from tests.ops.compare import sampler
 GDN = {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 12}
 STATE = {"heads": 4, "value_dim": 12, "key_dim": 8}
 HEADS = {"heads": 6, "kv_heads": 2, "head_dim": 16}
+NORM = {"batch": 2, "dim": 24, "residual": True, "gate": True, "weight": False, "gamma": True, "beta": True}
 CASES = [
     ("embedding", {"hidden": 24}),
     ("norm", {"hidden": 24, "residual": True, "zero_centered": True}),
@@ -36,6 +37,27 @@ CASES = [
     ("moe_sum", {"hidden": 24, "top_k": 3, "shared": True}),
     ("moe_sum", {"hidden": 24, "top_k": 3, "shared": False}),
     ("last_tokens", {"hidden": 24}),
+    *(
+        (name, dims | {"by_row": scaling == "row", "by_block": scaling == "block"})
+        for scaling in ("tensor", "row", "block")
+        for name, dims in [
+            ("quantize", {"width": 256}),
+            ("linear_fp8", {"inputs": 256, "outputs": 384, "bias": scaling == "row"}),
+            ("moe_fp8", {"hidden": 256, "width": 128, "experts": 4, "held": 2, "top_k": 2}),
+            ("norm_fp8", {"hidden": 256, "residual": True, "zero_centered": True, "keep": scaling == "row"}),
+            ("swiglu_fp8", {"width": 256}),
+            ("gated_norm_fp8", {"heads": 4, "dim": 64}),
+            ("attention_gate_fp8", {"heads": 4, "head_dim": 64}),
+        ]
+    ),
+    ("linear_bias", {"inputs": 24, "outputs": 40}),
+    *((name, NORM | {"centered": centered}) for name in ("adaptive_norm", "padded_norm") for centered in (False, True)),
+    *(("gelu", {"width": 24, "gated": gated}) for gated in (False, True)),
+    *(("padded_gelu", {"batch": 2, "dim": 24, "gated": gated}) for gated in (False, True)),
+    *((name, {"batch": 2, "dim": 24}) for name in ("padded_swiglu", "padded_quantize")),
+    *((name, {"width": 24}) for name in ("silu", "concat")),
+    ("open_attention", {"batch": 2, "keys": 9, **HEADS, "masked": True, "causal": False}),
+    ("open_attention", {"batch": 1, "keys": 23, **HEADS, "masked": False, "causal": True}),
 ]
 EVERY_OP = pytest.mark.parametrize(("name", "dims"), CASES, ids=[name for name, _ in CASES])
 
@@ -77,7 +99,9 @@ def test_the_reference_changes_exactly_the_arguments_that_it_declares(name, dims
     op = OPS[name]
     args, before = (op.sample(ragged(dims), sampler()) for _ in range(2))
     op.reference(*args)
-    changed = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and not torch.equal(arg, before[i])]
+    changed = [
+        i for i, arg in enumerate(args) if isinstance(arg, Tensor) and not torch.equal(arg.float(), before[i].float())
+    ]
     assert tuple(changed) == op.updates
 
 
@@ -87,6 +111,10 @@ def test_the_reference_changes_exactly_the_arguments_that_it_declares(name, dims
         ("linear", Shape.of(10, inputs=20, outputs=30), 12_000, 2 * (200 + 600 + 300)),
         ("norm", Shape.of(10, hidden=20, residual=True), 0, 2 * 4 * 200),
         ("norm", Shape.of(10, hidden=20, residual=False), 0, 2 * 2 * 200),
+        ("linear_fp8", Shape.of(10, inputs=20, outputs=30), 12_000, 200 + 600 + 2 * 300),
+        ("norm_fp8", Shape.of(10, hidden=20, residual=True, keep=False), 0, 2 * 3 * 200 + 200),
+        # Two inputs of 20 rows, and an operand that is padded to 64.
+        ("padded_swiglu", Shape.of(20, batch=1, dim=10), 0, 2 * 2 * 200 + 640),
         ("swiglu", Shape.of(10, width=20), 0, 2 * (400 + 200)),
         # The tokens see 6, 7, 8, 1 and 2 keys; there are 5 rows of q and out, and 10 of k and v.
         ("attention", Shape.of(5, (3, 2), (5, 0), **HEADS), 24 * 6 * 2 * 2 * 16, 2 * 16 * (2 * 30 + 2 * 20)),

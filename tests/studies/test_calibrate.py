@@ -27,7 +27,7 @@ def test_an_op_shape_that_models_share_is_measured_once():
     assert [len(point.job.plan.seqlens) for point in points] == [1, 1, 8]
     assert {series.op for series, _ in points[1].new} == {"embedding", "norm", "linear", "swiglu", "last_tokens"}
     gdn = {(series.backend, series.values) for series, _ in points[0].new if series.op == "gdn"}
-    others = {(name, "init") for name in ("fla", "flashinfer", "vllm", "torch")}
+    others = {(name, "init") for name in ("fla", "flashinfer", "vllm")}
     assert gdn == others | {("flash_qla", gates) for gates in ("init", "decaying", "mixed", "none")}
 
 
@@ -59,7 +59,7 @@ def test_an_interrupted_calibration_resumes(tmp_path, monkeypatch):
     options = {"grid": grid, "store": tmp_path / "store"}
 
     def interrupt(status):
-        if status.startswith("timing point 2"):
+        if status.startswith("timing") and "1 of 2 done" in status:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
