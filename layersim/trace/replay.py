@@ -1,5 +1,7 @@
 """Gives the events of a CUDA graph's replay to op calls. They share one launch, so only their order tells."""
 
+from itertools import dropwhile
+
 from layersim.spec.errors import LayersimError
 from layersim.trace.attribute import IncompleteTrace, Span, Step
 
@@ -9,13 +11,15 @@ def match_replay(eager: Step, replay: Step) -> Step:
     if eager.unattributed:
         raise LayersimError(f"{eager.unattributed[0].name[:80]} ran outside every op, so a graph cannot be attributed")
     expected = [event.name for span in eager.spans for event in span.events]
-    found = [event.name for event in replay.unattributed]
+    # Before the graph itself, PyTorch may launch fills that set the random generator's state.
+    ran = list(dropwhile(lambda event: "FillFunctor<long>" in event.name, replay.unattributed))
+    found = [event.name for event in ran]
     for place, (theirs, ours) in enumerate(zip(expected, found, strict=False)):
         if _kind(theirs) != _kind(ours):
             raise IncompleteTrace(f"the graph's kernel {place} is {ours[:80]}, but the eager step's is {theirs[:80]}")
     if len(found) != len(expected):
         raise IncompleteTrace(f"the graph ran {len(found)} kernels, but the eager step ran {len(expected)}")
-    events = iter(replay.unattributed)
+    events = iter(ran)
     spans = tuple(Span(span.block, span.op, tuple(next(events) for _ in span.events)) for span in eager.spans)
     return Step(replay.name, spans, (), replay.elapsed_ms)
 

@@ -130,7 +130,7 @@ def test_fp8_follows_the_bf16_model_of_the_same_weights(action, dtype):
     (small, step), (plain, _) = (build(config, torch.bfloat16, each) for each in (dtype, "bf16"))
     matrices = {name: m for name, m in small.named_modules() if isinstance(m, Fp8Matrix)}
     for matrix in matrices.values():
-        matrix.scales.mul_(3)  # so that the blocks outweigh the biases
+        matrix.scales.mul_(2)  # so that the blocks outweigh the biases
     wide = {name: dequantized(matrix.values, matrix.scales) for name, matrix in matrices.items()}
     plain.load_state_dict({name: wide.get(name, small.state_dict().get(name)) for name in plain.state_dict()})
     assert 0.002 < relative_error(small(*step), plain(*step)) < 0.15
