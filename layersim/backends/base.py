@@ -47,9 +47,12 @@ class Backend:
     """What a reader of its times should know."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
+    gpu_limits: tuple[Limit, ...] = ()
+    """Those that do not hold on a CPU, where it runs the reference."""
 
-    def why_not_shapes(self, shapes: Iterable[Shape]) -> str | None:
-        return next((reason for shape in shapes for limit in self.limits if (reason := limit(shape))), None)
+    def why_not_shapes(self, shapes: Iterable[Shape], on_cpu: bool = False) -> str | None:
+        limits = self.limits if on_cpu else self.limits + self.gpu_limits
+        return next((reason for shape in shapes for limit in limits if (reason := limit(shape))), None)
 
     def is_slow_to_profile(self, shape: Shape) -> bool:
         return self.most_profiled_tokens is not None and shape.tokens > self.most_profiled_tokens

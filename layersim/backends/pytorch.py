@@ -15,7 +15,7 @@ from layersim.ops.dense import Swiglu
 from layersim.ops.gemm_fp8 import LinearFp8
 from layersim.ops.quantize import column_major
 from layersim.spec.calls import Shape
-from layersim.spec.precision import Scaling
+from layersim.spec.precision import BLOCK, Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
 FUSED_HEADS = at_most("head_dim", 256), multiple_of("head_dim", 8)
@@ -92,7 +92,12 @@ def open_cudnn(*args: Any) -> Tensor:
         return open_attention.attend(*args)
 
 
-@LIBRARY.backend("linear_fp8")
+def _whole_runs_of_scales(shape: Shape) -> str | None:
+    """Otherwise PyTorch takes the scales, cuBLASLt reads them with another stride, and the result is wrong."""
+    return multiple_of("inputs", 4 * BLOCK)(shape) if shape["by_block"] else None
+
+
+@LIBRARY.backend("linear_fp8", gpu_limits=(_whole_runs_of_scales,))
 def scaled_mm(
     x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scaling: Scaling
 ) -> Tensor:
@@ -100,11 +105,8 @@ def scaled_mm(
         return LinearFp8.reference(x, x_scales, weight, scales, bias, scaling)
     if scaling != "block":
         return torch._scaled_mm(x, weight.T, x_scales, scales.T, bias, out_dtype=torch.bfloat16)
-    # cuBLASLt wants both kinds of block scales in runs of 16 bytes.
-    tokens, blocks = x_scales.shape
-    if blocks % 4:
-        scales = F.pad(scales, (0, -blocks % 4))[:, :blocks]
-    if tokens % 4:
+    tokens = len(x)
+    if tokens % 4:  # cuBLASLt reads scales in runs of 16 bytes
         x = F.pad(x.view(torch.uint8), (0, 0, 0, -tokens % 4)).view(x.dtype)
         x_scales = F.pad(x_scales.T, (0, -tokens % 4)).T
     out = torch._scaled_mm(x, weight.T, column_major(x_scales), scales.T, out_dtype=torch.bfloat16)[:tokens]

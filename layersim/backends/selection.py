@@ -34,7 +34,7 @@ def shapes_by_site(calls: Iterable[Call]) -> dict[tuple[str, str], set[Shape]]:
 
 
 def why_not(backend: Backend, shapes: Iterable[Shape], card: Card, obstacle: Obstacle) -> str | None:
-    return backend.why_not_card(card) or backend.why_not_shapes(shapes) or obstacle(backend)
+    return backend.why_not_card(card) or backend.why_not_shapes(shapes, card.is_cpu) or obstacle(backend)
 
 
 def checked_names(backends: Mapping[str, str]) -> dict[str, str]:

@@ -12,10 +12,10 @@ LIBRARY = Library("triton", ("triton",), "triton")
 
 
 @LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),))
-def norm(*args: Any) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from layersim.kernels.norm import add_norm
 
-    return add_norm(*args)
+    return add_norm(x, residual, weight, eps, zero_centered, overwrite=True)
 
 
 @LIBRARY.backend("swiglu", "layersim_swiglu")

@@ -116,7 +116,8 @@ class LoadModel:
         waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
         per_call = walls / np.array([demand.calls for _, demand in steps])
         uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
-        self._host_ms = _spread(per_call[waiting > LAUNCH_BOUND])
+        bound, alone = waiting > LAUNCH_BOUND, np.array([not point.by_turns for point, _ in steps], dtype=bool)
+        self._host_ms = _spread(per_call[bound & alone if (bound & alone).sum() >= FEWEST_POINTS else bound])
 
         busy = waiting < GPU_BOUND
         if busy.sum() >= FEWEST_POINTS:

@@ -49,3 +49,5 @@ class Point:
     samples: tuple[Sample, ...]
     graph_ms: float | None = None
     """The wall time as a CUDA graph, for a step whose own calls were timed in one."""
+    by_turns: bool = False
+    """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""

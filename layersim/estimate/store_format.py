@@ -16,6 +16,7 @@ from layersim.spec.workload import MAX_SEQUENCES
 SCHEMA = 1
 NAME_CHARACTERS = 200
 SHARE_UNITS = 1000
+OPTIONAL = "graph_ms", "by_turns"
 
 
 class _Table(dict[Any, int]):
@@ -47,7 +48,7 @@ def dumps(card: Card, points: Iterable[Point]) -> str:
             **{
                 name: _short(v) if isinstance(v, float) else v
                 for name, v in vars(point).items()
-                if (name, v) != ("graph_ms", None)
+                if v or name not in OPTIONAL
             },
             "samples": list(map(sample_row, point.samples)),
         }

@@ -9,8 +9,9 @@ from torch import Tensor
 from layersim.kernels.direct import Direct
 from layersim.kernels.fp8 import padded_rows, quantised
 from layersim.kernels.launch import ceil_div, require, sizes
+from layersim.kernels.sigmoid import sigmoid
 
-COLUMNS, WARPS = 1024, 4
+COLUMNS, WARPS = 512, 4
 
 
 @triton.jit(do_not_specialize=["live_rows"])
@@ -36,10 +37,10 @@ def layersim_activation(
     if scale is not None:
         divisor = tl.load(scale)
     if FUNCTION == "silu":
-        values *= tl.sigmoid(values)
+        values *= sigmoid(values)
     elif FUNCTION == "gelu":
         # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        values *= tl.sigmoid(values * (1.5957691216057308 + 0.07135481627260025 * values * values))
+        values *= sigmoid(values * (1.5957691216057308 + 0.07135481627260025 * values * values))
     if up is not None:
         values *= ups
     if scale is not None:

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
+from layersim.kernels.sigmoid import sigmoid
 
-ROWS, COLUMNS, WARPS = 16, 256, 1
+ROWS, COLUMNS, WARPS = 8, 512, 4
 WIDEST = 8
 """The taps are unrolled. With width - 1 <= ROWS, only a sequence's first tile reaches back into the cache."""
 
@@ -78,7 +79,7 @@ def layersim_conv(
         total = rows[step].to(tl.float32) * taps[0]
         for index in tl.static_range(1, WIDTH):
             total += rows[step + index].to(tl.float32) * taps[index]
-        tl.store(target + step * CHANNELS, total * tl.sigmoid(total), inside & (first + step < end))
+        tl.store(target + step * CHANNELS, total * sigmoid(total), inside & (first + step < end))
 
     # Programs run in any order, so the one that reads these channels of the state also writes them.
     if first == start:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from layersim.kernels.launch import require, sizes
+from layersim.kernels.sigmoid import reciprocal
 
 BLOCK = 128
 
@@ -13,8 +14,12 @@ BLOCK = 128
 @triton.jit
 def quantised(values: tl.tensor, scale: tl.tensor, live: tl.tensor) -> tl.tensor:
     """fp32 to e4m3, by way of bf16 as an unfused layer would go; +0 where not `live`."""
-    # `/` is approximate on a GPU, and quotients of bf16 values often lie exactly between two e4m3 values.
-    scaled = tl.div_rn(values.to(tl.bfloat16).to(tl.float32), scale)
+    # Quotients of bf16 values often lie exactly between two e4m3 values, so the approximate one is corrected by its
+    # remainder. `div_rn` would do as well, but takes a third of these kernels' time.
+    limit, inverse = 512.0 * scale, reciprocal(scale)
+    exact = tl.clamp(values.to(tl.bfloat16).to(tl.float32), -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+    rough = exact * inverse
+    scaled = tl.fma(tl.fma(-rough, scale, exact), inverse, rough)
     clamped = tl.clamp(scaled, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.where(live, clamped, 0.0).to(tl.float8e4nv)
 

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from layersim.kernels.launch import TILE_ELEMENTS, ceil_div, require, sizes, whole_row
+from layersim.kernels.sigmoid import sigmoid
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -32,7 +33,7 @@ def layersim_gated_norm(
     gate = tl.load(z + token * Z_STRIDE + head * Z_HEAD_STRIDE + column, inside, 0.0).to(tl.float32)
     weights = tl.load(weight + column, column < DIM, 0.0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / DIM + eps)
-    tl.store(out + row * DIM + column, normed * weights * gate * tl.sigmoid(gate), inside)
+    tl.store(out + row * DIM + column, normed * weights * gate * sigmoid(gate), inside)
 
 
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:

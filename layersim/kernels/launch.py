@@ -39,6 +39,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+def dividing(size: int, most: int) -> int:
+    """The largest power of two up to `most` that divides `size`."""
+    return min(most, size & -size)
+
+
 def whole_row(width: int, thread_values: int = 16) -> tuple[int, int]:
     """The columns and warps of a program that reduces over one row."""
     if width > WIDEST_ROW:
@@ -49,5 +54,5 @@ def whole_row(width: int, thread_values: int = 16) -> tuple[int, int]:
 
 def tile(width: int) -> tuple[int, int]:
     """The rows and columns of an elementwise tile. Its columns divide `width` if they can, so that no lane idles."""
-    columns = min(max(width & -width, 64), 1024)
+    columns = max(dividing(width, most=1024), 64)
     return TILE_ELEMENTS // columns, columns

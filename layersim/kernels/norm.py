@@ -7,7 +7,7 @@ from torch import Tensor
 from layersim.kernels.fp8 import new_operand, scale_for, scaled, scaled_by_block
 from layersim.kernels.launch import require, sizes, whole_row
 
-THREAD_VALUES = 16
+THREAD_VALUES = 32
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,11 +54,16 @@ def layersim_add_norm(
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool, overwrite: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """rmsnorm(x + residual) * weight and the sum, each [tokens, hidden]. `zero_centered` scales by 1 + weight."""
-    out = x.new_empty(sizes("x", x, 2))
-    return out, _launch(x, residual, weight, eps, zero_centered, out, (None, None), "none")
+    """rmsnorm(x + residual) * weight and the sum, each [tokens, hidden]. `zero_centered` scales by 1 + weight.
+
+    `overwrite` lets the results take the inputs' places, whose lines may still be in the L2 cache.
+    """
+    shape = sizes("x", x, 2)
+    in_place = overwrite and residual is not None and x.is_contiguous() and residual.is_contiguous()
+    out, total = (x, residual) if in_place else (x.new_empty(shape), None)
+    return out, _launch(x, residual, weight, eps, zero_centered, out, total, (None, None), "none")
 
 
 def add_norm_fp8(
@@ -74,7 +79,7 @@ def add_norm_fp8(
     """`add_norm`'s result as e4m3 values and scales, with `keep` in bf16 too, and the sum."""
     tokens, hidden = sizes("x", x, 2)
     operand, out = new_operand(x, tokens, hidden, scale, scaling), x.new_empty(tokens, hidden) if keep else None
-    return *operand, out, _launch(x, residual, weight, eps, zero_centered, out, operand, scaling)
+    return *operand, out, _launch(x, residual, weight, eps, zero_centered, out, None, operand, scaling)
 
 
 def _launch(
@@ -84,6 +89,7 @@ def _launch(
     eps: float,
     zero_centered: bool,
     out: Tensor | None,
+    total: Tensor | None,
     operand: tuple[Tensor | None, Tensor | None],
     scaling: str,
 ) -> Tensor:
@@ -91,7 +97,9 @@ def _launch(
     strides = require("x", x, shape)[0], 0 if residual is None else require("residual", residual, shape)[0]
     require("weight", weight, (hidden,))
     columns, warps = whole_row(hidden, THREAD_VALUES)
-    total, constants = x if residual is None else x.new_empty(shape), (*strides, zero_centered, hidden, columns)
+    if total is None:
+        total = x if residual is None else x.new_empty(shape)
+    constants = *strides, zero_centered, hidden, columns
     layersim_add_norm[(tokens,)](
         x, residual, weight, out, total, *operand, tokens, eps, scaling, *constants, num_warps=warps
     )

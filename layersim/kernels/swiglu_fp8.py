@@ -6,8 +6,9 @@ from torch import Tensor
 
 from layersim.kernels.fp8 import BLOCK, new_operand, scale_for, scaled, scaled_by_block
 from layersim.kernels.launch import WIDEST_ROW, ceil_div, power_of_two, require, sizes
+from layersim.kernels.sigmoid import sigmoid
 
-COLUMNS, THREAD_VALUES = 2048, 8
+COLUMNS = 2048
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -31,7 +32,7 @@ def layersim_swiglu_fp8(
         column = first + piece * COLUMNS + tl.arange(0, COLUMNS)
         gate = tl.load(gate_up + row * STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
         up = tl.load(gate_up + row * STRIDE + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-        values = gate * tl.sigmoid(gate) * up
+        values = gate * sigmoid(gate) * up
         pieces += (values,)
         largest = tl.maximum(largest, tl.abs(values))
     if SCALING == "row":
@@ -58,7 +59,8 @@ def swiglu_fp8(gate_up: Tensor, scale: Tensor | None, scaling: str) -> tuple[Ten
     out, scales = new_operand(gate_up, tokens, width, scale, scaling)
     columns = min(max(power_of_two(width), BLOCK), COLUMNS)
     across = ceil_div(width, columns)
-    pieces, warps = across if scaling == "row" else 1, max(columns // (32 * THREAD_VALUES), 1)
+    pieces = across if scaling == "row" else 1
+    warps = max(columns // (512 if pieces <= 4 else 256), 1)
     layersim_swiglu_fp8[(tokens * across // pieces,)](
         gate_up, out, scales, tokens, scaling, stride, width, columns, pieces, num_warps=warps
     )

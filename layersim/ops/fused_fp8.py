@@ -2,12 +2,13 @@
 
 from typing import Any, ClassVar
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.ops.attention import AttentionGate
 from layersim.ops.base import BF16, Op, Sampler
 from layersim.ops.dense import Swiglu
-from layersim.ops.norm import GatedNorm, Norm
+from layersim.ops.norm import GatedNorm, Norm, rms_normed
 from layersim.ops.quantize import Quantize, Quantizer, sample_scale, scaling_dims, scaling_of
 from layersim.spec.calls import Shape
 from layersim.spec.precision import Scaling
@@ -94,7 +95,9 @@ class GatedNormFp8(Fused):
     def reference(
         x: Tensor, z: Tensor, weight: Tensor, eps: float, scale: Tensor | None, scaling: Scaling
     ) -> tuple[Tensor, Tensor]:
-        return Quantize.reference(GatedNorm.reference(x, z, weight, eps), scale, scaling)
+        # Not through `gated_norm`'s reference, whose flattened heads cost Inductor a division for every value.
+        gated = rms_normed(x, eps) * weight.float() * F.silu(z.float())
+        return Quantize.reference(gated.flatten(1).to(x.dtype), scale, scaling)
 
     def width(self, shape: Shape) -> int:
         return shape["heads"] * shape["dim"]

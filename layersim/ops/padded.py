@@ -24,7 +24,8 @@ def _store(values: Tensor, scale: Tensor, out: Tensor) -> None:
     """values is [groups, rows, dim]; each group is padded by itself."""
     rows, out = values.shape[1], out.unflatten(0, (len(values), -1))
     out[:, :rows] = to_e4m3(values.bfloat16().float() / scale)
-    out[:, rows:].zero_()
+    if rows < out.shape[1]:  # Inductor cannot fill an empty FP8 slice
+        out[:, rows:].zero_()
 
 
 class Producer(Op):

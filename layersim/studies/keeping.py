@@ -66,4 +66,5 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
         rested_clock_mhz=found.rested[0].clock_mhz if found.rested else None,
         samples=tuple(sample for sample in samples if sample.ms > 0),
         graph_ms=found.graph_ms,
+        by_turns=job.turns is not None,
     )

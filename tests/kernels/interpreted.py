@@ -72,6 +72,7 @@ LOOSER_CASES = [
             (40, 192, 128, 16, 4, 3),
             (360, 256, 64, 7, 7, 3),
             (150, 128, 512, 4, 2, 2),
+            (150, 192, 256, 4, 3, 2),
         ]
     ),
 ]
@@ -107,7 +108,7 @@ def assert_matches(name, make_arguments):
         rtol, atol = (2**-8 + 1e-5, 2e-6) if got.dtype == torch.bfloat16 else (2e-5, 1e-30)
         torch.testing.assert_close(got.float(), wanted, rtol=rtol, atol=atol)
     for position, (arg, original) in enumerate(zip(args, before, strict=True)):
-        if isinstance(arg, torch.Tensor) and position not in op.updates:
+        if isinstance(arg, torch.Tensor) and position not in op.updates + op.consumes:
             assert torch.equal(arg, original)
 
 

@@ -8,3 +8,4 @@ backends:
   rotary: compile
   quantize: compile
   padded_quantize: triton
+  linear_fp8: [deep_gemm, torch]
