@@ -5,11 +5,13 @@ from functools import cache
 from layersim.backends import (
     deep_gemm,
     fla,
+    fla_mixers,
     flash_attn,
     flash_qla,
     flashinfer,
     inductor,
     liger,
+    mamba_ssm,
     plugins,
     pytorch,
     sgl_kernel,
@@ -20,7 +22,7 @@ from layersim.backends.base import Backend
 from layersim.ops import OPS, find_op
 from layersim.spec.errors import unknown
 
-__all__ = ["Backend", "backends_for", "find_backend", "find_in_family"]
+__all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fla_mixers"]
 
 # In the order in which a backend that cannot run is replaced when no preset was asked for.
 # Ours come after PyTorch, which can run every op, so that they never stand in for another.
@@ -30,6 +32,7 @@ LIBRARIES = tuple(
         vllm,
         deep_gemm,
         flashinfer,
+        mamba_ssm,
         fla,
         flash_qla,
         flash_attn,

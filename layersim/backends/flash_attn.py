@@ -1,12 +1,15 @@
 """FlashAttention 4, 3 or 2: the newest that is installed."""
 
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 from torch import Tensor
 
 from layersim.backends.base import Library, at_most, multiple_of
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch
+from layersim.spec.calls import Shape
 
 MODULES = {
     "flash-attn-4": "flash_attn.cute",
@@ -42,3 +45,27 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> T
         causal=True,
     )
     return out[0] if isinstance(out, tuple) else out
+
+
+def _installed_module() -> ModuleType:
+    assert LIBRARY.installed
+    name = MODULES[LIBRARY.installed[0]]
+    # Later builds of version 3 keep their interface inside a package.
+    return import_module(f"flash_attn_3.{name}" if name == "flash_attn_interface" and not find_spec(name) else name)
+
+
+def _no_mask(shape: Shape) -> str | None:
+    return "it takes no mask" if shape["masked"] else None
+
+
+@LIBRARY.backend(
+    "open_attention",
+    "FlashAttentionForward",
+    "FlashAttnFwd",
+    "flash_fwd",
+    limits=(at_most("head_dim", 256), multiple_of("head_dim", 8), _no_mask),
+    check_first=True,
+)
+def open_attention(q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool) -> Tensor:
+    out = _installed_module().flash_attn_func(q, k, v, causal=causal)
+    return (out[0] if isinstance(out, tuple) else out).flatten(2).flatten(0, 1)

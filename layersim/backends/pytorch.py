@@ -111,7 +111,8 @@ def scaled_mm(
     return out if bias is None else out.add_(bias)
 
 
-LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0}
+LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0, "gdn_l2": 4096, "moe_relu2": 0, "ssd": 2048}
+LOOPING_REFERENCES |= dict.fromkeys(("kda", "comba", "dplr"), 1024)
 _adapted = {backend.op for backend in LIBRARY.backends if backend.name == "torch"}
 for _op in OPS.values():
     # Plain PyTorch fuses nothing, so with it the quantiser is an op of its own.

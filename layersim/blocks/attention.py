@@ -3,7 +3,7 @@ from torch import Tensor
 
 from layersim.blocks.base import Block, Site
 from layersim.ops.batch import Batch, Layout
-from layersim.ops.rotary import rotary_table
+from layersim.ops.rotary import rotary_table, split_gate
 from layersim.spec.model import AttentionSpec
 from layersim.spec.rope import frequencies
 
@@ -31,16 +31,11 @@ class SoftmaxAttention(Block):
             q_gate.view(len(x), spec.heads, -1),
             *(t.view(len(x), spec.kv_heads, -1) for t in (k, v)),
         )
-        q, k, gate = ops.rotary(
-            q_gate,
-            k,
-            batch.positions,
-            self.table,
-            self.q_norm,
-            self.k_norm,
-            self.norm.eps,
-            self.norm.zero_centered,
-        )
+        if spec.rotary_dim:
+            norms = self.q_norm, self.k_norm, self.norm.eps, self.norm.zero_centered
+            q, k, gate = ops.rotary(q_gate, k, batch.positions, self.table, *norms)
+        else:
+            q, gate = split_gate(q_gate, spec.head_dim)
         ops.kv_cache(k, v, self.cache, batch)
         mixed = ops.attention(q, k, v, self.cache, batch)
         if gate is not None:

@@ -1,11 +1,11 @@
-"""Feed-forward blocks: one SwiGLU network, or a mixture of them."""
+"""Feed-forward blocks: one network, or a mixture of them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from layersim.blocks.base import Block, Site
 from layersim.ops.batch import Batch
-from layersim.spec.model import MlpSpec, MoeSpec
+from layersim.spec.model import ExpertsSpec, MlpSpec, MoeSpec, Relu2MlpSpec, Relu2MoeSpec
 
 
 class Mlp(Block):
@@ -19,14 +19,42 @@ class Mlp(Block):
         return self.ops.linear(self.ops.swiglu(self.ops.linear(x, self.gate_up_proj)), self.down_proj)
 
 
-class MixtureOfExperts(Block):
+class Relu2Mlp(Block):
+    def __init__(self, site: Site, name: str, spec: Relu2MlpSpec) -> None:
+        super().__init__(site, name)
+        self.up_proj = self.ops.matrix(spec.width, site.config.hidden)
+        self.down_proj = self.ops.matrix(site.config.hidden, spec.width)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.ops.linear(self.ops.relu2(self.ops.linear(x, self.up_proj)), self.down_proj)
+
+    def initialise(self, generator: torch.Generator) -> None:
+        super().initialise(generator)
+        if isinstance(self.down_proj, Tensor):
+            centre_rows(self.down_proj)
+
+
+class Routed(Block):
     # As in vLLM, the shared and the routed experts each quantise it.
     reads = "plain"
 
-    def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
+    def __init__(self, site: Site, name: str, spec: ExpertsSpec) -> None:
         super().__init__(site, name)
-        self.spec, self.held, hidden = spec, site.rank.experts(spec), site.config.hidden
-        self.router = site.parameter(spec.experts, hidden)
+        self.spec, self.held = spec, site.rank.experts(spec)
+        self.router = site.parameter(spec.experts, site.config.hidden)
+
+    def steered(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The router's logits, or prepared ones that force the routing asked for at no cost in the step."""
+        routing = self.site.values.routing
+        if routing == "random" or logits.is_meta:
+            return logits
+        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k, len(self.held)))
+
+
+class MixtureOfExperts(Routed):
+    def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
+        super().__init__(site, name, spec)
+        hidden = site.config.hidden
         self.gate_up_proj = self.ops.matrix(len(self.held), 2 * spec.width, hidden)
         self.down_proj = self.ops.matrix(len(self.held), hidden, spec.width)
         self.shared = Mlp(site, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
@@ -42,12 +70,32 @@ class MixtureOfExperts(Block):
         routed = ops.moe(x, self.gate_up_proj, self.down_proj, weights, ids, self.held.start, spec.experts)
         return ops.moe_sum(routed, shared, shared_gate)
 
-    def steered(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The router's logits, or prepared ones that force the routing asked for at no cost in the step."""
-        routing = self.site.values.routing
-        if routing == "random" or logits.is_meta:
-            return logits
-        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k, len(self.held)))
+
+class Relu2Experts(Routed):
+    def __init__(self, site: Site, name: str, spec: Relu2MoeSpec) -> None:
+        super().__init__(site, name, spec)
+        self.scale, hidden = spec.routed_scale, site.config.hidden
+        self.choice_bias = nn.Buffer(site.empty(spec.experts, dtype=torch.float32))
+        self.up_proj = site.parameter(len(self.held), spec.width, hidden)
+        self.down_proj = site.parameter(len(self.held), hidden, spec.width)
+        self.shared = Relu2Mlp(site, name, Relu2MlpSpec(width=spec.shared_width)) if spec.shared_width else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        ops, spec = self.ops, self.spec
+        logits = self.steered(ops.linear(x, self.router), batch)
+        weights, ids = ops.route_sigmoid(logits, self.choice_bias, spec.top_k, spec.renormalize, self.scale)
+        routed = ops.moe_relu2(x, self.up_proj, self.down_proj, weights, ids, self.held.start, spec.experts)
+        return ops.moe_sum(routed, None, None) if self.shared is None else ops.moe_add(routed, self.shared(x, batch))
+
+    def initialise(self, generator: torch.Generator) -> None:
+        super().initialise(generator)
+        self.choice_bias.zero_()
+        centre_rows(self.down_proj)
+
+
+def centre_rows(down: Tensor) -> None:
+    """A squared ReLU is never negative, so random rows would add one vector to every token and skew later routing."""
+    down.sub_(down.mean(-1, keepdim=True))
 
 
 def forced_logits(routing: str, like: Tensor, top_k: int, held: int) -> Tensor:

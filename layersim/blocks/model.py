@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, Site
-from layersim.blocks.ffn import MixtureOfExperts, Mlp
+from layersim.blocks.delta import Comba, KimiDeltaAttention
+from layersim.blocks.ffn import MixtureOfExperts, Mlp, Relu2Experts, Relu2Mlp
 from layersim.blocks.fp8 import Reader, unquantised
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.blocks.network import Network, Pass
 from layersim.blocks.norm import AddNorm
 from layersim.blocks.policy import Policy
+from layersim.blocks.rwkv import Rwkv7, share_first_values
+from layersim.blocks.ssd import Mamba2
 from layersim.blocks.vocabulary import Embedding, Head
 from layersim.ops.batch import Batch
 from layersim.spec.vla import VlaConfig
@@ -21,9 +24,15 @@ __all__ = ["BLOCKS", "Model", "Pass", "build"]
 
 BLOCKS: dict[str, Callable[[Site, str, Any], Block]] = {
     "gdn": GatedDeltaNet,
+    "kda": KimiDeltaAttention,
+    "comba": Comba,
+    "dplr": Rwkv7,
+    "ssd": Mamba2,
     "attention": SoftmaxAttention,
     "mlp": Mlp,
     "moe": MixtureOfExperts,
+    "relu2_mlp": Relu2Mlp,
+    "relu2_moe": Relu2Experts,
 }
 
 
@@ -36,6 +45,7 @@ class Model(Network):
         super().__init__(site, range(embedding.first, embedding.first + config.vocab))
         self.embedding = embedding
         blocks = [BLOCKS[config.blocks[name].type](site, name, config.blocks[name]) for name in block_names]
+        share_first_values(blocks)
         self.blocks = nn.ModuleList(blocks)
         # The last norm of a period stands for those that feed the next period, so it quantises as they would.
         whole = len(blocks) == sum(map(len, config.layer_list()))

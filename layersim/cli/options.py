@@ -24,6 +24,14 @@ Dtype = Annotated[
 ]
 Views = Annotated[int | None, Option(help="A robot model's camera views.", rich_help_panel=_WORK)]
 Steps = Annotated[int | None, Option(help="A robot model's denoising steps.", rich_help_panel=_WORK)]
+Mixer = Annotated[
+    str | None,
+    Option(help="Replace the linear mixer: gdn, kda, comba, dplr, ssd or attention.", rich_help_panel=_WORK),
+]
+SsdChunk = Annotated[
+    str | None,
+    Option(help="Tokens in each chunk of the SSD scan. The default is the config's.", rich_help_panel=_KERNELS),
+]
 InterNode = Annotated[
     float | None, Option(help="GB/s for each GPU, needed when --tp is above 8.", rich_help_panel=_WORK)
 ]
@@ -96,10 +104,12 @@ def _step(
     mode: Mode = "prefill",
     chunk: Chunk = None,
     dtype: Dtype = None,
+    mixer: Mixer = None,
     views: Views = None,
     steps: Steps = None,
     inter_node_bandwidth: InterNode = None,
     preset: Preset = None,
+    ssd_chunk: SsdChunk = None,
     gates: Gates = "init",
     routing: Routing = "random",
     seed: Seed = 0,

@@ -27,11 +27,12 @@ def compare(
 ) -> None:
     """Set a kernel's speedup beside the model's.
 
-    Give a list, as in --backend gdn=fla,flashinfer, for --backend, --tp, --dtype, --preset, --gates, --routing or
-    --what-if. The first variant is the baseline.
+    Give a list, as in --backend gdn=fla,flashinfer, for --backend, --tp, --dtype, --mixer, --ssd-chunk, --preset,
+    --gates, --routing or --what-if. The first variant is the baseline.
     """
     page = page_path(html, inputs=[model])
-    lists = {name: o.listed(step[name]) for name in ("dtype", "preset", "gates", "routing") if step[name]}
+    listable = ("dtype", "mixer", "ssd_chunk", "preset", "gates", "routing")
+    lists = {name: o.listed(step[name]) for name in listable if step[name] is not None}
     with progress() as update:
         comparison = layersim.compare(
             model,

@@ -42,6 +42,8 @@ class _Lenient(Shape):
 @lru_cache(maxsize=1024)
 def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int, ...], prefix: int = 0) -> Shape:
     """As the op itself describes such a call, so that it equals the shapes of a model's calls and of the store."""
+    if op_name == "open_attention" and "keys" not in dict(dims):  # the rows then attend to themselves
+        dims += (("keys", sum(lengths)),)
     op, asked = OPS[op_name], _Lenient(dims, sum(lengths), lengths, (prefix,) * len(lengths))
     sizes, shape, problem = " ".join(f"{name}={size}" for name, size in dims), None, ""
     try:
@@ -83,4 +85,4 @@ def _with_gates(args: Arguments, values: Values, make: Sampler) -> Arguments:
     return *args[:3], log_decay, b.sigmoid(), *args[5:]
 
 
-_REDRAWN: dict[str, Callable[[Arguments, Values, Sampler], Arguments]] = {"gdn": _with_gates}
+_REDRAWN: dict[str, Callable[[Arguments, Values, Sampler], Arguments]] = dict.fromkeys(("gdn", "gdn_l2"), _with_gates)

@@ -15,8 +15,22 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     results = [variant.result for variant in comparison.variants if variant.result]
     _print_headline(comparison, results, console)
     ops = "+".join(comparison.ops) if len(comparison.ops) < 3 else "ops"
-    headers = ("variant", f">{ops} ms", ">share", f">{ops} speedup", ">model ms", ">model speedup", ">interval", "")
-    print_table(console, headers, [_cells(variant, comparison) for variant in comparison.variants])
+    headers: tuple[str, ...] = (
+        "variant",
+        f">{ops} ms",
+        ">share",
+        f">{ops} speedup",
+        ">model ms",
+        ">model speedup",
+        ">interval",
+        "",
+    )
+    rows = [_cells(variant, comparison) for variant in comparison.variants]
+    if any(variant.parameters for variant in comparison.variants):
+        headers = (headers[0], ">parameters", *headers[1:])
+        counts = (f"{variant.parameters:,}" if variant.parameters else "" for variant in comparison.variants)
+        rows = [(name, count, *rest) for (name, *rest), count in zip(rows, counts, strict=True)]
+    print_table(console, headers, rows)
     console.print()
     for variant in comparison.variants:
         if variant.error:

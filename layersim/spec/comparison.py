@@ -22,6 +22,8 @@ class Variant:
     interval: tuple[float, float] | None = None
     tie: bool = False
     upper_bound: bool = False
+    parameters: int | None = None
+    """Of the whole model, when mixers are compared. A variant that failed has it too."""
 
     def to_dict(self) -> dict[str, Any]:
         own = {field.name: plain(getattr(self, field.name)) for field in fields(self) if field.name != "result"}

@@ -5,15 +5,30 @@ from contextlib import suppress
 
 from layersim.spec.catalog import Config
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.model import DTYPES, AttentionSpec, BlockSpec, GdnSpec, MlpSpec, MoeSpec
+from layersim.spec.model import (
+    DTYPES,
+    AttentionSpec,
+    BlockSpec,
+    DeltaSpec,
+    DplrSpec,
+    ExpertsSpec,
+    MlpSpec,
+    Relu2MlpSpec,
+    Relu2MoeSpec,
+    SsdSpec,
+)
 from layersim.spec.precision import BLOCK, Precision
 from layersim.spec.sharding import MAX_TP, Rank, shard
 from layersim.spec.vla import StageMlp, VlaConfig
+
+UNGATED_EXPERTS = "squared-ReLU experts"
 
 
 def check_sizes(config: Config, rank: Rank, dtype: str) -> None:
     if not (fault := _fault(rank, dtype)):
         return
+    if fault == UNGATED_EXPERTS:
+        raise LayersimError(f"{config.name} has {fault}, which layersim does not model in {dtype}; use --dtype bf16")
     ways_out = []
     if tps := [tp for tp in range(1, MAX_TP + 1) if _works(config, tp, rank.ep, dtype)]:
         ways_out.append(f"--tp {listing(tps)}")
@@ -50,6 +65,8 @@ def _works(config: Config, tp: int, ep: bool, dtype: str) -> bool:
 
 def _fault(rank: Rank, dtype: str) -> str | None:
     config, multiple = rank.config, Precision(dtype).multiple
+    if dtype != "bf16" and any(isinstance(block, Relu2MoeSpec) for block in config.blocks.values()):
+        return UNGATED_EXPERTS
     hiddens = [stage.hidden for _, stage in config.stages.items()] if isinstance(config, VlaConfig) else [config.hidden]
     sizes = [("a hidden size", hidden) for hidden in hiddens]
     sizes += [size for block in config.blocks.values() for size in _sizes(block).items()]
@@ -60,12 +77,21 @@ def _sizes(block: BlockSpec) -> dict[str, int]:
     match block:
         case AttentionSpec():
             return {"a query width": block.heads * block.head_dim, "a key width": block.kv_heads * block.head_dim}
-        case GdnSpec():
+        case DeltaSpec():
             keys, values = block.key_heads * block.key_dim, block.value_heads * block.value_dim
-            return {"a GDN key width": keys, "a GDN value width": values}
+            return {f"a {block.type.upper()} key width": keys, f"a {block.type.upper()} value width": values}
+        case DplrSpec():
+            return {
+                "a DPLR key width": block.heads * block.key_dim,
+                "a DPLR value width": block.heads * block.value_dim,
+            }
+        case SsdSpec():
+            inner = block.heads * block.head_dim
+            projected = 2 * (inner + block.groups * block.state_dim) + block.heads
+            return {"an SSD inner width": inner, "an SSD projection width": projected}
         case StageMlp():
             return {}
-        case MlpSpec():
+        case MlpSpec() | Relu2MlpSpec():
             return {"an MLP width": block.width}
-        case MoeSpec():
+        case ExpertsSpec():
             return {"an expert width": block.width, "a shared expert width": block.shared_width}

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.files import validated
+from layersim.spec.mamba_configs import READERS, mamba_type
 from layersim.spec.model import (
     Count,
     Factor,
@@ -52,10 +53,8 @@ _FAMILIES = {
 # A config that sets one of these keys has the feature.
 _FEATURES = {
     "kv_lora_rank": "multi-head latent attention (MLA)",
-    "linear_attn_config": "Kimi delta attention (KDA)",
-    "ssm_cfg": "Mamba layers",
-    "mamba_num_heads": "Mamba layers",
-    "mamba_d_state": "Mamba layers",
+    "linear_attn_config": "Kimi delta attention (KDA) in this model_type",
+    **dict.fromkeys(("ssm_cfg", "mamba_num_heads", "mamba_d_state"), "Mamba layers in this model_type"),
     "use_sliding_window": "sliding-window attention",
     "attention_chunk_size": "chunk-local attention",
     "dual_chunk_attention_config": "dual chunk attention",
@@ -84,7 +83,7 @@ _MIXERS = {"linear_attention": "gdn", "full_attention": "attention"}
 # The modules that dtype fp8 quantises, and their parents.
 _FP8_MODULE = re.compile(
     r"(^|\.)((q|k|v|o|qkv|out|gate|up|gate_up|down)_proj|in_proj_(qkv|z|qkvz)"
-    r"|self_attn|linear_attn|mlp|experts|shared_expert|layers\.[0-9]+)(\.weight|\.?\*)?$"
+    r"|in_proj|mixer|self_attn|linear_attn|mlp|experts|shared_expert|layers\.[0-9]+)(\.weight|\.?\*)?$"
 )
 _LEFT_OUT = re.compile(r"(^|\.)(visual|mtp)\.")
 
@@ -150,6 +149,8 @@ class _Rope(Spec):
 def import_config(data: Any, name: str, origin: str = "config.json") -> ModelConfig:
     """The text model of a parsed `config.json`, without its vision tower and multi-token prediction."""
     settings = _flattened(data, origin)
+    if kind := mamba_type(settings):
+        return _import_mamba(kind, settings, name, origin)
     family = _family(settings, origin)
     keys = validated(_Keys, settings, origin)
     try:
@@ -173,6 +174,16 @@ def import_config(data: Any, name: str, origin: str = "config.json") -> ModelCon
         "blocks": {block: {"type": block, **sizes} for block, sizes in blocks.items()},
         "pattern": repeating_unit(layers),
     }
+    return validated(ModelConfig, config, f"{origin}, once imported")
+
+
+def _import_mamba(kind: str, settings: dict[str, Any], name: str, origin: str) -> ModelConfig:
+    sizes = READERS[kind](settings, origin)
+    try:
+        dtype = _dtype(settings)
+    except LayersimError as error:
+        raise LayersimError(f"{origin}: {error}") from None
+    config = {"name": name, "description": f"Hugging Face config of type {kind}", "dtype": dtype, **sizes}
     return validated(ModelConfig, config, f"{origin}, once imported")
 
 
@@ -203,7 +214,7 @@ def _family(settings: dict[str, Any], origin: str) -> _Family:
     if family is not None and not refused:
         return family
     cause = f"layersim does not model {listing(refused)}" if refused else "model_type: this key is required"
-    way_out = "" if family else f"; the types that can be imported are {listing(_FAMILIES, 'and')}"
+    way_out = "" if family else f"; the types that can be imported are {listing([*_FAMILIES, *READERS], 'and')}"
     raise LayersimError(f"{origin}: {cause}{way_out}")
 
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from layersim.spec.counts import real_number, shown, whole_number
-from layersim.spec.errors import unknown
+from layersim.spec.errors import listing, unknown
 
 DTYPES = ("bf16", "fp8", "fp8-row", "fp8-tensor")
 RESERVED_BLOCKS = ("embedding", "head")
+SSD_CHUNKS = (16, 32, 64, 128, 256, 512, 1024)
 MIN_PERIOD = 4
 MAX_PERIOD = 8
 
@@ -62,6 +63,7 @@ def _dtype(name: str) -> str:
 Count = Annotated[int, BeforeValidator(whole_number)]
 Size = Annotated[Count, Field(gt=0, le=2**20)]
 SmallSize = Annotated[Count, Field(gt=0, le=2**12)]
+ConvWidth = Annotated[Count, Field(ge=2, le=64)]
 Positions = Annotated[Count, Field(gt=0, le=2**30)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
 Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
@@ -89,20 +91,69 @@ class Spec(BaseModel):
         return data
 
 
-class GdnSpec(Spec):
-    """A gated delta rule mixer."""
+class DeltaSpec(Spec):
+    """A delta rule mixer behind a short convolution."""
 
-    type: Literal["gdn"] = "gdn"
+    type: str
     key_heads: SmallSize
     value_heads: SmallSize
     key_dim: SmallSize = 128
     value_dim: SmallSize = 128
-    conv_width: Annotated[Count, Field(ge=2, le=64)] = 4
+    conv_width: ConvWidth = 4
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.value_heads % self.key_heads:
             raise ValueError(f"value_heads {self.value_heads} is no multiple of key_heads {self.key_heads}")
+        return self
+
+
+class GdnSpec(DeltaSpec):
+    """The gated delta rule."""
+
+    type: Literal["gdn"] = "gdn"
+
+
+class KdaSpec(DeltaSpec):
+    """Kimi delta attention, whose decay is for each key channel."""
+
+    type: Literal["kda"] = "kda"
+
+
+class CombaSpec(DeltaSpec):
+    """Comba, with its output correction and output gate."""
+
+    type: Literal["comba"] = "comba"
+
+
+class DplrSpec(Spec):
+    """RWKV-7's mixer, a delta rule with a diagonal plus low-rank transition."""
+
+    type: Literal["dplr"] = "dplr"
+    heads: SmallSize
+    key_dim: SmallSize = 64
+    value_dim: SmallSize = 64
+
+
+class SsdSpec(Spec):
+    """Mamba2's mixer. The heads of a group share B and C, and are normed together."""
+
+    type: Literal["ssd"] = "ssd"
+    heads: SmallSize
+    head_dim: SmallSize = 64
+    groups: SmallSize = 1
+    state_dim: SmallSize = 128
+    conv_width: ConvWidth = 4
+    chunk_size: Count = 256
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.groups:
+            raise ValueError(f"heads {self.heads} is no multiple of groups {self.groups}")
+        if self.chunk_size not in SSD_CHUNKS:
+            raise ValueError(
+                f"chunk_size {self.chunk_size} is not one that the kernels take; use {listing(SSD_CHUNKS)}"
+            )
         return self
 
 
@@ -159,7 +210,7 @@ class AttentionSpec(Spec):
     heads: SmallSize
     kv_heads: SmallSize
     head_dim: SmallSize
-    rotary_dim: SmallSize = 0
+    rotary_dim: Annotated[Count, Field(ge=0, le=2**12)] = 0
     rope_theta: Annotated[Real, Field(gt=1, le=1e15)] = 10_000.0
     rope_scaling: RopeScaling | None = None
     qk_norm: bool = False
@@ -175,6 +226,8 @@ class AttentionSpec(Spec):
             raise ValueError(f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}")
         if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
             raise ValueError(f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}")
+        if self.qk_norm and not self.rotary_dim:
+            raise ValueError("qk_norm needs a rotary_dim above 0")
         return self
 
 
@@ -185,10 +238,17 @@ class MlpSpec(Spec):
     width: Size
 
 
-class MoeSpec(Spec):
-    """Routed SwiGLU experts, and a gated shared expert unless `shared_width` is 0."""
+class Relu2MlpSpec(Spec):
+    """A feed-forward network without a gate: up, squared ReLU, down."""
 
-    type: Literal["moe"] = "moe"
+    type: Literal["relu2_mlp"] = "relu2_mlp"
+    width: Size
+
+
+class ExpertsSpec(Spec):
+    """Routed experts, and a shared one unless `shared_width` is 0."""
+
+    type: str
     experts: Annotated[Count, Field(gt=0, le=2**14)]
     top_k: SmallSize
     width: Size
@@ -202,7 +262,33 @@ class MoeSpec(Spec):
         return self
 
 
-BlockSpec = Annotated[GdnSpec | AttentionSpec | MlpSpec | MoeSpec, Field(discriminator="type"), BeforeValidator(tagged)]
+class MoeSpec(ExpertsSpec):
+    """SwiGLU experts behind a softmax router. The shared expert has a sigmoid gate."""
+
+    type: Literal["moe"] = "moe"
+
+
+class Relu2MoeSpec(ExpertsSpec):
+    """Squared-ReLU experts behind a sigmoid router, whose weights are multiplied by `routed_scale`."""
+
+    type: Literal["relu2_moe"] = "relu2_moe"
+    routed_scale: Factor = 1.0
+
+
+BlockSpec = Annotated[
+    GdnSpec
+    | KdaSpec
+    | CombaSpec
+    | DplrSpec
+    | SsdSpec
+    | AttentionSpec
+    | MlpSpec
+    | Relu2MlpSpec
+    | MoeSpec
+    | Relu2MoeSpec,
+    Field(discriminator="type"),
+    BeforeValidator(tagged),
+]
 
 
 class NormSpec(Spec):

@@ -11,6 +11,7 @@ from layersim.spec.catalog import Config, load_model
 from layersim.spec.counts import real_number, shown
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.fp8_sizes import check_sizes
+from layersim.spec.mixers import with_mixer, with_ssd_chunk
 from layersim.spec.model import DTYPES
 from layersim.spec.sharding import Rank, shard
 from layersim.spec.values import Values
@@ -45,6 +46,8 @@ class Options(TypedDict, total=False):
     timeout: float | None
     views: int | None
     steps: int | None
+    mixer: str | None
+    ssd_chunk: str | int | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,10 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         raise unknown("option", stray[0], Options.__annotations__)
     given: dict = {name: value for name, value in options.items() if value is not None}
     config = _with_call(load_model(model), given)
+    if "mixer" in given:
+        config = with_mixer(config, given["mixer"])
+    if "ssd_chunk" in given:
+        config = with_ssd_chunk(config, parse_count(given["ssd_chunk"], "--ssd-chunk"))
     tokens = config.prefix_tokens if isinstance(config, VlaConfig) else 8192
     seqlens = parse_seqlens(given.get("seqlens", tokens), given.get("batch", 1))
     chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None

@@ -4,21 +4,37 @@ from dataclasses import dataclass
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.model import AttentionSpec, BlockSpec, GdnSpec, MlpSpec, ModelConfig, MoeSpec
+from layersim.spec.model import (
+    AttentionSpec,
+    BlockSpec,
+    DeltaSpec,
+    DplrSpec,
+    ExpertsSpec,
+    MlpSpec,
+    ModelConfig,
+    Relu2MlpSpec,
+    SsdSpec,
+)
 from layersim.spec.vla import VlaConfig
 
 MAX_TP = 256
 
 
+class SplitSsdSpec(SsdSpec):
+    """A rank's heads of a single group. Every rank computes its B and C, and its norm needs an all-reduce."""
+
+    group_ranks: int
+
+
 @dataclass(frozen=True)
 class Rank:
     config: ModelConfig | VlaConfig
-    """This rank's sizes. `MoeSpec.experts` stays the total, since every rank holds the whole router."""
+    """This rank's sizes. `ExpertsSpec.experts` stays the total, since every rank holds the whole router."""
     tp: int
     ep: bool
     index: int
 
-    def experts(self, spec: MoeSpec) -> range:
+    def experts(self, spec: ExpertsSpec) -> range:
         """The routed experts that this rank holds."""
         if not self.ep:
             return range(spec.experts)
@@ -28,7 +44,7 @@ class Rank:
 
 def shard(config: ModelConfig | VlaConfig, tp: int = 1, ep: bool = False, index: int = 0) -> Rank:
     """Rank `index` of `tp`. With `ep` the ranks hold whole experts, not a slice of each."""
-    if ep and not any(isinstance(spec, MoeSpec) for spec in config.blocks.values()):
+    if ep and not any(isinstance(spec, ExpertsSpec) for spec in config.blocks.values()):
         raise LayersimError(f"--ep spreads experts over the ranks, but {config.name} has none; leave it out")
     if isinstance(config, VlaConfig):
         if type(tp) is not int or (tp, index) != (1, 0):
@@ -54,7 +70,9 @@ def _obstacle(config: ModelConfig, tp: int, ep: bool) -> str | None:
                 return f"does not divide {config.name}'s {what.format(size)}"
         if isinstance(spec, AttentionSpec) and spec.kv_heads % tp and tp % spec.kv_heads:
             return f"neither divides nor is a multiple of {config.name}'s {spec.kv_heads} KV heads"
-        if isinstance(spec, MoeSpec) and ep and spec.experts % tp:
+        if isinstance(spec, SsdSpec) and spec.groups > 1 and spec.groups % tp:
+            return f"does not divide {config.name}'s {spec.groups} SSD groups"
+        if isinstance(spec, ExpertsSpec) and ep and spec.experts % tp:
             return f"does not divide {config.name}'s {spec.experts} experts"
     return None
 
@@ -64,11 +82,13 @@ def _divided(spec: BlockSpec, ep: bool) -> dict[str, str]:
     match spec:
         case AttentionSpec():
             return {"heads": "{} attention heads"}
-        case GdnSpec():
-            return {"key_heads": "{} GDN key heads", "value_heads": "{} GDN value heads"}
-        case MlpSpec():
+        case DeltaSpec():
+            return {f"{kind}_heads": f"{{}} {spec.type.upper()} {kind} heads" for kind in ("key", "value")}
+        case DplrSpec() | SsdSpec():
+            return {"heads": f"{{}} {spec.type.upper()} heads"}
+        case MlpSpec() | Relu2MlpSpec():
             return {"width": "MLP width of {}"}
-        case MoeSpec():
+        case ExpertsSpec():
             routed = {} if ep else {"width": "expert width of {}"}
             return routed | {"shared_width": "shared expert width of {}"}
 
@@ -78,4 +98,8 @@ def _slice(spec: BlockSpec, tp: int, ep: bool) -> BlockSpec:
     if isinstance(spec, AttentionSpec):
         # With more ranks than KV heads, each rank holds a copy of the one that its query heads read.
         sizes["kv_heads"] = max(1, spec.kv_heads // tp)
+    if isinstance(spec, SsdSpec):
+        if spec.groups < tp:
+            return SplitSsdSpec(**spec.model_dump() | sizes, group_ranks=tp)
+        sizes["groups"] = spec.groups // tp
     return spec.model_copy(update=sizes)

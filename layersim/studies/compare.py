@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -11,15 +12,17 @@ from layersim.ops import OPS, find_op
 from layersim.spec.catalog import load_model
 from layersim.spec.comparison import Comparison
 from layersim.spec.errors import LayersimError
+from layersim.spec.mixers import LINEAR_MIXERS, check_mixer_name
 from layersim.spec.presets import load_preset
 from layersim.spec.request import ModelSource, check_dtype_name, make_request
 from layersim.spec.values import Values
 from layersim.studies import what_if as what_ifs
 from layersim.studies.contest import DEFAULT_ROUNDS, Entrant, contest
 from layersim.studies.evaluating import prepare
+from layersim.studies.show import show
 from layersim.studies.target import where
 
-LISTABLE = ("tp", "dtype", "preset", "gates", "routing")
+LISTABLE = ("tp", "dtype", "mixer", "ssd_chunk", "preset", "gates", "routing")
 MOST_VARIANTS = 64
 
 Axis = tuple[str, bool, list[Any]]
@@ -48,6 +51,8 @@ def compare(
         axes.append((find_op(op).name, True, found))
     _check_names(axes)
     common = make_request(config, dtype="bf16", **options)
+    mixers = next((values for name, _, values in axes if name == "mixer"), [])
+    sizes = {mixer: show(config, dtype="bf16", mixer=mixer).parameters for mixer in mixers}
     gains = _gains(config, what_if or {})
     varied = [axis for axis in axes if len(axis[2]) > 1]
     if math.prod(len(values) for _, _, values in axes) + len(gains) > MOST_VARIANTS:
@@ -61,9 +66,17 @@ def compare(
         raise LayersimError("a trace is of one variant; use run --trace")
     local = where(common, progress)
 
+    parameters: dict[str, int] = {}
+
     def entrant(name: str, chosen: list[tuple[Axis, Any]]) -> Entrant:
         own = {axis[0]: value for axis, value in chosen if not axis[1]}
         swapped = {axis[0]: value for axis, value in chosen if axis[1]}
+        if len(mixers) > 1:
+            parameters[name] = sizes[own["mixer"]]
+            # A setting of one mixer is no reason for the others to fail.
+            others = set(LINEAR_MIXERS) - {check_mixer_name(own["mixer"])}
+            swapped = {op: backend for op, backend in swapped.items() if op not in others}
+            own = {option: value for option, value in own.items() if option != "ssd_chunk" or "ssd" not in others}
         try:
             request = make_request(config, backends=swapped, **own, **options)
             return Entrant(name, prepare(request, local, progress))
@@ -89,7 +102,8 @@ def compare(
         for gain in gains.values():
             what_ifs.check(gain, setup.plan, setup.card)
     ops += [op for gain in gains.values() for op in gain]
-    return contest(entrants, tuple(dict.fromkeys(ops)), rounds, progress, gains)
+    result = contest(entrants, tuple(dict.fromkeys(ops)), rounds, progress, gains)
+    return replace(result, variants=tuple(replace(v, parameters=parameters.get(v.name)) for v in result.variants))
 
 
 def _listed(what: str, value: Any) -> list[Any]:
@@ -105,6 +119,8 @@ def _check_names(axes: list[Axis]) -> None:
         for value in () if is_op else values:
             if name == "preset" and str(value).strip().lower() != "fastest":
                 load_preset(value)
+            elif name == "mixer":
+                check_mixer_name(value)
             elif name == "dtype":
                 check_dtype_name(value)
             elif name in ("gates", "routing"):

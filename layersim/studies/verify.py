@@ -12,8 +12,9 @@ from layersim.measure.worker import SHARED, Progress, quiet
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
+from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.model import DTYPES
+from layersim.spec.model import DTYPES, MoeSpec, Relu2MoeSpec
 from layersim.spec.precision import Precision
 from layersim.spec.request import ModelSource, Options, Request, make_request
 from layersim.spec.verdict import Verdict
@@ -23,7 +24,9 @@ from layersim.studies.target import local_device
 GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
 CPU_MODEL = "tiny", 1
-SLOW_OPS = ("gdn", "attention")
+SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd")
+MIXER_MODELS = ("mamba2-2.7b", 2), ("nemotron-h-56b", 8)
+"""With a group that is split over the ranks, and with whole ones."""
 FP32_COPIES = 6
 """Checking holds the inputs twice in bf16 and once in fp32, and both results."""
 
@@ -34,6 +37,7 @@ def verify(
     tp: int | None = None,
     ep: bool = False,
     dtype: str | None = None,
+    mixer: str | None = None,
     ops: Iterable[str] = (),
     backends: Mapping[str, str | Iterable[str]] | None = None,
     device: str | None = None,
@@ -42,7 +46,8 @@ def verify(
 ) -> list[Verdict]:
     """Checks the `backends` named and all those of `ops`; with neither, all. An op stands for its variants too.
 
-    Without a model or a dtype, it takes a language model and a robot model in each dtype, which covers every op.
+    Without a model or a dtype, it takes a language model and a robot model in each dtype. The ops of other
+    mixers and of Nemotron-H are checked when they are named, or a `model` or `mixer` that has them is.
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
     """
     request = make_request(model or CPU_MODEL[0], device=device, timeout=timeout)
@@ -54,18 +59,26 @@ def verify(
     ]
     asked = [find_op(op).name for op in ops]
     card = local_device(request.device, progress)
-    subjects: list[tuple[ModelSource, Options]] = [(model, {"tp": tp, "ep": ep, "dtype": dtype})] if model else []
-    if not model:
+    subjects: list[tuple[ModelSource, Options]] = []
+    if model:
+        subjects.append((model, {"tp": tp, "ep": ep, "dtype": dtype, "mixer": mixer}))
+    else:
         name, default_tp = CPU_MODEL if card.is_cpu else GPU_MODEL
-        split: Options = {"tp": default_tp if tp is None else tp, "ep": ep}
+        split: Options = {"tp": default_tp if tp is None else tp, "ep": ep, "mixer": mixer}
         subjects += [
             (name, split | {"dtype": each}) for each in ([dtype] if dtype else ["bf16"] if card.is_cpu else DTYPES)
         ]
-        if not card.is_cpu:
+        if not card.is_cpu and not mixer:
             subjects += [(robot, {"dtype": dtype or each}) for robot in GPU_ROBOTS for each in ("bf16", "fp8-tensor")]
     calls = [call for name, options in subjects for call in _calls(make_request(name, **options))]
+    wanted_ops = [*asked, *(find_op(op).name for op in backends or {})]
+    if "gdn_l2" in wanted_ops:  # it is for benchmarks, so no model calls it
+        calls += [replace(call, op="gdn_l2") for call in calls if call.op == "gdn"]
+    present = {call.op for call in calls}
+    if not model and (missing := {op for op in wanted_ops if not any(op in (x, OPS[x].family) for x in present)}):
+        calls += [call for call in _mixer_calls(card) if call.op in missing]
     used = [op for op in OPS.values() if any(call.op == op.name for call in calls)]
-    for wanted in (*asked, *(find_op(op).name for op in backends or {})):
+    for wanted in wanted_ops:
         if not any(wanted in (each.name, each.family) for each in used):
             families = listing(dict.fromkeys(each.family for each in used), "and")
             raise LayersimError(f"{make_request(subjects[0][0]).config.name} has no {wanted} op; it has {families}")
@@ -98,6 +111,21 @@ def verify(
             found = Verdict(*key, "failed", reason=str(outcome)) if isinstance(outcome, LayersimError) else outcome
             verdicts[key] = _worse(verdicts[key], found)
     return [verdict for verdict in verdicts.values() if verdict]
+
+
+def _mixer_calls(card: Card) -> list[Call]:
+    """Calls of the ops that the default models lack. The squared-ReLU experts take the default model's sizes."""
+    name, tp = CPU_MODEL if card.is_cpu else GPU_MODEL
+    config = load_model(name)
+    ungated = {
+        block: Relu2MoeSpec(**spec.model_dump(exclude={"type"}))
+        for block, spec in config.blocks.items()
+        if isinstance(spec, MoeSpec)
+    }
+    requests = [make_request(config.model_copy(update={"blocks": {**config.blocks, **ungated}}), tp=tp)]
+    requests += [make_request(config, tp=tp, mixer=mixer) for mixer in ("kda", "comba", "dplr")]
+    requests += [make_request(model, tp=ranks) for model, ranks in MIXER_MODELS]
+    return [call for request in requests for call in _calls(request)]
 
 
 def _worse(first: Verdict | None, second: Verdict) -> Verdict:

@@ -20,3 +20,15 @@ backends:
   route: vllm
   moe: vllm
   moe_sum: vllm
+  conv_bias: vllm
+  ssd: vllm
+  kda: fla
+  comba_inputs: compile
+  comba: fla
+  token_mix: compile
+  dplr_inputs: compile
+  dplr: fla
+  gdn_l2: fla
+  relu2: compile
+  route_sigmoid: compile
+  moe_add: compile

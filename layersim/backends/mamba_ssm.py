@@ -1,0 +1,97 @@
+"""The Triton kernels of Mamba2's authors."""
+
+import sys
+from importlib import import_module, util
+from itertools import groupby
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from layersim.backends.base import Library, offsets_fit
+from layersim.backends.shared import tuned_at
+from layersim.backends.ssd_limits import WHOLE_GROUPS
+from layersim.ops.batch import Batch
+from layersim.ops.ssd import projection_width
+from layersim.spec.calls import Shape
+
+
+class _WithoutExtra(Library):
+    """It has no wheel, and its pins conflict with flash-qla's and vllm's."""
+
+    def why_missing(self) -> str | None:
+        return None if self.installed else "mamba-ssm is not installed (docs/mixers.md has the command)"
+
+
+LIBRARY = _WithoutExtra("mamba_ssm", ("mamba-ssm",))
+
+
+def _triton_module(name: str) -> ModuleType:
+    """The package's `__init__` imports a CUDA extension that these kernels do not need, so it is not run."""
+    if "mamba_ssm" not in sys.modules and (spec := util.find_spec("mamba_ssm")):
+        sys.modules["mamba_ssm"] = util.module_from_spec(spec)
+    return import_module(f"mamba_ssm.ops.triton.{name}")
+
+
+def _widest_row(shape: Shape) -> int:
+    """A token's elements of the projection, of the chunks' states or of their scores."""
+    size = shape["chunk_size"]
+    states = -(-shape["heads"] * shape["head_dim"] * shape["state_dim"] // size)
+    return max(projection_width(shape), states, shape["groups"] * size)
+
+
+def _calls_made(shape: Shape) -> str:
+    ragged = len(set(shape.lengths)) > 1
+    return "mamba_ssm's ssd is called once for each run of sequences of equal length" if ragged else ""
+
+
+@LIBRARY.backend(
+    "ssd",
+    "_chunk_scan_fwd_kernel",
+    limits=(offsets_fit(_widest_row),),
+    slow_compile=True,
+    check_first=True,
+    note=_calls_made,
+)
+@tuned_at("ssd", 8192)
+def ssd(
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    skip: Tensor,
+    states: Tensor,
+    batch: Batch,
+    chunk_size: int,
+) -> tuple[Tensor, Tensor]:
+    """Sequences go along the batch axis. Packed by `seq_idx` they could not each have an initial state."""
+    scan, rate = _triton_module("ssd_combined").mamba_chunk_scan_combined, -a_log.float().exp()
+    runs = [(len(list(same)), length) for length, same in groupby(batch.lengths)]
+    rows = [_parts(each, [count * length for count, length in runs]) for each in (x, dt, b, c)]
+    outs, finals = [], []
+    for run, initial, *packed in zip(runs, _parts(states, [count for count, _ in runs]), *rows, strict=True):
+        x, dt, b, c = (each.unflatten(0, run) for each in packed)
+        out, final = scan(
+            *(x, dt, rate, b, c, chunk_size),
+            D=skip,
+            dt_bias=dt_bias,
+            initial_states=initial,
+            dt_softplus=True,
+            return_final_states=True,
+        )
+        outs.append(out.flatten(0, 1))
+        finals.append(final)
+    return (outs[0], finals[0]) if len(runs) == 1 else (torch.cat(outs), torch.cat(finals))
+
+
+def _parts(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    """The backward pass of `split` would copy even a single part."""
+    return (x,) if len(sizes) == 1 else x.split(sizes)
+
+
+@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS, check_first=True)
+def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
+    norm = _triton_module("layernorm_gated").rmsnorm_fn
+    return norm(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)

@@ -1,0 +1,23 @@
+description: Linear mixers beside flash attention, forward and backward, on the grid of fla's benchmark
+notes:
+  - The scans also take an initial state and give a final one, and kda's time includes making its gates
+env: {FLA_USE_TMA: 1}
+
+set:
+  pass: forward+backward
+  gates: decaying
+x: seqlens
+
+# gdn_l2, comba and kda normalise q and k inside the op.
+grid:
+  seqlens: [256, 512, 1k, 2k, 4k, 8k, 16k, 32k, 64k]
+  mixer:
+    - {label: gdn, op: gdn_l2, backend: fla, dims: &heads {key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128}}
+    - {label: comba, op: comba, backend: fla, dims: *heads}
+    - {label: kda, op: kda, backend: fla, dims: *heads}
+    - {label: dplr, op: dplr, backend: fla, dims: {heads: 16, key_dim: 128, value_dim: 128, bounded: false}}
+    - label: attention
+      op: open_attention
+      backend: flash_attn
+      dims: &attention {batch: 1, heads: 16, kv_heads: 16, head_dim: 128, masked: false, causal: false}
+    - {label: causal attention, op: open_attention, backend: flash_attn, dims: {<<: *attention, causal: true}}
