@@ -1,6 +1,7 @@
 """flash-linear-attention's kernels for the mixers other than GDN."""
 
 import os
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from layersim.backends.ssd_limits import WHOLE_GROUPS
 from layersim.ops.batch import Batch
 from layersim.ops.dplr import LEAST_LOG_DECAY
 
-SCAN = {"slow_compile": True, "check_first": True}
+SCAN: dict[str, Any] = {"slow_compile": True, "check_first": True}
 KEYS = (at_most("key_dim", 256),)
 
 

@@ -1,0 +1,77 @@
+"""The mixers through the public functions."""
+
+import pytest
+import torch
+
+import layersim
+from layersim import LayersimError
+from layersim.backends import find_backend
+from layersim.blocks.base import Site
+from layersim.blocks.model import build
+from layersim.measure.op_inputs import shape_of
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from layersim.spec.precision import Precision
+from layersim.spec.request import make_request
+from layersim.studies.planning import fused_plan
+from tests.ops.compare import CPU, sampler
+from tests.ops.mixer_cases import SSD
+
+
+@pytest.mark.parametrize(("model", "count"), [("mamba2-2.7b", 2_702_599_680), ("nemotron-h-56b", 56_324_350_464)])
+def test_parameters_are_those_counted_from_the_config_json(model, count):
+    assert layersim.show(model, tp=2).parameters == count
+
+
+def test_mixers_are_compared_with_their_parameters_even_without_measurements(shell):
+    mixers = ["gdn", "kda", "attention"]
+    gdn, kda, attention = layersim.compare("qwen35-9b", mixer=mixers, backends={"kda": "torch"}, gpu="h200").variants
+    assert (gdn.parameters, gdn.speedup) == (8_953_803_264, 1)
+    assert kda.parameters == layersim.show("qwen35-9b", mixer="kda").parameters
+    assert "no measurements" in kda.error
+    assert "gdn" not in {row.op for row in attention.result.ops}
+    table = shell("compare", "qwen35-9b", "--mixer", ",".join(mixers), "--gpu", "h200").stdout
+    assert all(f"{variant.parameters:,}" in table for variant in (gdn, kda, attention))
+
+
+def test_the_chunk_size_reaches_the_scan():
+    plan = fused_plan(make_request("mamba2-2.7b", ssd_chunk="64"))
+    assert {call.shape["chunk_size"] for call in plan.calls if call.op == "ssd"} == {64}
+
+
+@pytest.mark.parametrize(("mixer", "fp8_gemms"), [("kda", 2), ("comba", 2), ("dplr", 4), ("ssd", 2)])
+def test_fp8_quantises_the_large_projections(mixer, fp8_gemms):
+    plan = fused_plan(make_request("qwen35-9b", mixer=mixer, dtype="fp8-row"))
+    assert sum((call.block, call.op) == (mixer, "linear_fp8") for call in plan.calls) == 3 * fp8_gemms
+
+
+@pytest.mark.parametrize("mixer", ["kda", "comba", "dplr", "ssd"])
+def test_initialised_mixers_make_the_planned_calls_and_stay_finite(mixer):
+    request, calls = make_request("tiny", mixer=mixer, seqlens="40+9", chunk=32), []
+
+    def runner(block, op, args):
+        calls.append((block, op.name, op.shape(*args)))
+        return op.reference(*args)
+
+    plan = fused_plan(request)
+    model = build(Site(plan.rank, CPU, torch.bfloat16, request.values, runner, Precision("bf16")), plan.block_names)
+    assert all(model(*each).isfinite().all() for each in model.initialise().prepare(plan.seqlens, plan.chunk))
+    assert calls == [(call.block, call.op, call.shape) for call in plan.calls]
+
+
+def test_verify_finds_sizes_for_an_op_that_the_default_model_lacks():
+    verdicts = layersim.verify(ops=["kda", "squash"], device="cpu")
+    found = {(verdict.op, verdict.backend): verdict.status for verdict in verdicts}
+    assert found == {("kda", "torch"): "passed", ("kda", "fla"): "skipped", ("squash", "torch"): "passed"}
+
+
+def test_a_forward_only_scan_refuses_inputs_that_want_gradients():
+    x, *rest = OPS["ssd"].sample(Shape.of(8, **SSD), sampler())
+    with pytest.raises(LayersimError, match="no backward pass; use mamba_ssm"):
+        find_backend("ssd", "vllm").run.__wrapped__(x.requires_grad_(), *rest)
+
+
+def test_open_attention_has_as_many_keys_as_rows_unless_told():
+    dims = (("batch", 1), ("heads", 2), ("kv_heads", 2), ("head_dim", 8), ("masked", 0), ("causal", 0))
+    assert shape_of("open_attention", dims, (300,))["keys"] == 300
+    assert shape_of("open_attention", (*dims, ("keys", 7)), (300,))["keys"] == 7
