@@ -1,5 +1,7 @@
 """The reports of `compare` and `tune`."""
 
+from os.path import commonprefix
+
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
@@ -63,7 +65,9 @@ def _print_headline(comparison: Comparison, results: list[Result], console: Cons
     first = results[0]
     parts = [*shared("TP {}", "tp"), *shared("with EP", "ep"), *shared("{}", "dtype")]
     parts += [describe_work(first), *shared("chunks of {:,}", "chunk")]
-    print_line(console, f"{first.model}: {', '.join(parts)}", "bold")
+    # Variants with other mixers are named as `qwen35-9b+kda`.
+    model = first.model if shared("{}", "model") else commonprefix([result.model for result in results]).rstrip("+")
+    print_line(console, f"{model}: {', '.join(parts)}", "bold")
     gpu = gpu_name(first.gpu)
     how = (
         f"measured on {gpu} in {comparison.rounds} interleaved rounds" if comparison.rounds else f"estimated for {gpu}"
