@@ -1,7 +1,5 @@
 """The reports of `compare` and `tune`."""
 
-from os.path import commonprefix
-
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
@@ -66,7 +64,7 @@ def _print_headline(comparison: Comparison, results: list[Result], console: Cons
     parts = [*shared("TP {}", "tp"), *shared("with EP", "ep"), *shared("{}", "dtype")]
     parts += [describe_work(first), *shared("chunks of {:,}", "chunk")]
     # Variants with other mixers are named as `qwen35-9b+kda`.
-    model = first.model if shared("{}", "model") else commonprefix([result.model for result in results]).rstrip("+")
+    model = first.model if shared("{}", "model") else first.model.partition("+")[0]
     print_line(console, f"{model}: {', '.join(parts)}", "bold")
     gpu = gpu_name(first.gpu)
     how = (
