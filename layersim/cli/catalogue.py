@@ -37,10 +37,11 @@ def show(
     batch: o.Batch = 1,
     dtype: o.Dtype = None,
     views: o.Views = None,
+    mixer: o.Mixer = None,
     json: o.Json = False,
 ) -> None:
     """Show the shapes, parameters and memory of one rank."""
-    summary = layersim.show(model, tp=tp, ep=ep, seqlens=seqlens, batch=batch, dtype=dtype, views=views)
+    summary = layersim.show(model, tp=tp, ep=ep, seqlens=seqlens, batch=batch, dtype=dtype, views=views, mixer=mixer)
     if json:
         print_json(summary.to_dict())
     else:

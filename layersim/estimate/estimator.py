@@ -63,7 +63,8 @@ class Estimator:
             return None
         setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
         how = "run it once" if backend.check_first or plugins.is_plugin(backend) else "run `layersim calibrate`"
-        return f"there are no measurements of it{setting} on {self.card.name} ({how} on that card)"
+        what = f"its {backend.op}" if OPS[backend.op].variant_of else "it"
+        return f"there are no measurements of {what}{setting} on {self.card.name} ({how} on that card)"
 
     def surface(self, backend: Backend, values: Values, shapes: Collection[Shape]) -> Surface:
         """Versions are never mixed: the newest that needs no extrapolation is used, or else the best sampled."""

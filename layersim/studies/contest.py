@@ -103,7 +103,7 @@ def _width(baseline: Entrant, other: Entrant) -> float | None:
 
 def _estimate_width(first: Result, second: Result) -> float:
     """Where both have the same backend at the same shapes, the error is the same too, and cancels."""
-    if (first.tp, first.dtype) != (second.tp, second.dtype):
+    if (first.model, first.tp, first.dtype) != (second.model, second.tp, second.dtype):
         ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))
         return math.hypot(*((high - low) / 2 / total_ms for (low, high), total_ms in ranges))
 

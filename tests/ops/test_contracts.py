@@ -7,6 +7,7 @@ from torch import Tensor
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError
+from tests.ops import mixer_cases
 from tests.ops.compare import sampler
 
 GDN = {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 12}
@@ -50,6 +51,7 @@ CASES = [
             ("attention_gate_fp8", {"heads": 4, "head_dim": 64}),
         ]
     ),
+    *mixer_cases.CASES,
     ("linear_bias", {"inputs": 24, "outputs": 40}),
     *((name, NORM | {"centered": centered}) for name in ("adaptive_norm", "padded_norm") for centered in (False, True)),
     *(("gelu", {"width": 24, "gated": gated}) for gated in (False, True)),

@@ -85,7 +85,6 @@ def test_yarn_added_by_hand_keeps_the_other_rope_settings():
     ("name", "changes", "message"),
     [
         ("DeepSeek-V3", {}, "MLA"),
-        ("Nemotron-H-56B", {}, "Mamba"),
         ("Qwen3-8B", {"linear_attn_config": {"kda_layers": [1]}}, "KDA"),
         ("Qwen3-8B", {"model_type": "gemma2"}, "model_type 'gemma2'"),
         ("Qwen3-8B", {"model_type": None}, "model_type: this key is required"),
