@@ -27,13 +27,17 @@ def layersim_activation(
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    across = (DIM + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // across).to(tl.int64)
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < DIM
-    live = inside & (row < live_rows)
-    values = tl.load(gate + row * GATE_STRIDE + column, live, 0.0).to(tl.float32)
+    # The padding's programs start last, and would otherwise end last too.
+    if row >= live_rows:
+        tl.store(out + row * DIM + column, tl.zeros([COLUMNS], tl.float32), inside)
+        return
+    values = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
     if up is not None:
-        ups = tl.load(up + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
+        ups = tl.load(up + row * UP_STRIDE + column, inside, 0.0).to(tl.float32)
     if scale is not None:
         divisor = tl.load(scale)
     if FUNCTION == "silu":
@@ -44,7 +48,7 @@ def layersim_activation(
     if up is not None:
         values *= ups
     if scale is not None:
-        tl.store(out + row * DIM + column, quantised(values, divisor, live), inside)
+        tl.store(out + row * DIM + column, quantised(values, divisor, inside), inside)
     else:
         tl.store(out + row * DIM + column, values, inside)
 
@@ -69,7 +73,7 @@ def activation(
         scale, out, padded = None, gate.new_empty(batch * rows, dim), rows
     else:
         padded = padded_rows(out, scale, batch, rows, dim)
-    grid, constants = (batch * padded, ceil_div(dim, COLUMNS), 1), (function, *strides, dim, COLUMNS)
+    grid, constants = (batch * padded * ceil_div(dim, COLUMNS), 1, 1), (function, *strides, dim, COLUMNS)
     _LAUNCH(grid, (gate, up, scale, out), (batch * rows,), constants, WARPS, gate.get_device())
     return out
 

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
+from layersim.kernels.launch import ceil_div, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
-ROWS, COLUMNS, WARPS = 8, 512, 4
+ROWS, COLUMNS, WARPS = 16, 256, 4
 WIDEST = 8
 """The taps are unrolled. With width - 1 <= ROWS, only a sequence's first tile reaches back into the cache."""
 
@@ -49,7 +49,6 @@ def layersim_conv(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TAPS: tl.constexpr,
 ) -> None:
     across = (CHANNELS + COLUMNS - 1) // COLUMNS
     entry = table + tl.program_id(0) // across * 5
@@ -68,11 +67,10 @@ def layersim_conv(
         rows += (tl.where(first > start, earlier, cached),)
     for step in tl.static_range(ROWS):
         rows += (tl.load(source + step * STRIDE, inside & (first + step < end), 0.0),)
-    tap = tl.arange(0, TAPS)[None, :]
-    both = tl.load(weight + channel[:, None] * WIDTH + tap, inside[:, None] & (tap < WIDTH), 0.0).to(tl.float32)
+    # One load of all the taps would have another layout, and every row would pass through shared memory.
     taps = ()  # type: tuple
     for index in tl.static_range(WIDTH):
-        taps += (tl.sum(tl.where(tap == index, both, 0.0), 1),)
+        taps += (tl.load(weight + channel * WIDTH + index, inside, 0.0).to(tl.float32),)
 
     target = out + first.to(tl.int64) * CHANNELS + channel
     for step in tl.static_range(ROWS):
@@ -102,6 +100,6 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, tiles: Tiles) -> Tensor:
     require("cache", cache, (max(len(cache), tiles.slots), width - 1, channels), dense=True)
     out = x.new_empty(tiles.tokens, channels)
     layersim_conv[(len(tiles.table) * ceil_div(channels, COLUMNS),)](
-        x, weight, cache, tiles.table, out, stride, channels, width, ROWS, COLUMNS, power_of_two(width), num_warps=WARPS
+        x, weight, cache, tiles.table, out, stride, channels, width, ROWS, COLUMNS, num_warps=WARPS
     )
     return out

@@ -34,7 +34,7 @@ def _tile(
     down: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
-    tile: tuple,
+    tile: tl.tuple,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,

@@ -17,7 +17,7 @@ def _tile(
     weights: tl.tensor,
     order: tl.tensor,
     hidden: tl.tensor,
-    tile: tuple,
+    tile: tl.tuple,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,

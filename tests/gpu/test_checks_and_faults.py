@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 import layersim
-from layersim.backends import triton
 
 pytestmark = pytest.mark.gpu
 
@@ -11,11 +10,6 @@ pytestmark = pytest.mark.gpu
 def test_every_backend_matches_its_reference():
     verdicts = layersim.verify()
     print(len(verdicts), "backends; largest error", max(verdict.error or 0 for verdict in verdicts))
-    assert [verdict for verdict in verdicts if verdict.status != "passed" and verdict.backend != "triton"] == []
-
-
-def test_our_own_kernels_match_their_references():
-    verdicts = layersim.verify(backends={backend.op: "triton" for backend in triton.LIBRARY.backends})
     assert [verdict for verdict in verdicts if verdict.status != "passed"] == []
 
 

@@ -27,9 +27,18 @@ def test_the_example_kernel_is_timed_and_can_then_be_estimated():
     assert theirs.ms == pytest.approx(ours.ms, rel=0.1)
 
 
+def test_fastest_beats_vllm_on_the_main_model():
+    comparison = layersim.compare("qwen35-122b", tp=4, preset=["vllm", "fastest"])
+    print_comparison(comparison, Console(width=100))
+    theirs, ours = (variant.result for variant in comparison.variants)
+    print(f"compute {theirs.compute_ms:.2f} against {ours.compute_ms:.2f} ms", {r.op: r.backend for r in ours.ops})
+    assert theirs.compute_ms >= 1.15 * ours.compute_ms
+    assert ours.compute_ms <= 95 or ours.gpu != "h200"
+
+
 def test_tune_writes_a_preset_that_is_no_slower(tmp_path):
-    tuning = layersim.tune("qwen35-0.8b", output=tmp_path / "fastest.yaml")
+    tuning = layersim.tune("qwen35-122b", tp=4, output=tmp_path / "fastest.yaml")
     print_tuning(tuning, Console(width=100))
     assert tuning.comparison.variants[1].speedup > 1
-    result = layersim.simulate("qwen35-0.8b", preset=tmp_path / "fastest.yaml")
+    result = layersim.simulate("qwen35-122b", tp=4, preset=tmp_path / "fastest.yaml")
     assert {row.op: row.backend for row in result.ops if row.op in tuning.backends} == tuning.backends
