@@ -1,5 +1,6 @@
 """Profiles steps, and sorts their GPU events by the call and the backend that launched them."""
 
+import time
 from dataclasses import dataclass
 
 from torch.profiler import record_function
@@ -31,21 +32,29 @@ class Recorded:
 def record_steps(
     stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...] = ()
 ) -> tuple[Trace, list[Recorded]]:
-    """A step for each of `replays`, which must be graphs of the first of `kinds`, and then one for each kind."""
+    """A step for each of `replays`, which must be graphs of the first of `kinds`, and then one for each kind.
+
+    Kinds without shadows, other than the first, are left out once the job's time for profiling is spent.
+    """
     return until_complete(lambda: _record_once(stepper, job, kinds, lead_in, replays))
 
 
 def _record_once(
     stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...]
 ) -> tuple[Trace, list[Recorded]]:
-    runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
+    runners: list[Labelled] = []
 
     def work() -> None:
         for replay in replays:
             with record_function(step_label("graph")):
                 replay()
             gpu.launch_clock_probe()
-        for kind, runner in zip(kinds, runners, strict=True):
+        end = time.perf_counter() + job.pace.profile_s
+        for kind in kinds:
+            # The profiler slows a launch-bound step, so fewer of them fill the time.
+            if runners and not kind.shadows and time.perf_counter() > end:
+                continue
+            runners.append(runner := Labelled(job.choice, kind.shadows, stepper.device))
             stepper.model.revalue(kind.values)
             with record_function(step_label("prefill")):
                 stepper.step(runner)

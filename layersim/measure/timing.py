@@ -94,6 +94,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
             e.values, {at: tuple(n for n in names if (at, n) not in guard.failures) for at, names in e.shadows.items()}
         )
         for e in job.extras
+        if e.shadows
     ]
     graph_ms, underloaded = None, False
     if on_gpu and job.plan.graphed:
@@ -104,8 +105,9 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
     else:
         for _ in range(ATTEMPTS):
             trace, steps = record_steps(stepper, job, [plain] * repeats + extras, lead_in)
-            usual = _usual(steps[:repeats])
-            underloaded = on_gpu and not _back_to_back(steps[:repeats]) and wall_s * 1e3 <= GAPS * usual[0].ms
+            own = steps[: len(steps) - len(extras)]
+            usual = _usual(own)
+            underloaded = on_gpu and not _back_to_back(own) and wall_s * 1e3 <= GAPS * usual[0].ms
             if extras or not underloaded:
                 break
     if job.trace:

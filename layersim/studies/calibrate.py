@@ -80,7 +80,7 @@ def calibrate(
             raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
         deadline = started + (budget_s or float("inf"))
         ordered = _compile(points[:count], pool, deadline - timing_s, progress)
-        _tune(ordered, pool, timeout_s, progress)
+        _tune(points[:count], pool, timeout_s, progress)
         measured, failures = _time(ordered, pool, folder, deadline, progress)
     return replace(plan, measured=measured, failures=tuple(failures))
 
@@ -149,7 +149,10 @@ def _slow_tasks(job: Job) -> Iterator[Task]:
 
 def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress: Progress) -> None:
     """One at a time, the kernels whose tuning other processes would upset. The workers find the choice on disk."""
-    tasks = {task.family: task for point in points for task in _slow_tasks(point.job) if task.forget_tuning}
+    tasks: dict[Hashable, Task] = {}
+    for task in (task for point in points for task in _slow_tasks(point.job) if task.forget_tuning):
+        # Only a family's first task has had every candidate compiled; the others compiled just the winner.
+        tasks.setdefault(task.family, task)
     for number, task in enumerate(tasks.values(), 1):
         progress(f"tuning on an idle GPU: {number} of {len(tasks)}")
         with suppress(LayersimError):  # reported when the point is timed

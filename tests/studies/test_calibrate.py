@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,6 +50,14 @@ def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():
     fewer, *seconds = within(points, 0.8 * (compile_s + timing_s), 16)
     assert 0 < fewer < count
     assert sum(seconds) <= 0.8 * (compile_s + timing_s)
+
+
+def test_a_kernel_is_tuned_alone_at_the_sizes_for_which_its_candidates_were_compiled():
+    points, _ = planned(("qwen35-2b", 1), ("qwen35-122b", 4))  # 16 value heads, with 16 and with 4 key heads
+    jobs = []
+    worker = SimpleNamespace(call=lambda function, job, timeout_s: jobs.append(job))
+    calibrating._tune(points, SimpleNamespace(worker_of=lambda family: worker), 60, lambda status: None)
+    assert [job.plan.rank.config.name for job in jobs] == ["qwen35-2b"]
 
 
 def test_an_interrupted_calibration_resumes(tmp_path, monkeypatch):
