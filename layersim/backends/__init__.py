@@ -6,6 +6,7 @@ from layersim.backends import (
     deep_gemm,
     fla,
     fla_mixers,
+    fla_training,
     flash_attn,
     flash_qla,
     flashinfer,
@@ -15,6 +16,7 @@ from layersim.backends import (
     plugins,
     pytorch,
     sgl_kernel,
+    transformers,
     triton,
     vllm,
 )
@@ -22,7 +24,7 @@ from layersim.backends.base import Backend
 from layersim.ops import OPS, find_op
 from layersim.spec.errors import unknown
 
-__all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fla_mixers"]
+__all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fla_mixers", "fla_training"]
 
 # In the order in which a backend that cannot run is replaced when no preset was asked for.
 # Ours come after PyTorch, which can run every op, so that they never stand in for another.
@@ -41,6 +43,7 @@ LIBRARIES = tuple(
         inductor,
         pytorch,
         triton,
+        transformers,
     )
 )
 

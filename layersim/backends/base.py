@@ -49,6 +49,13 @@ class Backend:
     """Called after a run, to say which of the library's own settings applied."""
     gpu_limits: tuple[Limit, ...] = ()
     """Those that do not hold on a CPU, where it runs the reference."""
+    trains: bool | Callable[..., Any] = False
+    """Whether autograd can go through `run`, or the function that takes its place in a training step."""
+    imitates: bool = False
+    """Whether it repeats another stack's needless work, and so is timed only when it is chosen."""
+
+    def runner(self, training: bool) -> Callable[..., Any]:
+        return self.trains if training and callable(self.trains) else self.run
 
     def why_not_shapes(self, shapes: Iterable[Shape], on_cpu: bool = False) -> str | None:
         limits = self.limits if on_cpu else self.limits + self.gpu_limits

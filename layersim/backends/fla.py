@@ -17,7 +17,11 @@ LIBRARY = Library("fla", ("fla-core",), "fla")
 
 
 @LIBRARY.backend(
-    "gdn", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=(at_most("key_dim", 256),), slow_compile=True
+    "gdn",
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve",
+    limits=(at_most("key_dim", 256),),
+    slow_compile=True,
+    trains=True,
 )
 @tuned_at("gdn", 8192)
 def gdn(
@@ -38,7 +42,7 @@ def gdn(
     )
 
 
-@LIBRARY.backend("gdn_inputs", "l2norm_fwd_kernel")
+@LIBRARY.backend("gdn_inputs", "l2norm_fwd_kernel", trains=True)
 def gdn_inputs(
     qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
 ) -> tuple[Tensor, ...]:
@@ -70,7 +74,7 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     return out[0]
 
 
-@LIBRARY.backend("norm", "layer_norm_fwd_kernel")
+@LIBRARY.backend("norm", "layer_norm_fwd_kernel", trains=True)
 def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from fla.modules.norm.layernorm import rms_norm
 
@@ -80,14 +84,14 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
     return rms_norm(x, scale, None, residual=residual, eps=eps, prenorm=True)
 
 
-@LIBRARY.backend("gated_norm", "layer_norm_gated_fwd_kernel")
+@LIBRARY.backend("gated_norm", "layer_norm_gated_fwd_kernel", trains=True)
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
     return rms_norm_gated(x, z, weight, None, eps=eps).flatten(1)
 
 
-@LIBRARY.backend("swiglu", "swiglu_fwd_kernel")
+@LIBRARY.backend("swiglu", "swiglu_fwd_kernel", trains=True)
 def swiglu(gate_up: Tensor) -> Tensor:
     from fla.modules.activations import swiglu
 

@@ -25,6 +25,7 @@ LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
     "FlashAttnFwd",
     "flash_fwd",
     limits=(at_most("head_dim", 256), multiple_of("head_dim", 8)),
+    trains=True,
 )
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     assert LIBRARY.installed

@@ -16,6 +16,7 @@ LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
     generations=(9, 10, 12),
     sensitive=True,
     slow_compile=True,
+    trains=True,
 )
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

@@ -56,4 +56,6 @@ STATIC_OPS = ("adaptive_norm", "padded_norm", "padded_swiglu", "padded_gelu", "p
 
 for _op in OPS.values():
     if _op.per_token or _op.name in STATIC_OPS:
-        LIBRARY.backend(_op.name, "triton_", limits=FUSED_LIMITS if _op.fused else ())(Compiled(_op))
+        # Training has its own, because code compiled with gradients does not serve a call without them.
+        _limits = FUSED_LIMITS if _op.fused else ()
+        LIBRARY.backend(_op.name, "triton_", limits=_limits, trains=Compiled(_op))(Compiled(_op))

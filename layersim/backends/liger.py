@@ -12,7 +12,7 @@ LIBRARY = Library("liger", ("liger-kernel",), "liger")
 ROW_LIMIT = 65_536
 
 
-@LIBRARY.backend("norm", "rms_norm_forward_kernel", limits=(at_most("hidden", ROW_LIMIT),))
+@LIBRARY.backend("norm", "rms_norm_forward_kernel", limits=(at_most("hidden", ROW_LIMIT),), trains=True)
 def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
@@ -22,7 +22,7 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
     return LigerFusedAddRMSNormFunction.apply(x, residual, weight, eps, float(zero_centered), "gemma")
 
 
-@LIBRARY.backend("swiglu", "_swiglu_fused_gate_up_forward_kernel", limits=(at_most("width", ROW_LIMIT),))
+@LIBRARY.backend("swiglu", "_swiglu_fused_gate_up_forward_kernel", limits=(at_most("width", ROW_LIMIT),), trains=True)
 def swiglu(gate_up: Tensor) -> Tensor:
     from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
 
@@ -39,3 +39,19 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         return q[0], k[0]
 
     return norm_then_rotate(norm, rotate, *args)
+
+
+@LIBRARY.backend("swiglu_pair", "_swiglu_forward_kernel", limits=(at_most("width", ROW_LIMIT),), trains=True)
+def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return LigerSiLUMulFunction.apply(gate, up)
+
+
+@LIBRARY.backend(
+    "loss", "liger_cross_entropy_kernel", caveat="liger's loss makes its gradients in the forward pass", trains=True
+)
+def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    return LigerFusedLinearCrossEntropyFunction.apply(x, weight, targets)[0]

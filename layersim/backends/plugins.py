@@ -65,7 +65,7 @@ def is_plugin(backend: Backend) -> bool:
 def from_target(op: str, path: str) -> Backend:
     if not TARGET.fullmatch(path):
         raise LayersimError(f"{op} backend {path!r} is not of the form package.module:function")
-    return Backend(op, path, LIBRARY, Target(path), sensitive=True)
+    return Backend(op, path, LIBRARY, Target(path), sensitive=True, trains=True)
 
 
 @cache
@@ -76,7 +76,9 @@ def from_entry_points(op: str) -> dict[str, Backend]:
         point_op, _, name = point.name.partition(".")
         if point_op == op and name:
             library = Library(name, (point.dist.name,) if point.dist else (), runs_on_cpu=True)
-            found[name] = Backend(op, name, library, Target(f"{point.module}:{point.attr}"), sensitive=True)
+            found[name] = Backend(
+                op, name, library, Target(f"{point.module}:{point.attr}"), sensitive=True, trains=True
+            )
     return found
 
 

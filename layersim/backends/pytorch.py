@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library, at_most, multiple_of
+from layersim.backends.trained_experts import relu2_experts, swiglu_experts
 from layersim.ops import OPS, open_attention
 from layersim.ops.attention import by_equal_lengths
 from layersim.ops.batch import Batch
@@ -22,7 +23,7 @@ FUSED_HEADS = at_most("head_dim", 256), multiple_of("head_dim", 8)
 AMPERE_ON = (8, 9, 10, 11, 12)
 
 
-@LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_flash")
+@LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_flash", trains=True)
 def sdpa_flash(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The flash kernel aligns its mask to the bottom right, as a prefix needs; the public call refuses that.
@@ -39,13 +40,10 @@ def _not_only_single_tokens(shape: Shape) -> str | None:
     return "it needs a sequence of more than one token" if max(shape.lengths) == 1 else None
 
 
-@LIBRARY.backend(
-    "attention",
-    "cudnn",
-    limits=(*FUSED_HEADS, _no_prefix, _not_only_single_tokens),
-    generations=AMPERE_ON,
-    name="sdpa_cudnn",
-)
+CUDNN_LIMITS = (*FUSED_HEADS, _no_prefix, _not_only_single_tokens)
+
+
+@LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, generations=AMPERE_ON, name="sdpa_cudnn", trains=True)
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if k.shape[2] == 1:  # cuDNN refuses a lone key, whose weight is 1
@@ -57,7 +55,10 @@ def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> 
 
 
 @LIBRARY.backend(
-    "moe", limits=(multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)), sensitive=True
+    "moe",
+    limits=(multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)),
+    sensitive=True,
+    trains=swiglu_experts,
 )
 def grouped_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
@@ -113,10 +114,11 @@ def scaled_mm(
     return out if bias is None else out.add_(bias)
 
 
-LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0, "gdn_l2": 4096, "moe_relu2": 0, "ssd": 2048}
+LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0, "gdn_l2": 4096, "moe_relu2": 0, "ssd": 2048, "row_gdn": 4096}
 LOOPING_REFERENCES |= dict.fromkeys(("kda", "comba", "dplr"), 1024)
 _adapted = {backend.op for backend in LIBRARY.backends if backend.name == "torch"}
 for _op in OPS.values():
     # Plain PyTorch fuses nothing, so with it the quantiser is an op of its own.
     if _op.name not in _adapted and not _op.fused:
-        LIBRARY.backend(_op.name, most_profiled_tokens=LOOPING_REFERENCES.get(_op.name))(_op.reference)
+        _trains = relu2_experts if _op.name == "moe_relu2" else True
+        LIBRARY.backend(_op.name, most_profiled_tokens=LOOPING_REFERENCES.get(_op.name), trains=_trains)(_op.reference)

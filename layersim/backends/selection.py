@@ -14,6 +14,7 @@ Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""
 Obstacle = Callable[[Backend], str | None]
 """Says why a backend is of no use whatever the shapes: it is not installed, or has no measurements."""
+NO_BACKWARD = "it has no backward pass"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,23 @@ class Selection:
 
 def not_installed(backend: Backend) -> str | None:
     return backend.library.why_missing()
+
+
+def for_training(obstacle: Obstacle) -> Obstacle:
+    return lambda backend: obstacle(backend) if backend.trains else NO_BACKWARD
+
+
+def require_trainable(calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
+    """Comes before every other reason, because no card or installation would help."""
+    used = [OPS[name] for name in dict.fromkeys(call.op for call in calls)]
+    for key, name in overrides.items():
+        kin = [op for op in used if key in (op.name, op.family)]
+        if kin and not any(backend.trains for backend in find_in_family(key, name)):
+            able = dict.fromkeys(b.name for op in kin for b in backends_for(op.name).values() if b.trains)
+            raise LayersimError(
+                f"{key} backend {name} cannot be used: {NO_BACKWARD}; for training, --backend {key}= can be "
+                f"{listing(able)}"
+            )
 
 
 def shapes_by_site(calls: Iterable[Call]) -> dict[tuple[str, str], set[Shape]]:
@@ -110,7 +128,8 @@ def select(
         if not (wanted := _wanted(OPS[op], preset, overrides)):
             wanted = [find_backend(op, "torch")]
             replaced.setdefault(f"preset {preset.name} has no backend for some of this step's ops", {})[op] = "torch"
-        backend = next((option for option in wanted if not option.why_not_shapes(shapes)), wanted[0])
+        suited = [option for option in wanted if not option.why_not_shapes(shapes)] or wanted
+        backend = next((option for option in suited if not (card.is_cpu and option.why_not_card(card))), suited[0])
         if reason := why_not(backend, shapes, card, obstacle):
             usable = [name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)]
             if named_backend(OPS[op], overrides) or not substitute or not usable:

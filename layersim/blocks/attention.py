@@ -24,9 +24,12 @@ class SoftmaxAttention(Block):
         self.k_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
         self.o_proj = self.ops.matrix(hidden, queries)
 
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.ops.linear(x, self.qkv_proj).split(self.widths, dim=1)
+
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
-        q_gate, k, v = ops.linear(x, self.qkv_proj).split(self.widths, dim=1)
+        q_gate, k, v = self.project(x)
         q_gate, k, v = (
             q_gate.view(len(x), spec.heads, -1),
             *(t.view(len(x), spec.kv_heads, -1) for t in (k, v)),

@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from layersim.blocks.cacheless import CachelessOps
 from layersim.blocks.fp8 import Fp8Matrix, Fp8Ops, PaddedOps, Reader
 from layersim.blocks.site import MATRIX_STD, Ops, Runner, Site, run_reference
 from layersim.ops.batch import Layout
@@ -14,6 +15,8 @@ __all__ = ["MATRIX_STD", "Block", "Ops", "Runner", "Site", "run_reference"]
 
 
 def _ops(site: Site, name: str, feeds: Reader) -> Ops:
+    if site.training:
+        return CachelessOps(site, name)
     if site.precision.scaling is None:
         return Ops(site, name)
     padded = site.precision.scaling == "tensor" and isinstance(site.rank.config, VlaConfig)

@@ -1,5 +1,7 @@
 """Feed-forward blocks: one network, or a mixture of them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -48,7 +50,21 @@ class Routed(Block):
         routing = self.site.values.routing
         if routing == "random" or logits.is_meta:
             return logits
-        return batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, self.spec.top_k, len(self.held)))
+        top_k, held = self.spec.top_k, len(self.held)
+        forced = batch.memo((routing, self.spec), lambda: forced_logits(routing, logits, top_k, held))
+        return _InPlaceOf.apply(logits, forced) if logits.requires_grad else forced
+
+
+class _InPlaceOf(torch.autograd.Function):
+    """Forced logits whose gradient goes to the router's, so that its backward pass and its update still run."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, forced: Tensor) -> Tensor:
+        return forced.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class MixtureOfExperts(Routed):

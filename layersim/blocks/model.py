@@ -1,6 +1,6 @@
 """One rank of a model, or of a few of its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +22,9 @@ from layersim.spec.vla import VlaConfig
 
 __all__ = ["BLOCKS", "Model", "Pass", "build"]
 
-BLOCKS: dict[str, Callable[[Site, str, Any], Block]] = {
+Kinds = Mapping[str, Callable[[Site, str, Any], Block]]
+
+BLOCKS: Kinds = {
     "gdn": GatedDeltaNet,
     "kda": KimiDeltaAttention,
     "comba": Comba,
@@ -39,12 +41,12 @@ BLOCKS: dict[str, Callable[[Site, str, Any], Block]] = {
 class Model(Network):
     """Each block owns the all-reduce and the norm that follow it, so a block's time scales with its count."""
 
-    def __init__(self, site: Site, block_names: tuple[str, ...]) -> None:
+    def __init__(self, site: Site, block_names: tuple[str, ...], kinds: Kinds = BLOCKS) -> None:
         config, embedding = site.config, Embedding(site)
         # Only this rank's words: without the all-reduce, the others would embed to zeros.
         super().__init__(site, range(embedding.first, embedding.first + config.vocab))
         self.embedding = embedding
-        blocks = [BLOCKS[config.blocks[name].type](site, name, config.blocks[name]) for name in block_names]
+        blocks = [kinds[config.blocks[name].type](site, name, config.blocks[name]) for name in block_names]
         share_first_values(blocks)
         self.blocks = nn.ModuleList(blocks)
         # The last norm of a period stands for those that feed the next period, so it quantises as they would.

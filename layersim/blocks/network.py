@@ -36,9 +36,12 @@ class Network(nn.Module):
             for part in self.parts():
                 part.revalue()
 
+    def layout(self, seqlens: tuple[int, ...]) -> Layout:
+        return Layout(seqlens)
+
     def prepare(self, seqlens: tuple[int, ...], chunk: int | None = None) -> list[Pass]:
         """Makes the caches and returns a step's passes, in order."""
-        site, layout = self.site, Layout(seqlens)
+        site, layout = self.site, self.layout(seqlens)
         ids = site.empty(sum(seqlens), dtype=torch.int64)
         for part in self.parts():
             part.allocate(layout)

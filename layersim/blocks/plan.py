@@ -11,10 +11,13 @@ from torch import Tensor
 from layersim.blocks.base import Site
 from layersim.blocks.model import build
 from layersim.blocks.network import Network
+from layersim.blocks.tape import Tape
+from layersim.blocks.training_calls import step_calls, step_collectives
 from layersim.ops import COLLECTIVES, Op
 from layersim.spec.calls import Call
 from layersim.spec.precision import BF16_PRECISION, Precision
 from layersim.spec.sharding import Rank
+from layersim.spec.training import FORWARD, OPTIMIZER, STATE_BYTES, Training
 from layersim.spec.values import Values
 from layersim.spec.vla import VlaConfig
 
@@ -39,7 +42,7 @@ class Plan:
     calls: tuple[Call, ...]
     """The built layers' calls in order, without the collectives."""
     live_bytes: tuple[int, ...]
-    """For each call, the activations that exist when it returns."""
+    """For each call, the activations that exist when it returns. In training, all results of the forward pass."""
     collectives: tuple[Call, ...]
     scales: dict[str, float]
     """For each block name, its count in the whole model over its count in the built layers."""
@@ -47,6 +50,30 @@ class Plan:
     whole: dict[str, Holdings]
     """The whole rank, by block name."""
     precision: Precision = BF16_PRECISION
+    training: Training | None = None
+
+    def repeats(self, call: Call) -> float:
+        """How many calls of the whole model's step one of the plan's stands for."""
+        scale = self.scales[call.block]
+        if not self.training:
+            return scale
+        if call.phase == OPTIMIZER:
+            return scale / self.training.shards
+        # The first micro-batch's gradients have none to be added to.
+        return scale * (self.training.accumulate - (call.op == "accumulate"))
+
+    @property
+    def block_calls(self) -> tuple[Call, ...]:
+        """Those of the forward pass, which come first. Other backends can answer these."""
+        return tuple(call for call in self.calls if call.phase in ("", FORWARD))
+
+    @property
+    def resident_bytes(self) -> int:
+        """What the built layers hold besides activations."""
+        built = self.built
+        if self.training:
+            return 2 * built.weight_bytes + built.parameters * STATE_BYTES[self.training.optimizer_state]
+        return built.weight_bytes + built.state_bytes + built.kv_bytes
 
     @property
     def graphed(self) -> bool:
@@ -87,11 +114,19 @@ def make_plan(
     seqlens: tuple[int, ...],
     chunk: int | None = None,
     precision: Precision = BF16_PRECISION,
+    training: Training | None = None,
 ) -> Plan:
     recorder, names = _Recorder(), tuple(name for layer in layers for name in layer)
-    model = build(Site(rank, torch.device("meta"), torch.bfloat16, Values(), recorder, precision), names)
-    for ids, batch in model.prepare(seqlens, chunk):
-        model(ids, batch)
+    model: Network
+    if training:
+        tape = Tape(rank, layers, seqlens, training)
+        model, calls, collectives = tape.model, step_calls(tape, training), step_collectives(tape, training)
+        live_bytes = (sum(each.size_bytes for each in tape.buffers.values() if each.maker is not None),) * len(calls)
+    else:
+        model = build(Site(rank, torch.device("meta"), torch.bfloat16, Values(), recorder, precision), names)
+        for ids, batch in model.prepare(seqlens, chunk):
+            model(ids, batch)
+        calls, collectives, live_bytes = tuple(recorder.calls), tuple(recorder.collectives), tuple(recorder.live_bytes)
     counts = Counter(name for layer in rank.config.layer_list() for name in layer)
     built = _holdings(model)
     scales = {name: counts[name] / names.count(name) if name in names else 1.0 for name in built}
@@ -100,13 +135,14 @@ def make_plan(
         layers=layers,
         seqlens=seqlens,
         chunk=chunk,
-        calls=tuple(recorder.calls),
-        live_bytes=tuple(recorder.live_bytes),
-        collectives=tuple(recorder.collectives),
+        calls=calls,
+        live_bytes=live_bytes,
+        collectives=collectives,
         scales=scales,
         built=_sum(list(built.values())),
         whole={name: _sum([holdings], scales[name]) for name, holdings in built.items()},
         precision=precision,
+        training=training,
     )
 
 

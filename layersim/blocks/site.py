@@ -12,6 +12,7 @@ from layersim.ops import COLLECTIVES, OPS, Op
 from layersim.spec.model import ModelConfig
 from layersim.spec.precision import BF16_PRECISION, Precision
 from layersim.spec.sharding import Rank
+from layersim.spec.training import Training
 from layersim.spec.values import Values
 
 Runner = Callable[[str, Op, tuple[Any, ...]], Any]
@@ -32,6 +33,7 @@ class Site:
     values: Values
     runner: Runner = run_reference
     precision: Precision = BF16_PRECISION
+    training: Training | None = None
 
     @property
     def config(self) -> ModelConfig:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from layersim.spec.errors import LayersimError
 from layersim.spec.workload import parse_count
 
-_WORK, _KERNELS, _WHERE = "Model and workload", "Kernels and values", "Where it runs"
+_WORK, _KERNELS, _WHERE, _TRAIN = "Model and workload", "Kernels and values", "Where it runs", "With --mode train"
 
 Model = Annotated[str, Argument(help="A name from `layersim models`, a YAML file, a config.json or its folder.")]
 Tp = Annotated[int | None, Option(help="Tensor-parallel ranks (1).", rich_help_panel=_WORK)]
@@ -17,7 +17,7 @@ TpList = Annotated[str | None, Option(help="Tensor-parallel ranks (1), or a list
 Ep = Annotated[bool, Option("--ep", help="Spread whole experts over the ranks.", rich_help_panel=_WORK)]
 Seqlens = Annotated[str | None, Option(help="As 8192 (default), 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
 Batch = Annotated[int, Option(help="Repeat the list of lengths.", rich_help_panel=_WORK)]
-Mode = Annotated[str, Option(help="The kind of step.", rich_help_panel=_WORK)]
+Mode = Annotated[str, Option(help="prefill or train.", rich_help_panel=_WORK)]
 Chunk = Annotated[str | None, Option(help="Tokens in each pass of a chunked prefill.", rich_help_panel=_WORK)]
 Dtype = Annotated[
     str | None, Option(help="bf16, fp8, fp8-row or fp8-tensor. The default is the config's.", rich_help_panel=_WORK)
@@ -33,10 +33,14 @@ SsdChunk = Annotated[
     Option(help="Tokens in each chunk of the SSD scan. The default is the config's.", rich_help_panel=_KERNELS),
 ]
 InterNode = Annotated[
-    float | None, Option(help="GB/s for each GPU, needed when --tp is above 8.", rich_help_panel=_WORK)
+    float | None, Option(help="GB/s for each GPU, needed when --tp times --dp is above 8.", rich_help_panel=_WORK)
 ]
 Preset = Annotated[
-    str | None, Option(help="vllm (default), sglang, vla, torch, fastest or a file.", rich_help_panel=_KERNELS)
+    str | None,
+    Option(
+        help="vllm (default), sglang, vla, train (default in training), transformers, torch, fastest or a file.",
+        rich_help_panel=_KERNELS,
+    ),
 ]
 Backends = Annotated[
     list[str] | None,
@@ -64,6 +68,15 @@ Timeout = Annotated[
     float | None,
     Option(help="Seconds that one compile or timing loop may take (600).", rich_help_panel=_WHERE),
 ]
+Checkpoint = Annotated[
+    bool, Option("--checkpoint", help="Recompute each layer in the backward pass.", rich_help_panel=_TRAIN)
+]
+Accumulate = Annotated[int | None, Option(help="Micro-batches for each optimizer step (1).", rich_help_panel=_TRAIN)]
+OptimizerState = Annotated[
+    str | None, Option(help="bf16 (default), or fp32 with master weights.", rich_help_panel=_TRAIN)
+]
+Dp = Annotated[int | None, Option(help="Data-parallel replicas (1).", rich_help_panel=_TRAIN)]
+Fsdp = Annotated[bool, Option("--fsdp", help="Split weights, gradients and state over them.", rich_help_panel=_TRAIN)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -117,6 +130,11 @@ def _step(
     device: Device = None,
     layers: Layers = "period",
     timeout: Timeout = None,
+    checkpoint: Checkpoint = False,
+    accumulate: Accumulate = None,
+    optimizer_state: OptimizerState = None,
+    dp: Dp = None,
+    fsdp: Fsdp = False,
 ) -> None:
     """The options that describe a step, named as `simulate` names them."""
 

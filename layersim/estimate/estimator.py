@@ -2,23 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import median
 
 from layersim.backends import Backend, find_backend, plugins
-from layersim.backends.selection import Choice, shapes_by_site
+from layersim.backends.selection import Choice
+from layersim.estimate.footprints import footprint_at
 from layersim.estimate.load import Demand, LoadModel, Sensitivities
 from layersim.estimate.records import Point, Sample, Series
 from layersim.estimate.store import Contents
 from layersim.estimate.surface import Surface, dim_names
 from layersim.ops import OPS
-from layersim.spec.calls import Call, Shape
+from layersim.spec.calls import Call, Footprint, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.model import DTYPES
 from layersim.spec.result import KernelRow
+from layersim.spec.training import BACKWARD, OPTIMIZER
 from layersim.spec.values import Values
 
 
@@ -31,6 +33,8 @@ class CallEstimate:
     """Those of the nearest sample, in its proportions."""
     scratch_bytes: float
     series: Series
+    footprint: Footprint | None = None
+    """In training."""
 
 
 @dataclass(frozen=True)
@@ -43,32 +47,37 @@ class StepEstimate:
 
 
 class Estimator:
-    def __init__(self, card: Card, points: Sequence[Point]) -> None:
-        self.card = card
+    def __init__(self, card: Card, points: Sequence[Point], training: bool = False) -> None:
+        """Prefill and training draw different power, so each is estimated from its own points."""
+        self.card, self._phases = card, (BACKWARD, OPTIMIZER) if training else ("",)
         # Files from a later version may hold ops that this one does not have.
         points = [replace(p, samples=tuple(filter(_understood, p.samples))) for p in points]
-        self._sensitivities = Sensitivities(card, points)
+        # How an op follows the clock is known from prefill's rested steps.
+        self._sensitivities = Sensitivities(card, [point for point in points if training or not point.training])
+        points = [point for point in points if point.training == training]
         self._load = LoadModel(self._sensitivities, points)
         self._samples: dict[tuple[str, str], list[Sample]] = {}
         for point in sorted(points, key=lambda point: point.measured_at):
             for sample in point.samples:
                 self._samples.setdefault((sample.series.op, sample.series.backend), []).append(sample)
-        self._surfaces: dict[tuple[str, str, str], list[Surface]] = {}
+        self._surfaces: dict[tuple[str, str, str, str], list[Surface]] = {}
         gaps_ms = [_gap_ms(point, point.graph_ms) for point in points if point.graph_ms and point.samples]
         self.graph_gap_ms = max(0.0, median(gaps_ms)) if gaps_ms else None
         """The idle time that a CUDA graph has for each launch; None if no graph was measured."""
 
     def why_not(self, backend: Backend, values: Values) -> str | None:
-        if self._versions(backend, values):
+        if any(self._versions(backend, values, phase) for phase in self._phases):
             return None
         setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
-        how = "run it once" if backend.check_first or plugins.is_plugin(backend) else "run `layersim calibrate`"
+        command = "layersim calibrate" if "" in self._phases else "layersim calibrate --mode train"
+        alone = backend.check_first or backend.imitates or plugins.is_plugin(backend)
+        how = "run it once" if alone else f"run `{command}`"
         what = f"its {backend.op}" if OPS[backend.op].variant_of else "it"
         return f"there are no measurements of {what}{setting} on {self.card.name} ({how} on that card)"
 
-    def surface(self, backend: Backend, values: Values, shapes: Collection[Shape]) -> Surface:
+    def surface(self, backend: Backend, values: Values, shapes: Collection[Shape], phase: str = "") -> Surface:
         """Versions are never mixed: the newest that needs no extrapolation is used, or else the best sampled."""
-        able = [found for found in self._versions(backend, values) if all(map(found.covers, shapes))]
+        able = [found for found in self._versions(backend, values, phase) if all(map(found.covers, shapes))]
         if not able:
             raise LayersimError(
                 f"{OPS[backend.op].family} backend {backend.name} cannot be used: its kernels for "
@@ -77,16 +86,27 @@ class Estimator:
         inside = (found for found in able if not any(found.predict(shape).extrapolated for shape in shapes))
         return able[0] if len(able) == 1 else next(inside, max(able, key=lambda found: found.size))
 
-    def step(self, calls: Sequence[Call], scales: dict[str, float], choice: Choice, values: Values) -> StepEstimate:
-        surfaces = {
-            site: self.surface(find_backend(site[1], choice[site]), values, shapes)
-            for site, shapes in shapes_by_site(calls).items()
-        }
-        counts = {call: count * scales[call.block] for call, count in Counter(calls).items()}
-        found = {call: surfaces[call.block, call.op].predict(call.shape) for call in counts}
+    def step(
+        self,
+        calls: Sequence[Call],
+        scales: dict[str, float],
+        choice: Choice,
+        values: Values,
+        repeats: Callable[[Call], float] | None = None,
+    ) -> StepEstimate:
+        """`repeats` takes the place of `scales` where a call's count depends on more than its block."""
+        counts = {call: n * (repeats(call) if repeats else scales[call.block]) for call, n in Counter(calls).items()}
+        sites: dict[tuple[str, str, str], list[Call]] = {}
+        for call in counts:
+            sites.setdefault((call.block, call.op, call.timed_as.phase), []).append(call)
+        surfaces: dict[Call, Surface] = {}
+        for (block, op, phase), alike in sites.items():
+            surface = self.surface(find_backend(op, choice[block, op]), values, {call.shape for call in alike}, phase)
+            surfaces |= dict.fromkeys(alike, surface)
+        found = {call: surfaces[call].predict(call.shape) for call in counts}
         demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
         throttle, throttle_error = self._load.throttle(demand)
-        estimates = {call: self.call(surfaces[call.block, call.op], call, throttle) for call in counts}
+        estimates = {call: self.call(surfaces[call], call, throttle) for call in counts}
         exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
         clock_mhz = self._sensitivities.full_mhz * math.exp(-throttle)
         return StepEstimate(
@@ -104,16 +124,17 @@ class Estimator:
             kernels=tuple(KernelRow(k.name, k.calls, k.ms * ms / nearest.ms) for k in nearest.kernels),
             scratch_bytes=nearest.scratch_bytes * op.bytes(call.shape) / op.bytes(nearest.shape),
             series=nearest.series,
+            footprint=footprint_at(call.shape, nearest, surface.samples) if call.phase else None,
         )
 
-    def _versions(self, backend: Backend, values: Values) -> list[Surface]:
+    def _versions(self, backend: Backend, values: Values, phase: str = "") -> list[Surface]:
         """A surface for each version of the library and the adapter, the most recently measured first."""
         setting = OPS[backend.op].setting(values) if backend.sensitive else ""
-        key = backend.op, backend.name, setting
+        key = backend.op, backend.name, setting, phase
         if key not in self._surfaces:
             groups: dict[tuple[object, ...], list[Sample]] = {}
             for sample in reversed(self._samples.get(key[:2], [])):
-                if not setting or sample.series.values == setting:
+                if sample.series.phase == phase and (not setting or sample.series.values == setting):
                     series = sample.series
                     groups.setdefault(
                         (series.library, series.version, series.code, dim_names(sample.shape)), []
@@ -134,6 +155,6 @@ def _understood(sample: Sample) -> bool:
 
 
 @lru_cache(maxsize=4)
-def estimator_of(contents: Contents) -> Estimator:
+def estimator_of(contents: Contents, training: bool = False) -> Estimator:
     assert contents.card
-    return Estimator(contents.card, contents.points)
+    return Estimator(contents.card, contents.points, training)

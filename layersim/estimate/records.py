@@ -19,6 +19,8 @@ class Series:
     dtype: str
     values: str
     """The gates for `gdn`, the routing for `moe`, and empty for other ops."""
+    phase: str = ""
+    """Empty in a prefill."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Sample:
     """How often the step made this call; 0 if the backend only ran beside the step's own."""
     rested_ms: float | None = None
     """The same call at the point's `rested_clock_mhz`."""
+    saved_bytes: int = 0
+    keeps: int = 0
+    """With `scratch_bytes`, a training call's `Footprint`."""
 
 
 @dataclass(frozen=True)
@@ -51,3 +56,7 @@ class Point:
     """The wall time as a CUDA graph, for a step whose own calls were timed in one."""
     by_turns: bool = False
     """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""
+
+    @property
+    def training(self) -> bool:
+        return any(sample.series.phase for sample in self.samples[:1])

@@ -31,7 +31,7 @@ def dumps(card: Card, points: Iterable[Point]) -> str:
         shape = sample.shape
         launched = tuple((names.number(k.name[:NAME_CHARACTERS]), _short(k.calls)) for k in sample.kernels)
         row = [
-            series.number(astuple(sample.series)),
+            series.number(astuple(sample.series)[: None if sample.series.phase else -1]),
             dims.number(shape.dims),
             workloads.number((shape.tokens, _runs(shape.lengths), _runs(shape.prefixes))),
             _short(sample.ms * 1e3),
@@ -41,7 +41,8 @@ def dumps(card: Card, points: Iterable[Point]) -> str:
             kernels.number(launched),
             [round(kernel.ms / sample.ms * SHARE_UNITS) for kernel in sample.kernels[1:]],
         ]
-        return [*row, _short(sample.rested_ms * 1e3)] if sample.rested_ms else row
+        row += [_short(sample.rested_ms * 1e3)] if sample.rested_ms else []
+        return [*row, [sample.scratch_bytes, sample.saved_bytes, sample.keeps]] if sample.series.phase else row
 
     rows = [
         {
@@ -94,6 +95,9 @@ def _points(data: dict[str, Any]) -> list[Point]:
 
     def sample(row: list[Any]) -> Sample:
         of_series, of_dims, workload, us, clock_mhz, calls, scratch_mib, launched, later, *rested_us = row
+        scratch, saved, keeps = (
+            map(_count, rested_us.pop()) if series[of_series].phase else (_count(scratch_mib) << 20, 0, 0)
+        )
         ms = _positive(us, *rested_us) / 1e3
         units = max(SHARE_UNITS, sum(later))  # rounding can take the later shares past the whole
         shares = zip(kernels[launched], (units - sum(later), *later), strict=True)
@@ -102,10 +106,12 @@ def _points(data: dict[str, Any]) -> list[Point]:
             Shape(dims[of_dims], *workloads[workload]),
             ms,
             tuple([KernelRow(name, count, ms * share / units) for (name, count), share in shares]),
-            _count(scratch_mib) << 20,
+            scratch,
             _count(clock_mhz),
             _count(calls),
             rested_us[0] / 1e3 if rested_us else None,
+            saved,
+            keeps,
         )
 
     points = [Point(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]

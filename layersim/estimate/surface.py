@@ -52,7 +52,7 @@ def dim_names(shape: Shape) -> tuple[str, ...]:
 class Surface:
     def __init__(self, backend: Backend, samples: Sequence[Sample], sensitivities: Sensitivities) -> None:
         self.backend, self.op, self.card = backend, OPS[backend.op], sensitivities.card
-        self.series = samples[0].series
+        self.series, self.samples = samples[0].series, samples
         by_shape: dict[Shape, list[Sample]] = {}
         for sample in samples:
             by_shape.setdefault(sample.shape, []).append(sample)

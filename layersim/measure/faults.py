@@ -6,7 +6,7 @@ from layersim.measure import status
 from layersim.spec.errors import LayersimError
 
 BAD_ADDRESS = ("illegal memory access", "misaligned address", "global/shared address space")
-LESS_MEMORY = "use fewer tokens, --chunk, a larger --tp or fewer --layers"
+LESS_MEMORY = "use fewer tokens, --chunk (or in training --checkpoint), a larger --tp or fewer --layers"
 
 
 class WorkerFault(LayersimError):

@@ -56,6 +56,9 @@ class Timing:
     kernels: tuple[KernelRow, ...]
     scratch_bytes: int
     clock_mhz: float | None
+    saved_bytes: int = 0
+    keeps: int = 0
+    """With the two sizes, a training call's `Footprint`."""
 
     @property
     def ms(self) -> float:

@@ -55,20 +55,28 @@ def incoming_gradients(outs: dict[int, Tensor], make: Sampler) -> dict[int, Tens
     return {position: make.normal(out.numel()).view(out.shape).to(out.dtype) for position, out in outs.items()}
 
 
-def check_gradients(op_name: str, name: str, shape: Shape, card: Card) -> float:
+def check_gradients(
+    op_name: str,
+    name: str,
+    shape: Shape,
+    card: Card,
+    run: Callable[..., Any] | None = None,
+    redraw: Callable[[Arguments], Arguments] | None = None,
+) -> float:
     """Returns the largest relative error against the reference's gradients in fp32, or raises."""
     op, device = OPS[op_name], torch_device(card)
     announce(f"checking the gradients of {op_name} backend {name} at {shape}")
 
     def gradients(run: Callable[..., Any], wide: bool) -> tuple[set[int], dict[int, Tensor | None]]:
         args = op.sample(shape, Sampler(device, torch.bfloat16))
+        args = redraw(args) if redraw else args
         positions = differentiable(op, args)
         args = as_leaves(tuple(arg.float() if wide and _is_real(arg) else arg for arg in args), positions)
         outs = forward(run, args)
         incoming = incoming_gradients(outs, Sampler(device, torch.bfloat16, seed=1))
         return set(outs), dict(zip(positions, backward(outs, [args[at] for at in positions], incoming), strict=True))
 
-    reached, ours = gradients(find_backend(op_name, name).run, wide=False)
+    reached, ours = gradients(run or find_backend(op_name, name).run, wide=False)
     needed, expected = gradients(op.reference, wide=True)
     if needed - reached:
         raise WorkerFault(f"{NO_GRADIENT} through result {min(needed - reached)}")

@@ -7,9 +7,9 @@ from torch.profiler import record_function
 from layersim.measure import device as gpu
 from layersim.measure.job import Extra, Job
 from layersim.measure.profiling import Action, record, until_complete
-from layersim.measure.runners import Answer, Labelled
+from layersim.measure.runners import Answer
 from layersim.measure.stepper import Stepper
-from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
+from layersim.trace.attribute import Event, IncompleteTrace, kernel_ms
 from layersim.trace.labels import step_label
 from layersim.trace.replay import match_replay
 from layersim.trace.timeline import Trace
@@ -38,7 +38,7 @@ def record_steps(
 def _record_once(
     stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...]
 ) -> tuple[Trace, list[Recorded]]:
-    runners = [Labelled(job.choice, kind.shadows, stepper.device) for kind in kinds]
+    runners = [stepper.labelled(kind.shadows) for kind in kinds]
 
     def work() -> None:
         for replay in replays:
@@ -47,7 +47,7 @@ def _record_once(
             gpu.launch_clock_probe()
         for kind, runner in zip(kinds, runners, strict=True):
             stepper.model.revalue(kind.values)
-            with record_function(step_label("prefill")):
+            with record_function(step_label("train" if job.plan.training else "prefill")):
                 stepper.step(runner)
             if stepper.on_gpu:
                 gpu.launch_clock_probe()
@@ -55,7 +55,7 @@ def _record_once(
 
     stepper.turns.take()
     trace = record(stepper.device, lead_in, work, stepper.turns.leave)
-    found = attribute(trace, "cuda" if stepper.on_gpu else "cpu")
+    found = stepper.attributed(trace, runners)
     if [len(step.spans) for step in found[len(replays) :]] != [len(runner.answers) for runner in runners]:
         raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")
     found[: len(replays)] = [match_replay(found[len(replays)], step) for step in found[: len(replays)]]

@@ -14,6 +14,7 @@ from layersim.measure.faults import WorkerFault, explain
 from layersim.measure.status import announce
 from layersim.ops import COLLECTIVES, Op
 from layersim.ops.quantize import E4M3
+from layersim.spec.calls import Footprint
 from layersim.trace.labels import op_label
 
 Shadows = Mapping[int, tuple[str, ...]]
@@ -46,7 +47,7 @@ class _OneStep(Plain):
         for name in self.shadows.get(self.position, ()):
             if op.reads_weights:  # or each shadow would leave them in the cache for the next
                 flush_l2(self.device)
-            self.run((self.position, name), find_backend(op.name, name), block, op, _copies(op, args))
+            self.run((self.position, name), find_backend(op.name, name), block, op, copies(op, args))
         self.position += 1
         return self.run((self.position - 1, None), self.backends[block, op.name], block, op, args)
 
@@ -54,7 +55,7 @@ class _OneStep(Plain):
         raise NotImplementedError
 
 
-def _copies(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def copies(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Activations are copied even if only read: that leaves them in the L2 cache, as their producer did."""
     return tuple(
         arg.new_empty_strided(arg.shape, arg.stride()).copy_(arg)
@@ -64,7 +65,7 @@ def _copies(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     return bool((tensor.bfloat16() if tensor.dtype == E4M3 else tensor).sum().isfinite())
 
 
@@ -89,7 +90,7 @@ class Guarded(_OneStep):
 
     def __init__(self, choice: Choice, shadows: Shadows, device: torch.device) -> None:
         super().__init__(choice, shadows, device)
-        self.scratch_bytes: dict[Answer, int] = {}
+        self.footprints: dict[Answer, Footprint] = {}
         """The GPU memory that each call took beyond its results."""
         self.peak_bytes = 0
         self.failures: dict[Answer, str] = {}
@@ -101,7 +102,7 @@ class Guarded(_OneStep):
         try:
             result = self._metered(answer, backend, args)
             for tensor in result if isinstance(result, tuple | list) else (result,):
-                if tensor is not None and not _is_finite(tensor):
+                if tensor is not None and not is_finite(tensor):
                     raise WorkerFault(f"{what} gave values that are not finite, so its time would mean nothing")
         except Exception as error:
             if answer[1] is None:
@@ -118,6 +119,6 @@ class Guarded(_OneStep):
         result = backend.run(*args)
         torch.cuda.synchronize()
         allocated = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
-        self.scratch_bytes[answer] = allocated["peak"] - allocated["current"]
+        self.footprints[answer] = Footprint(allocated["peak"] - allocated["current"])
         self.peak_bytes = max(self.peak_bytes, allocated["peak"])
         return result

@@ -2,29 +2,57 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
 from layersim.blocks.base import Runner, Site
 from layersim.blocks.model import build
+from layersim.blocks.network import Network
 from layersim.measure import device as gpu
 from layersim.measure.job import Job
-from layersim.measure.runners import Guarded, Plain, Shadows
+from layersim.measure.runners import Answer, Guarded, Labelled, Plain, Shadows
 from layersim.measure.status import announce
 from layersim.measure.turns import Turns
+from layersim.ops import Op
+from layersim.spec.calls import Footprint
 from layersim.spec.workload import describe_seqlens
+from layersim.trace.attribute import Step, attribute
+from layersim.trace.timeline import Trace
+
+
+class Guard(Protocol):
+    """What a step that waits for each call finds out."""
+
+    footprints: dict[Answer, Footprint]
+    failures: dict[Answer, str]
+    peak_bytes: int
+
+
+class Marking(Protocol):
+    """A runner that labels its calls."""
+
+    answers: list[Answer]
+
+    def __call__(self, block: str, op: Op, args: tuple[Any, ...]) -> Any: ...
 
 
 class Stepper:
     def __init__(self, job: Job, turns: Turns | None = None) -> None:
-        plan, self.turns = job.plan, turns or Turns(None)
+        plan, self.plan, self.turns = job.plan, job.plan, turns or Turns(None)
         model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
         self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")
         self.choice, self.device, self.on_gpu = job.choice, gpu.torch_device(job.card), not job.card.is_cpu
-        site = Site(plan.rank, self.device, torch.bfloat16, job.values, precision=plan.precision)
-        self.model = build(site, plan.block_names).initialise()
+        site = Site(
+            plan.rank, self.device, torch.bfloat16, job.values, precision=plan.precision, training=plan.training
+        )
+        self.model = self.build(site)
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
+
+    def build(self, site: Site) -> Network:
+        return build(site, self.plan.block_names).initialise()
 
     def step(self, runner: Runner) -> None:
         """Starts from the tokens each time. Feeding the output back would collapse it and shift the routing."""
@@ -32,14 +60,24 @@ class Stepper:
         for ids, batch in self.passes:
             self.model(ids, batch)
 
-    def guarded_step(self, shadows: Shadows) -> Guarded:
+    def guarded_step(self, shadows: Shadows) -> Guard:
         guard = Guarded(self.choice, shadows, self.device)
         self.step(guard)
         return guard
 
+    def plain(self) -> Runner:
+        return Plain(self.choice)
+
+    def labelled(self, shadows: Shadows) -> Marking:
+        return Labelled(self.choice, shadows, self.device)
+
+    def attributed(self, trace: Trace, runners: Sequence[Marking]) -> list[Step]:
+        """The trace's steps. Those that `runners` served have a span for each of their answers."""
+        return attribute(trace, "cuda" if self.on_gpu else "cpu")
+
     def loop(self, seconds: float) -> int:
         """At least one step. Keeps one queued behind the running one, and returns their number."""
-        runner, queued = Plain(self.choice), deque[torch.cuda.Event]()
+        runner, queued = self.plain(), deque[torch.cuda.Event]()
         steps, end = 0, time.perf_counter() + seconds
         while not steps or time.perf_counter() < end:
             self.step(runner)

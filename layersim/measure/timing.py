@@ -13,11 +13,14 @@ from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
 from layersim.measure.profiling import attach, require_kernels
 from layersim.measure.recording import Recorded, record_steps
-from layersim.measure.runners import Answer, Guarded
+from layersim.measure.runners import Answer
 from layersim.measure.status import announce
-from layersim.measure.stepper import Stepper
+from layersim.measure.stepper import Guard, Stepper
+from layersim.measure.training.stepper import TrainingStepper
 from layersim.measure.turns import Turns
+from layersim.spec.calls import Footprint
 from layersim.spec.result import KernelRow, Load
+from layersim.spec.training import BACKWARD
 from layersim.trace.attribute import Event
 from layersim.trace.export import write_trace
 
@@ -33,7 +36,7 @@ GAPS = 1.05
 
 def warm(job: Job) -> tuple[str, ...]:
     """Runs a job's calls once, which fills the compile caches. Returns why shadows failed."""
-    return tuple(_guard(Stepper(job), job).failures.values())
+    return tuple(_guard(_stepper(job), job).failures.values())
 
 
 def measure(job: Job) -> Measurement:
@@ -46,8 +49,12 @@ def measure(job: Job) -> Measurement:
     return found
 
 
+def _stepper(job: Job, turns: Turns | None = None) -> Stepper:
+    return (TrainingStepper if job.plan.training else Stepper)(job, turns)
+
+
 def _build_and_measure(job: Job, turns: Turns) -> Measurement:
-    stepper = Stepper(job, turns)
+    stepper = _stepper(job, turns)
     if job.turns:
         attach(stepper.device)
     if not job.pace.warmed and stepper.on_gpu:
@@ -64,7 +71,7 @@ def _build_and_measure(job: Job, turns: Turns) -> Measurement:
         gc.enable()
 
 
-def _guard(stepper: Stepper, job: Job) -> Guarded:
+def _guard(stepper: Stepper, job: Job) -> Guard:
     shadows: dict[int, tuple[str, ...]] = {}
     for extra in job.extras:
         for position, names in extra.shadows.items():
@@ -72,7 +79,7 @@ def _guard(stepper: Stepper, job: Job) -> Guarded:
     return stepper.guarded_step(shadows)
 
 
-def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> Measurement:
+def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Measurement:
     pace, plain, on_gpu = job.pace, Extra(job.values, {}), stepper.on_gpu
     rested = record_steps(stepper, job, [plain], lambda: time.sleep(pace.rest_s))[1] if pace.rest_s else []
 
@@ -116,11 +123,14 @@ def _measure(stepper: Stepper, job: Job, guard: Guarded, resting_bytes: int) -> 
         call = job.plan.calls[position]
         backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
         kernels = _per_step([step.events[answer] for step in some])
-        if on_gpu:
+        if on_gpu and call.phase != BACKWARD:  # the forward call has proved whose nodes those are
             require_kernels(backend, (kernel.name for kernel in kernels))
         clocks = [step.clocks_mhz[answer if shadow else None] for step in some if step.clocks_mhz]
         clock_mhz = statistics.fmean(clocks) if clocks else None
-        return Timing(position, backend.name, extra.values, kernels, guard.scratch_bytes.get(answer, 0), clock_mhz)
+        took = guard.footprints.get(answer, Footprint())
+        return Timing(
+            position, backend.name, extra.values, kernels, took.scratch_bytes, clock_mhz, took.saved_bytes, took.keeps
+        )
 
     shadows, failures = [], list(guard.failures.values())
     for step, extra in zip(steps[len(steps) - len(extras) :], extras, strict=True):

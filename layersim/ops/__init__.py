@@ -10,11 +10,13 @@ from layersim.ops import (
     conv_bias,
     dense,
     dplr,
+    fresh,
     fused_fp8,
     gdn,
     gdn_l2,
     gemm_fp8,
     kda,
+    loss,
     mixer_norms,
     moe,
     norm,
@@ -23,9 +25,11 @@ from layersim.ops import (
     quantize,
     rotary,
     rwkv,
+    separate,
     ssd,
     state,
     ungated,
+    updating,
 )
 from layersim.ops.base import Op
 from layersim.ops.batch import Batch
@@ -90,6 +94,17 @@ OPS: dict[str, Op] = {
         ungated.RouteSigmoid(),
         ungated.MoeRelu2(),
         ungated.MoeAdd(),
+        fresh.Lookup(),
+        fresh.FreshConv(),
+        fresh.FreshShift(),
+        separate.RowConv(),
+        separate.RowGdnInputs(),
+        separate.RowGdn(),
+        separate.SwigluPair(),
+        loss.Loss(),
+        updating.Optimizer(),
+        updating.Autograd(),
+        updating.Accumulate(),
     )
 }
 COLLECTIVES: dict[str, Op] = {op.name: op for op in (collectives.AllReduce(), collectives.AllGather())}

@@ -94,6 +94,10 @@ class Op:
         """For estimates: what a kernel's time may grow with, besides its FLOPs and bytes."""
         return ()
 
+    def footprint(self, shape: Shape) -> float:
+        """For estimates: what the memory that it takes in training is proportional to, between widths."""
+        return self.bytes(shape)
+
     def place(self, shape: Shape) -> tuple[float, ...]:
         """For estimates: the sizes of the workload that efficiency varies with, each above 0."""
         return (shape.tokens, len(shape.lengths)) if shape.lengths else (shape.tokens,)

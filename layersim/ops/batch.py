@@ -18,12 +18,14 @@ PAGE_TOKENS = 16
 class Layout:
     """Where each sequence of a step lives in the caches: one state slot, and consecutive KV pages."""
 
-    def __init__(self, seqlens: tuple[int, ...]) -> None:
+    def __init__(self, seqlens: tuple[int, ...], cached: bool = True) -> None:
         self.seqlens = seqlens
         padded = (-(-length // PAGE_TOKENS) * PAGE_TOKENS for length in seqlens)
         *self.kv_starts, self.kv_rows = accumulate(padded, initial=0)
         # Slots count from 1: vLLM's kernels read slot 0 as "skip this sequence".
         self.state_slots = len(seqlens) + 1
+        if not cached:
+            self.kv_rows = self.state_slots = 0
 
 
 class Batch:

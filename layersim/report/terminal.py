@@ -6,6 +6,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from layersim.report.phases import by_op
 from layersim.report.text import (
     clip,
     counted,
@@ -19,12 +20,14 @@ from layersim.report.text import (
     printable,
 )
 from layersim.spec.result import OpRow, Result
+from layersim.spec.training import PHASES
 from layersim.spec.workload import describe_seqlens
 
 MAX_WIDTH = 100
 LAUNCH_BOUND = 1.15
 """Eager wall time over busy time above which the host, not the GPU, sets the pace."""
 LEFT_OUT = "decode, scheduling, sampling, trained weights"
+TRAINING_LEFT_OUT = "data loading, gradient clipping, auxiliary losses, the allocator's fragmentation, trained weights"
 ROBOT_LEFT_OUT = "image preprocessing, position embeddings, the sampler's update, trained weights"
 
 _KEY_WIDTH = 10
@@ -48,13 +51,15 @@ def print_result(result: Result, console: Console, kernels: bool = False) -> Non
 
 
 def left_out(result: Result) -> str:
-    return ROBOT_LEFT_OUT if result.control else LEFT_OUT
+    return ROBOT_LEFT_OUT if result.control else TRAINING_LEFT_OUT if result.training else LEFT_OUT
 
 
 def describe_work(result: Result) -> str:
     if control := result.control:
         views, steps = counted(control.views, "view", "views"), counted(control.steps, "step", "steps")
         return f"{views}, a prefix of {sum(result.seqlens):,} tokens, {steps}"
+    if result.training:
+        return ", ".join([f"training on {describe_seqlens(result.seqlens)}", *result.training.options.describe()])
     return f"{result.mode} of {describe_seqlens(result.seqlens)}"
 
 
@@ -62,7 +67,8 @@ def _headline(result: Result) -> Iterator[Text]:
     parts = [result.dtype, describe_work(result)]
     if not result.control:
         split = f"TP {result.tp}" + (" with EP" if result.ep else "")
-        parts = [split, *parts, f"chunks of {result.chunk:,}" if result.chunk else "unchunked"]
+        chunks = f"chunks of {result.chunk:,}" if result.chunk else "unchunked"
+        parts = [split, *parts, *([] if result.training else [chunks])]
     yield Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(parts)))
     rate = f", {result.tokens_per_s:,.0f} tokens/s" if result.total_ms else ""
     if control := result.control:
@@ -82,11 +88,20 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
         if control.graph_ms:
             yield "graph", f"{format_ms(control.graph_ms)} ms wall as one CUDA graph"
     if any(row.collective for row in result.ops):
-        yield "comm", f"{format_ms(result.comm_ms)} ms estimated from link tables"
+        traffic_ms = result.training.dp_traffic_ms if result.training else 0
+        hidden = f"; before overlap, the replicas' traffic is {format_ms(traffic_ms)} ms" if traffic_ms else ""
+        yield "comm", f"{format_ms(result.comm_ms)} ms estimated from link tables{hidden}"
+    if result.training:
+        yield "phases", describe_phases(result)
     yield ("launches" if result.wall_ms is None else "eager"), _eager(result)
     yield "memory", _memory(result)
     setup = {"preset": result.preset, "gates": result.gates, "routing": result.routing}
     yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
+
+
+def describe_phases(result: Result) -> str:
+    phases = ", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in result.phases_ms.items())
+    return phases if result.mfu is None else f"{phases}; MFU {result.mfu:.1%}"
 
 
 def _compute(result: Result) -> str:
@@ -124,8 +139,11 @@ def _memory(result: Result) -> str:
     verdict = {True: ", fits", False: ", DOES NOT FIT", None: ""}[result.fits]
     parts = {
         "weights": memory.weights,
-        "state": memory.state,
-        "KV": memory.kv,
+        **(
+            {"gradients": memory.gradients, "optimizer": memory.optimizer}
+            if result.training
+            else {"state": memory.state, "KV": memory.kv}
+        ),
         "activations": memory.activations,
     }
     detail = ", ".join(f"{name} {format_gib(gib)}" for name, gib in parts.items())
@@ -154,16 +172,22 @@ def _keyed(key: str, value: str, console: Console, width: int, style: str = "") 
 
 def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
     """Laid out here rather than by Rich, whose cells cannot span columns as a kernel's name must."""
-    ops = sorted(result.ops, key=lambda row: -row.ms)
-    names = ["op", "block", "backend"] + (["phase"] if len({row.phase for row in ops}) > 1 else [])
+    lines = by_op(result.ops) if result.training else [(row, {}) for row in result.ops]
+    lines.sort(key=lambda line: -line[0].ms)
+    ops = [row for row, _ in lines]
+    names = ["op", "block", "backend"]
     figures = list(_NUMBERS if any(row.roofline_ms for row in ops) else _NUMBERS[:-1])
+    if result.training:
+        figures = [*(["calls"] if kernels else []), *result.phases_ms, "ms", "share"]
+    elif len({row.phase for row in ops}) > 1:
+        names.append("phase")
     if len({row.source for row in ops}) > 1:
         figures.append("source")
 
     total_ms = result.total_ms
     rows = [({column: column for column in names + figures}, "bold")]
-    for op in ops:
-        rows.append((_op_cells(op, total_ms), ""))
+    for op, phases in lines:
+        rows.append((_op_cells(op, total_ms) | {phase: format_ms(ms) for phase, ms in phases.items()}, ""))
         for kernel in sorted(op.kernels if kernels else (), key=lambda kernel: -kernel.ms):
             cells = _time_cells(kernel.calls, kernel.ms, total_ms)
             rows.append(({"kernel": printable(kernel_name(kernel.name)), **cells}, "dim"))
@@ -186,7 +210,7 @@ def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
         else:
             left = gap.join(set_cell_size(clip(cells[name], widths[name]), widths[name]) for name in names)
         right = (
-            (str.rjust if column in _NUMBERS else str.ljust)(cells.get(column, ""), widths[column])
+            (str.rjust if column in (*_NUMBERS, *PHASES) else str.ljust)(cells.get(column, ""), widths[column])
             for column in figures
         )
         yield Text(gap.join([set_cell_size(left, left_width), *right]), style=style)

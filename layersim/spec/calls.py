@@ -1,6 +1,8 @@
 """The sizes of one op call: all that its cost depends on, apart from the values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from layersim.spec.training import FORWARD, RECOMPUTE
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,23 @@ class Call:
     block: str
     op: str
     shape: Shape
+    # Not in the repr, which names a sweep's saved points.
+    phase: str = field(default="", repr=False)
+    """Empty in a prefill."""
+
+    @property
+    def timed_as(self) -> "Call":
+        """Recomputing is the same work as the forward call."""
+        return replace(self, phase=FORWARD) if self.phase == RECOMPUTE else self
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one backend takes for one call of a training step."""
+
+    scratch_bytes: int = 0
+    """Forward: the peak above what is held on return. Backward: the peak above its start, gradients included."""
+    saved_bytes: int = 0
+    """What is kept for the backward pass, besides arguments and results."""
+    keeps: int = 0
+    """A bit for each argument and then each result, set if that is kept too."""

@@ -24,6 +24,9 @@ class GridWorkload(Spec):
     others: Literal["all", "mixers", "fp8", "none"] = "none"
     values: bool = False
     rested: bool = False
+    mode: Literal["prefill", "train"] = "prefill"
+    accumulate: Count | None = None
+    optimizer_state: str | None = None
 
     @field_validator("backends")
     @classmethod
@@ -41,6 +44,6 @@ class Grid(Spec):
     most_tokens: dict[str, dict[str, Count]] = Field(default_factory=dict)
 
 
-def load_grid(path: str | os.PathLike[str] | None = None) -> Grid:
-    path = path or shipped("scenarios") / "calibration" / "prefill.yaml"
+def load_grid(path: str | os.PathLike[str] | None = None, mode: str = "prefill") -> Grid:
+    path = path or shipped("scenarios") / "calibration" / f"{mode}.yaml"
     return validated(Grid, read_yaml(path), str(path))

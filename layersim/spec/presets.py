@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
@@ -26,6 +26,8 @@ class Preset:
     name: str
     backends: Mapping[str, tuple[str, ...]]
     """For each op, backends in order of preference. An op that is not listed uses `torch`."""
+    separate_projections: bool = False
+    """Whether a training step has a GEMM for each projection, where an engine merges them."""
 
 
 def _plain_name(name: str) -> str:
@@ -56,6 +58,7 @@ class _PresetFile(Spec):
     # BaseModel has a method named `schema`.
     version: Annotated[Count, AfterValidator(_known_schema)] = Field(SCHEMA, alias="schema")
     description: Text = ""
+    separate_projections: StrictBool = False
     backends: Annotated[
         dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
     ]
@@ -76,12 +79,16 @@ def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
     elif not (os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml"))):
         error = unknown("preset", given, [*preset_names(), "fastest"])
         raise LayersimError(f"{error}, or the path of a YAML file")
-    return Preset(path.stem, validated(_PresetFile, read_yaml(path), str(path)).backends)
+    found = validated(_PresetFile, read_yaml(path), str(path))
+    return Preset(path.stem, found.backends, found.separate_projections)
 
 
-def write_preset(path: str | os.PathLike[str], backends: Mapping[str, str], description: str) -> None:
+def write_preset(
+    path: str | os.PathLike[str], backends: Mapping[str, str], description: str, separate_projections: bool = False
+) -> None:
     """Replace `path` in one step, so that a failure leaves what was there."""
-    data = {"schema": SCHEMA, "description": description, "backends": dict(backends)}
+    layout = {"separate_projections": True} if separate_projections else {}
+    data = {"schema": SCHEMA, "description": description, **layout, "backends": dict(backends)}
     validated(_PresetFile, data, f"cannot write {path}")
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if os.path.exists(target) and not os.path.isfile(target):

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -14,6 +14,7 @@ from layersim.spec.fp8_sizes import check_sizes
 from layersim.spec.mixers import with_mixer, with_ssd_chunk
 from layersim.spec.model import DTYPES
 from layersim.spec.sharding import Rank, shard
+from layersim.spec.training import Training, parse_training
 from layersim.spec.values import Values
 from layersim.spec.vla import MAX_STEPS, MAX_VIEWS, VlaConfig
 from layersim.spec.workload import parse_count, parse_seqlens, schedule
@@ -48,6 +49,11 @@ class Options(TypedDict, total=False):
     steps: int | None
     mixer: str | None
     ssd_chunk: str | int | None
+    checkpoint: bool | None
+    accumulate: int | None
+    optimizer_state: str | None
+    dp: int | None
+    fsdp: bool | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ class Request:
     inter_node_bytes_per_s: float | None
     trace: Path | None
     timeout_s: float
+    # Not in the repr, which names a sweep's saved points.
+    training: Training | None = field(default=None, repr=False)
 
     @property
     def fastest(self) -> bool:
@@ -98,6 +106,9 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         raise LayersimError(f"--seed must be a whole number from 0, not {shown(seed)}")
     rank = shard(config, given.get("tp", 1), bool(given.get("ep")))
     dtype = check_dtype_name(given.get("dtype", config.dtype))
+    mode = check_mode_name(given.get("mode", "prefill"))
+    if training := parse_training(mode, given):
+        _check_trainable(config, dtype, seqlens)
     check_sizes(config, rank, dtype)
     return Request(
         config=config,
@@ -105,7 +116,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         layers=_layers(config, given.get("layers", "period")),
         seqlens=seqlens,
         chunk=chunk,
-        mode=_mode(given.get("mode", "prefill")),
+        mode=mode,
         dtype=dtype,
         preset=given.get("preset"),
         backends=_backends(given.get("backends", {})),
@@ -116,6 +127,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
         timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
+        training=training,
     )
 
 
@@ -139,10 +151,17 @@ def _word(what: str, value: object, choices: Sequence[str]) -> str:
     return _lowered(value)
 
 
-def _mode(value: object) -> str:
-    if _lowered(value) == "train":
-        raise LayersimError("training steps are not modelled; use --mode prefill")
-    return _word("--mode", value, ("prefill",))
+def check_mode_name(value: object) -> str:
+    return _word("--mode", value, ("prefill", "train"))
+
+
+def _check_trainable(config: Config, dtype: str, seqlens: tuple[int, ...]) -> None:
+    if isinstance(config, VlaConfig):
+        raise LayersimError(f"{config.name} is a robot model, and their training is not modelled; use --mode prefill")
+    if dtype != "bf16":
+        raise LayersimError(f"FP8 training is not modelled, and the dtype is {dtype}; use --dtype bf16")
+    if max(seqlens) == 1:
+        raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
 
 
 def check_dtype_name(value: object) -> str:

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from layersim.spec.training import PHASES, Training
+
 SCHEMA = 1
 UNATTRIBUTED = "unattributed"
 
@@ -50,6 +52,9 @@ class Memory:
     kv: float
     activations: float
     peak: float
+    gradients: float = 0.0
+    """In training, those that exist at the moment of the peak."""
+    optimizer: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,19 @@ class Control:
     """Calls a second under CUDA graphs."""
     eager_hz: float | None
     """Calls a second at `wall_ms`; None when estimated."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A training step, whose `seqlens` are those of one micro-batch of one replica."""
+
+    options: Training
+    model_flops: float
+    """One rank's: three times the forward pass of every micro-batch. Recomputing does not count."""
+    peak_flops: float | None
+    """The card's, per second; None on a CPU."""
+    dp_traffic_ms: float = 0.0
+    """All the time on the links between replicas. The rows hold only what compute does not hide."""
 
 
 class Totals:
@@ -143,13 +161,29 @@ class Result(Totals):
     warnings: tuple[str, ...] = ()
     control: Control | None = None
     """For a robot model, whose `seqlens` is its prefix of image and text tokens."""
+    training: Trained | None = None
 
     @property
     def tokens_per_s(self) -> float:
-        return sum(self.seqlens) / self.total_ms * 1e3
+        """In training, of all micro-batches and replicas."""
+        batches = self.training.options.accumulate * self.training.options.dp if self.training else 1
+        return batches * sum(self.seqlens) / self.total_ms * 1e3
+
+    @property
+    def mfu(self) -> float | None:
+        """The share of the card's peak arithmetic that a training step's model FLOPs use."""
+        if not self.training or not self.training.peak_flops:
+            return None
+        return self.training.model_flops / self.training.peak_flops / self.total_ms * 1e3
+
+    @property
+    def phases_ms(self) -> dict[str, float]:
+        """They add up to `total_ms`."""
+        present = (phase for phase in PHASES if any(row.phase == phase for row in self.ops))
+        return {phase: math.fsum(row.ms for row in self.ops if row.phase == phase) for phase in present}
 
     def to_dict(self) -> dict[str, Any]:
-        totals = ("compute_ms", "comm_ms", "total_ms", "tokens_per_s")
+        totals = ("compute_ms", "comm_ms", "total_ms", "tokens_per_s", *(("mfu", "phases_ms") if self.training else ()))
         return {"schema": SCHEMA, **{name: getattr(self, name) for name in totals}, **plain(self)}
 
 

@@ -80,11 +80,11 @@ def _value(key: str, value: Any) -> Any:
         return value if isinstance(value, str | int) else list(lengths)
     if not isinstance(value, str | int | float) or value != value or value in (float("inf"), float("-inf")):
         raise LayersimError(f"{key} must be one word or one finite number, not {shown(value)}")
-    if group in ("batch", "split", "tp", "chunk"):
+    if group in ("batch", "split", "tp", "chunk", "dp", "accumulate"):
         return parse_count(value, key)  # type: ignore[arg-type]
     if group in _NUMBERS:
         return _number(key, value, _NUMBERS[group])
-    if group in ("graphs", "ep") and not isinstance(value, bool):
+    if group in ("graphs", "ep", "checkpoint", "fsdp") and not isinstance(value, bool):
         raise LayersimError(f"{key} must be true or false, not {shown(value)}")
     if group in _WORDS:
         if (word := str(value).lower().replace(" ", "")) not in _WORDS[group]:

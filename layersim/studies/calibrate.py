@@ -22,7 +22,7 @@ from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.folders import check_writable
 from layersim.spec.grid import Grid, load_grid
-from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_dtype_name, positive
+from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_dtype_name, check_mode_name, positive
 from layersim.spec.sharding import Rank, shard
 from layersim.spec.vla import VlaConfig
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
@@ -36,6 +36,7 @@ def calibrate(
     *,
     tp: Iterable[int] = (),
     dtypes: Iterable[str] = (),
+    mode: str = "prefill",
     grid: str | os.PathLike[str] | None = None,
     budget_minutes: float | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -47,7 +48,7 @@ def calibrate(
     on_plan: Callable[[Calibration], None] | None = None,
 ) -> Calibration:
     """Measures what the store lacks for today's code and libraries. Each point is saved as it ends."""
-    started, chosen = time.monotonic(), load_grid(grid)
+    started, chosen = time.monotonic(), load_grid(grid, check_mode_name(mode))
     budget_s = None if budget_minutes is None else 60 * positive(budget_minutes, "--budget")
     timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
     models, tp = list(models), list(tp)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends import Backend, backends_for, find_backend
-from layersim.backends.selection import Obstacle, select, why_not
+from layersim.backends.selection import Obstacle, for_training, select, why_not
 from layersim.estimate.records import Point, Series
 from layersim.measure.job import Extra, Job, Pace
 from layersim.ops import OPS
@@ -15,6 +15,7 @@ from layersim.spec.grid import Grid, GridWorkload
 from layersim.spec.presets import load_preset
 from layersim.spec.request import Request, check_dtype_name, make_request
 from layersim.spec.sharding import Rank
+from layersim.spec.training import BACKWARD
 from layersim.spec.values import GATES, ROUTINGS, Values
 from layersim.spec.vla import VlaConfig
 from layersim.studies.keeping import series_of
@@ -34,6 +35,7 @@ OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, g
 POINT_S = 0.4
 CALL_S = 0.001
 STEPS_OVER_ROOFLINE = 12
+TRAINING_COST = 3
 COMPILE_CORE_S = 2.0
 SLOW_COMPILE_CORE_S = 90.0
 IMPORT_S = 30.0
@@ -70,25 +72,27 @@ def plan_points(
                 workload.preset or (grid.preset if workload.seqlens else default_preset(request, card))
             )
             plan = plan_for(request, card, preset, workload.backends)
-            if plan.built.weight_bytes > room_bytes / 3:
+            usable = for_training(obstacle) if plan.training else obstacle
+            if (plan.resident_bytes if plan.training else plan.built.weight_bytes) > room_bytes / 3:
                 plan = lightest(plan)
             if gpu_bytes(plan) > room_bytes:
                 warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
-            chosen = select(plan.calls, card, preset, workload.backends, obstacle, substitute=True)
+            chosen = select(plan.calls, card, preset, workload.backends, usable, substitute=True)
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)
             new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known
             known |= new
             extras = []
             for values in (job.values, *(OTHER_VALUES if workload.values else ())):
-                wanted = _shadows(job, values, workload, grid, obstacle)
+                wanted = _shadows(job, values, workload, grid, usable)
                 missing = [(at, key) for at, key in wanted if key not in known]
                 shadows: dict[int, tuple[str, ...]] = {}
                 for at, (series, _) in missing:
                     shadows[at] = (*shadows.get(at, ()), series.backend)
                 extras += [Extra(values, shadows)] if shadows else []
                 new.update(key for _, key in missing)
+                new.update((replace(series, phase=BACKWARD), shape) for _, (series, shape) in missing if series.phase)
                 known |= new
             # The head's few rows differ with every number of sequences, and are not worth a point.
             if any(shape.tokens > len(plan.seqlens) for _, shape in new):
@@ -106,27 +110,35 @@ def _request(workload: GridWorkload, rank: Rank) -> Request | None:
         return None
     if robot:  # every denoising step makes the same calls
         return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
-    return replace(
-        make_request(rank.config, dtype=workload.dtype, seqlens=workload.seqlens, chunk=workload.chunk), rank=rank
-    )
+    options = workload.model_dump(include={"dtype", "seqlens", "chunk", "mode", "accumulate", "optimizer_state"})
+    return replace(make_request(rank.config, **options), rank=rank)
 
 
 def _key(call: Call, backend: str, values: Values) -> Key:
-    return series_of(call.op, backend, values, dtype=OPS[call.op].dtype(call.shape)), call.shape
+    return series_of(call.op, backend, values, dtype=OPS[call.op].dtype(call.shape), phase=call.phase), call.shape
 
 
 def _shadows(
     job: Job, values: Values, workload: GridWorkload, grid: Grid, obstacle: Obstacle
 ) -> Iterator[tuple[int, Key]]:
     seen = set()
-    for position, call in enumerate(job.plan.calls):
+    for position, call in enumerate(job.plan.block_calls):
         op = OPS[call.op]
-        wanted = {"all": True, "mixers": call.op in MIXERS, "fp8": op.dtype(call.shape) != "bf16", "none": False}
+        wanted = {
+            "all": True,
+            "mixers": (op.family if call.phase else call.op) in MIXERS,
+            "fp8": op.dtype(call.shape) != "bf16",
+            "none": False,
+        }
         if not wanted[workload.others]:
             candidates = [find_backend(call.op, job.choice[call.block, call.op])]
         else:
             # Calibration checks no results, so it leaves out what may be timed only after a check.
-            candidates = [backend for backend in backends_for(call.op).values() if not backend.check_first]
+            candidates = [
+                backend
+                for backend in backends_for(call.op).values()
+                if not backend.check_first and not backend.imitates
+            ]
         for backend in candidates:
             too_long = backend.is_slow_to_profile(call.shape) or call.shape.tokens > grid.most_tokens.get(
                 call.op, {}
@@ -145,7 +157,11 @@ def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoin
     busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
     pace = Pace(SETTLE_S * busy, profile_s=0.03, warmed=True, rest_s=REST_S * (busy and workload.rested))
     seconds = (
-        POINT_S + CALL_S * len(job.plan.calls) + pace.settle_s + pace.rest_s + STEPS_OVER_ROOFLINE * roofline_ms / 1e3
+        POINT_S
+        + CALL_S * len(job.plan.calls)
+        + pace.settle_s
+        + pace.rest_s
+        + STEPS_OVER_ROOFLINE * (TRAINING_COST if job.plan.training else 1) * roofline_ms / 1e3
     )
     return PlannedPoint(replace(job, pace=pace), new, gpu_bytes(job.plan), seconds)
 

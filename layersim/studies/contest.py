@@ -110,7 +110,9 @@ def _estimate_width(first: Result, second: Result) -> float:
     def rows(result: Result) -> dict[tuple[object, ...], OpRow]:
         values = Values(result.gates or "init", result.routing or "random")
         compute = (row for row in result.ops if not row.collective)
-        return {(row.block, row.op, row.backend, row.dtype, OPS[row.op].setting(values)): row for row in compute}
+        return {
+            (row.block, row.op, row.backend, row.dtype, row.phase, OPS[row.op].setting(values)): row for row in compute
+        }
 
     ours, theirs = rows(first), rows(second)
     errors_ms = [(ours.get(key) or theirs[key]).error_ms or 0 for key in ours.keys() ^ theirs.keys()]

@@ -20,7 +20,7 @@ NOTABLE_SHARE = 0.02
 
 def estimated(setup: Setup, estimator: Estimator) -> Result:
     plan = setup.plan
-    step = estimator.step(plan.calls, plan.scales, setup.choice, setup.request.values)
+    step = estimator.step(plan.calls, plan.scales, setup.choice, setup.request.values, plan.repeats)
     _require_even_ranks(setup, step)
     costs = [
         rows.CallCost(call.ms, "extrapolated" if call.extrapolated else "interpolated", call.kernels, call.error_ms)
@@ -32,7 +32,7 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
     factor = math.exp(RANGE_ERRORS * error_ms / compute_ms)
 
     outside = [
-        (call, cost.ms * plan.scales[call.block])
+        (call, cost.ms * plan.repeats(call))
         for call, cost in zip(plan.calls, step.calls, strict=True)
         if cost.extrapolated
     ]
@@ -55,6 +55,7 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
         load=Load(step.clock_mhz),
         warnings=warnings,
         graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
+        footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True) if each.footprint},
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
 

@@ -10,24 +10,31 @@ from layersim.estimate.records import Point, Sample, Series
 from layersim.measure.job import Job, Measurement, Timing
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
+from layersim.spec.training import RECOMPUTE
 from layersim.spec.values import Values
 from layersim.spec.workload import describe_seqlens
 from layersim.studies.rows import merged_kernels
 
 
-def series_of(op: str, name: str, values: Values, plugin_code: str | None = None, dtype: str = "bf16") -> Series:
+def series_of(
+    op: str, name: str, values: Values, plugin_code: str | None = None, dtype: str = "bf16", phase: str = ""
+) -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
-    code = (plugin_code or fingerprint(backend.run)) + (f".{backend.revision}" if backend.revision else "")
-    return Series(op, name, library, version, code, dtype, OPS[op].setting(values))
+    code = (plugin_code or fingerprint(backend.runner(training=bool(phase)))) + (
+        f".{backend.revision}" if backend.revision else ""
+    )
+    return Series(op, name, library, version, code, dtype, OPS[op].setting(values), phase)
 
 
 def subject_of(job: Job) -> str:
     plan = job.plan
     chunks = f" in chunks of {plan.chunk:,}" if plan.chunk else ""
     dtype = f", {plan.precision.dtype}" if plan.precision.scaling else ""
+    layout = ["separate projections"] if plan.training and plan.training.separate_projections else []
+    training = ", ".join(["", "training", *layout, *plan.training.describe()]) if plan.training else ""
     split = f"TP {plan.rank.tp}{' with EP' if plan.rank.ep else ''}"
-    return f"{plan.rank.config.name}, {split}, {describe_seqlens(plan.seqlens)}{chunks}{dtype}"
+    return f"{plan.rank.config.name}, {split}, {describe_seqlens(plan.seqlens)}{chunks}{dtype}{training}"
 
 
 def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str], str]) -> Point:
@@ -37,8 +44,10 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
         groups: dict[tuple[Series, Shape], list[Timing]] = {}
         for timing in timings:
             call = job.plan.calls[timing.position]
+            if call.phase == RECOMPUTE:  # estimates take the forward call's time
+                continue
             code, dtype = plugin_codes.get((call.op, timing.backend)), OPS[call.op].dtype(call.shape)
-            series = series_of(call.op, timing.backend, timing.values, code, dtype)
+            series = series_of(call.op, timing.backend, timing.values, code, dtype, call.phase)
             groups.setdefault((series, call.shape), []).append(timing)
         return groups
 
@@ -52,6 +61,8 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
             clock_mhz=fmean(timing.clock_mhz or 0 for timing in alike),
             calls=calls,
             rested_ms=fmean(timing.ms for timing in rested) if rested else None,
+            saved_bytes=min(timing.saved_bytes for timing in alike),
+            keeps=alike[0].keeps,
         )
 
     rested = grouped(found.rested)

@@ -9,6 +9,7 @@ from layersim.measure.faults import LESS_MEMORY
 from layersim.measure.job import Extra, Job, Measurement
 from layersim.measure.timing import measure
 from layersim.measure.worker import SHARED, Progress
+from layersim.spec.calls import Footprint
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import Result
@@ -61,13 +62,15 @@ def measured(setup: Setup, progress: Progress) -> Result:
         warnings=warnings,
         notes=found.notes,
         graph_ms=found.graph_ms,
+        footprints={plan.calls[t.position]: Footprint(t.scratch_bytes, t.saved_bytes, t.keeps) for t in found.calls},
     )
     return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
 
 
 def _require_room(setup: Setup) -> None:
     plan, card = setup.plan, setup.card
-    needed = plan.built.weight_bytes + plan.built.state_bytes + plan.built.kv_bytes + max(plan.live_bytes)
+    # What a training step keeps of its activations is up to the backends.
+    needed = plan.resident_bytes + (0 if plan.training else max(plan.live_bytes))
     if needed > card.memory_bytes:
         raise LayersimError(
             f"out of memory: the {len(plan.layers)} layers to be run need at least {needed / GIB:,.0f} GiB, and "

@@ -50,11 +50,11 @@ class ModelWork:
         return None if self.setup.estimator else self.setup.card
 
     def identity(self) -> str | None:
-        setup = self.setup
-        if setup.estimator or not (code := code_of(self._backends())):
+        setup, training = self.setup, self.setup.plan.training
+        if setup.estimator or not (code := code_of(self._backends(), training is not None)):
             return None
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
-        return repr((request, setup.plan.calls, setup.card, setup.choice, code))
+        return repr((request, setup.plan.calls, setup.card, setup.choice, code, *([training] if training else [])))
 
     def _backends(self) -> list[Backend]:
         sites = self.setup.choice.items()

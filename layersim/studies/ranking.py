@@ -13,6 +13,7 @@ from layersim.ops import OPS
 from layersim.spec.calls import Call
 from layersim.spec.comparison import BackendTime, OpRanking
 from layersim.spec.errors import LayersimError
+from layersim.spec.training import FORWARD
 from layersim.studies.measured import run_job
 from layersim.studies.setup import Setup
 from layersim.studies.verify import needs_check, require_correct
@@ -46,12 +47,13 @@ def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], li
 
 def _candidates(setup: Setup) -> list[Backend]:
     fixed, found = checked_names(setup.request.backends), []
-    for op in dict.fromkeys(call.op for call in setup.plan.calls if not named_backend(OPS[call.op], fixed)):
+    chosen = {(op, name) for (_, op), name in setup.choice.items()}
+    for op in dict.fromkeys(call.op for call in setup.plan.block_calls if not named_backend(OPS[call.op], fixed)):
         shapes = {call.shape for call in setup.plan.calls if call.op == op}
         usable = [
             b
             for b in backends_for(op, with_plugins=True).values()
-            if not why_not(b, shapes, setup.card, setup.obstacle)
+            if not why_not(b, shapes, setup.card, setup.obstacle) and (not b.imitates or (op, b.name) in chosen)
         ]
         if not setup.estimator:
             usable = [backend for backend in usable if not any(map(backend.is_slow_to_profile, shapes))]
@@ -62,16 +64,17 @@ def _candidates(setup: Setup) -> list[Backend]:
 def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:
     """Each at the clock of the step as it stands, as a measurement beside the chosen backend would be."""
     plan, values, times = setup.plan, setup.request.values, {}
-    step = estimator.step(plan.calls, plan.scales, setup.choice, values)
-    counts = Counter(plan.calls)
+    step = estimator.step(plan.calls, plan.scales, setup.choice, values, plan.repeats)
+    counts = Counter(call.timed_as for call in plan.calls)
     for backend in candidates:
         calls = [call for call in counts if call.op == backend.op]
         try:
-            surface = estimator.surface(backend, values, {call.shape for call in calls})
+            shapes = {call.shape for call in calls}
+            surfaces = {phase: estimator.surface(backend, values, shapes, phase) for phase in {c.phase for c in calls}}
         except LayersimError:
             continue
-        found = [estimator.call(surface, call, step.throttle) for call in calls]
-        ms = sum(each.ms * counts[call] * plan.scales[call.block] for call, each in zip(calls, found, strict=True))
+        found = [estimator.call(surfaces[call.phase], call, step.throttle) for call in calls]
+        ms = sum(each.ms * counts[call] * plan.repeats(call) for call, each in zip(calls, found, strict=True))
         outside = any(each.extrapolated for each in found)
         times[backend.op, backend.name] = BackendTime(backend.name, ms, "extrapolated" if outside else "interpolated")
     return times
@@ -92,8 +95,9 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
     # The backend in use is timed as a shadow too, so that all are on the same footing.
     counts, shadows = Counter[Call](), {}
     for at, call in enumerate(plan.calls):
-        counts[call] += 1
-        if counts[call] <= MOST_REPEATS:
+        counts[call.timed_as] += 1
+        # In training, a shadow's backward pass follows its forward pass.
+        if counts[call.timed_as] <= MOST_REPEATS and call.phase in ("", FORWARD):
             shadows[at] = tuple(backend.name for backend in candidates if backend.op == call.op)
     found, unkept = run_job(setup, progress, (Extra(request.values, shadows),) * STEPS)
     each: dict[tuple[str, str], dict[Call, list[float]]] = {}
@@ -102,7 +106,7 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
         each.setdefault((call.op, timing.backend), {}).setdefault(call, []).append(timing.ms)
     times = {
         (op, name): BackendTime(
-            name, sum(fmean(ms) * counts[call] * plan.scales[call.block] for call, ms in by_call.items()), "measured"
+            name, sum(fmean(ms) * counts[call] * plan.repeats(call) for call, ms in by_call.items()), "measured"
         )
         for (op, name), by_call in each.items()
         if len(by_call) == sum(call.op == op for call in counts)

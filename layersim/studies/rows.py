@@ -1,17 +1,19 @@
 """From the built layers' calls to the whole model's rows and memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends.selection import Choice
 from layersim.blocks.plan import Plan
+from layersim.blocks.tape import Tape
+from layersim.blocks.training_memory import peak_memory
 from layersim.estimate import links
 from layersim.ops import COLLECTIVES, OPS
-from layersim.spec.calls import Call
+from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import GIB, Card
 from layersim.spec.result import UNATTRIBUTED, KernelRow, Memory, OpRow, RowSource
+from layersim.spec.training import BACKWARD, FORWARD
 
-PHASE = "forward"
 RESERVED_BYTES = GIB
 """The CUDA context and the libraries' workspaces, which a model cannot use."""
 
@@ -26,43 +28,67 @@ class CallCost:
 
 def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -> list[OpRow]:
     """An op's variants share its row, unless they differ in backend or dtype."""
-    groups: dict[tuple[str, str, str, str], list[tuple[Call, CallCost]]] = {}
+    groups: dict[tuple[str, str, str, str, str], list[tuple[Call, CallCost]]] = {}
     for call, cost in zip(plan.calls, costs, strict=True):
         op = OPS[call.op]
-        key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape)
+        key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
         groups.setdefault(key, []).append((call, cost))
     rows = []
-    for (block, family, backend, dtype), calls in groups.items():
-        scale, sized = plan.scales[block], [(OPS[call.op], call.shape) for call, _ in calls]
+    for (block, family, backend, dtype, phase), calls in groups.items():
+        scale = plan.repeats(calls[0][0])
+        # Autograd's row alone can hold calls that the step repeats unequally often.
+        shares = [plan.repeats(call) / scale for call, _ in calls]
+        calls = [(call, _times(cost, share)) for (call, cost), share in zip(calls, shares, strict=True)]
+        # A backward call makes two products for each one of the forward call.
+        work = scale * (2 if phase == BACKWARD and family != "autograd" else 1)
+        sized = [(OPS[call.op], call.shape, share) for (call, _), share in zip(calls, shares, strict=True)]
         row = replace(
             _row(block, family, backend, calls, scale),
-            roofline_ms=None if card.is_cpu else scale * sum(op.roofline_ms(shape, card) for op, shape in sized),
+            roofline_ms=None if card.is_cpu else work * sum(n * op.roofline_ms(shape, card) for op, shape, n in sized),
             kernels=merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale),
             dtype=dtype,
-            flops=scale * sum(op.flops(shape) for op, shape in sized),
-            moved_bytes=scale * sum(op.bytes(shape) for op, shape in sized),
+            flops=work * sum(n * op.flops(shape) for op, shape, n in sized),
+            moved_bytes=work * sum(n * op.bytes(shape) for op, shape, n in sized),
         )
         rows.append(row)
     return rows
+
+
+def _times(cost: CallCost, share: float) -> CallCost:
+    if share == 1:
+        return cost
+    return CallCost(
+        cost.ms * share, cost.source, merged_kernels(cost.kernels, share), cost.error_ms and cost.error_ms * share
+    )
 
 
 def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
     if not links.has_links(card.key):
         return []
     sizes = ((call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives)
+    training = plan.training is not None
     costs = [
-        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s)) for op, size in sizes
+        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s, training))
+        for op, size in sizes
     ]
     return [
-        _row(block, op, links.LIBRARIES[op], calls, plan.scales[block], collective=True)
-        for (block, op), calls in _by_site(plan.collectives, costs).items()
+        _row(
+            block,
+            op,
+            links.TRAINING_LIBRARY if training else links.LIBRARIES[op],
+            calls,
+            plan.repeats(calls[0][0]),
+            collective=True,
+        )
+        for (block, op, _), calls in _by_site(plan.collectives, costs).items()
     ]
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
-    merged = merged_kernels(kernels, plan.rank.config.layers / len(plan.layers))
+    batches = plan.training.accumulate if plan.training else 1
+    merged = merged_kernels(kernels, batches * plan.rank.config.layers / len(plan.layers))
     calls, ms = round(sum(kernel.calls for kernel in merged)), sum((kernel.ms for kernel in merged), 0.0)
-    return OpRow(UNATTRIBUTED, "-", "-", PHASE, calls, ms, "measured", kernels=merged)
+    return OpRow(UNATTRIBUTED, "-", "-", FORWARD, calls, ms, "measured", kernels=merged)
 
 
 def memory(plan: Plan, activation_bytes: float) -> Memory:
@@ -70,14 +96,25 @@ def memory(plan: Plan, activation_bytes: float) -> Memory:
     return Memory(*(size / GIB for size in (*parts, sum(parts))))
 
 
+def training_memory(plan: Plan, footprints: Mapping[Call, Footprint]) -> Memory:
+    """Follows every layer of the model, though only the period was run."""
+    assert plan.training
+    tape = Tape(plan.rank, plan.rank.config.layer_list(), plan.seqlens, plan.training)
+    peak = peak_memory(tape, plan.training, footprints)
+    parts = peak.weights, 0, 0, peak.activations, peak.total, peak.gradients, peak.optimizer
+    return Memory(*(size / GIB for size in parts))
+
+
 def fits(needs: Memory, card: Card) -> bool | None:
     return None if card.is_cpu else needs.peak * GIB + RESERVED_BYTES <= card.memory_bytes
 
 
-def _by_site(calls: Sequence[Call], costs: Sequence[CallCost]) -> dict[tuple[str, str], list[tuple[Call, CallCost]]]:
-    sites: dict[tuple[str, str], list[tuple[Call, CallCost]]] = {}
+def _by_site(
+    calls: Sequence[Call], costs: Sequence[CallCost]
+) -> dict[tuple[str, str, str], list[tuple[Call, CallCost]]]:
+    sites: dict[tuple[str, str, str], list[tuple[Call, CallCost]]] = {}
     for call, cost in zip(calls, costs, strict=True):
-        sites.setdefault((call.block, call.op), []).append((call, cost))
+        sites.setdefault((call.block, call.op, call.phase), []).append((call, cost))
     return sites
 
 
@@ -95,7 +132,9 @@ def _row(
     errors_ms = [cost.error_ms for _, cost in calls if cost.error_ms is not None]
     error_ms = scale * sum(errors_ms) if errors_ms else None
     count = round(len(calls) * scale)
-    return OpRow(op, block, backend, PHASE, count, ms, source, collective=collective, error_ms=error_ms)
+    return OpRow(
+        op, block, backend, calls[0][0].phase or FORWARD, count, ms, source, collective=collective, error_ms=error_ms
+    )
 
 
 def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:

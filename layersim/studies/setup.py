@@ -1,30 +1,40 @@
 """A request made concrete: its calls, its card and its backends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from layersim.backends import find_backend
-from layersim.backends.selection import Choice, Obstacle, checked_names, not_installed, select
+from layersim.backends.selection import (
+    Choice,
+    Obstacle,
+    checked_names,
+    for_training,
+    not_installed,
+    require_trainable,
+    select,
+)
 from layersim.blocks.plan import Plan
 from layersim.estimate import links, store
 from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.ops import OPS
+from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import Card, card_key
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.fp8_sizes import padding_notes
 from layersim.spec.presets import load_preset
 from layersim.spec.request import Request
-from layersim.spec.result import Control, Load, OpRow, Result
+from layersim.spec.result import Control, Load, OpRow, Result, Trained
 from layersim.spec.vla import VlaConfig
-from layersim.studies import rows, what_if
-from layersim.studies.planning import default_preset, plan_for
+from layersim.studies import replicas, rows, what_if
+from layersim.studies.planning import default_preset, fused_plan, plan_for
 
 DEFAULT_GPU = "h200"
 
 
 def obstacle_for(request: Request, estimator: Estimator | None) -> Obstacle:
-    return partial(estimator.why_not, values=request.values) if estimator else not_installed
+    obstacle: Obstacle = partial(estimator.why_not, values=request.values) if estimator else not_installed
+    return for_training(obstacle) if request.training else obstacle
 
 
 @dataclass(frozen=True)
@@ -53,15 +63,20 @@ class Setup:
         warnings: Iterable[str] = (),
         notes: Iterable[str] = (),
         graph_ms: float | None = None,
+        footprints: Mapping[Call, Footprint] | None = None,
     ) -> Result:
-        """An estimate is a result without a wall time."""
+        """An estimate is a result without a wall time. In training, `footprints` give the memory."""
         request, plan, card = self.request, self.plan, self.card
-        ops = [*compute, *rows.collective_rows(plan, card, request.inter_node_bytes_per_s)]
+        ops = [*compute]
+        exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
+        ops += [*rows.collective_rows(plan, card, request.inter_node_bytes_per_s), *exposed]
+        notes = [*notes, *[replicas.OVERLAP] * bool(exposed)]
         cautions = [*self.warnings, *warnings]
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
-        if plan.collectives and not links.has_links(card.key):
+        if (plan.collectives or (plan.training and plan.training.dp > 1)) and not links.has_links(card.key):
             cautions.append(f"communication is left out: there is no link table for {card.name}")
-        memory, used = rows.memory(plan, activation_bytes), {OPS[call.op].family for call in plan.calls}
+        memory = rows.training_memory(plan, footprints or {}) if plan.training else rows.memory(plan, activation_bytes)
+        used = {OPS[call.op].family for call in plan.calls}
         return Result(
             model=request.config.name,
             gpu=card.key,
@@ -89,7 +104,15 @@ class Setup:
             ),
             warnings=tuple(cautions),
             control=_control(request, ops, wall_ms, graph_ms),
+            training=_trained(plan, card, traffic_ms),
         )
+
+
+def _trained(plan: Plan, card: Card, traffic_ms: float) -> Trained | None:
+    if not plan.training:
+        return None
+    flops = 3 * sum(plan.repeats(call) * OPS[call.op].flops(call.shape) for call in plan.block_calls)
+    return Trained(plan.training, flops, None if card.is_cpu else card.peak_flops, traffic_ms)
 
 
 def _control(request: Request, ops: list[OpRow], wall_ms: float | None, graph_ms: float | None) -> Control | None:
@@ -104,15 +127,23 @@ def make_setup(request: Request, local: Card | None) -> Setup:
     """Measures on `local`, or with None estimates. Whatever cannot be done is refused here, before any work."""
     overrides, warnings = checked_names(request.backends), list[str]()
     card, estimator = local, None
+    if request.training and overrides:
+        require_trainable(fused_plan(request).calls, overrides)
     if card is None:
         estimator, warnings = _estimator(request)
         card = estimator.card
-    links.check_group(card.key, request.rank.tp, request.inter_node_bytes_per_s)
+    links.check_group(
+        card.key, request.rank.tp, request.inter_node_bytes_per_s, request.training.dp if request.training else 1
+    )
     default = not request.preset or request.fastest
     preset = load_preset(default_preset(request, card) if default else request.preset or "")
     plan = plan_for(request, card, preset, overrides)
     what_if.check(request.what_if, plan, card)
     chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
+    if preset.separate_projections and not request.training:
+        warnings.append(
+            f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
+        )
     return Setup(request, plan, card, preset.name, chosen.choice, (*warnings, *chosen.warnings), estimator)
 
 
@@ -125,5 +156,11 @@ def _estimator(request: Request) -> tuple[Estimator, list[str]]:
             f"there are no measurements for --gpu {request.gpu or DEFAULT_GPU}; use {listing(store.card_keys())}, "
             "or run `layersim calibrate` on that card and copy its store here"
         )
+    if request.training and not any(point.training for point in contents.points):
+        assert contents.card
+        raise LayersimError(
+            f"training cannot be estimated for {contents.card.name}, because no training step has been measured there; "
+            "run `layersim calibrate --mode train` on that card and copy its store here, or use --device cpu"
+        )
     unasked = [] if request.gpu else [f"there is no GPU here, so this is an estimate for the {DEFAULT_GPU.upper()}"]
-    return estimator_of(contents), [*unasked, *contents.warnings]
+    return estimator_of(contents, request.training is not None), [*unasked, *contents.warnings]

@@ -40,9 +40,11 @@ def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
     return dict(sorted({library.installed for library in libraries if library.installed}))
 
 
-def code_of(backends: Iterable[Backend]) -> str | None:
+def code_of(backends: Iterable[Backend], training: bool = False) -> str | None:
     """None with a user's own kernel, whose code can change without a trace."""
     used = list(backends)
     if any(map(plugins.is_plugin, used)):
         return None
-    return repr((sorted({(b.op, b.name, fingerprint(b.run), b.revision) for b in used}), versions_of(used)))
+    return repr(
+        (sorted({(b.op, b.name, fingerprint(b.runner(training)), b.revision) for b in used}), versions_of(used))
+    )

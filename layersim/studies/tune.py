@@ -39,6 +39,7 @@ def tune(
     if output is not None:
         how = "estimated" if before.estimator else "measured"
         subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"
-        write_preset(output, backends, f"The fastest backends for {subject}, {how} on {before.card.name}")
+        separate = bool(before.plan.training and before.plan.training.separate_projections)
+        write_preset(output, backends, f"The fastest backends for {subject}, {how} on {before.card.name}", separate)
     comparison = contest([Entrant(before.preset, before), Entrant(after.preset, after)], (), DEFAULT_ROUNDS, progress)
     return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

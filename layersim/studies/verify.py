@@ -4,19 +4,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from layersim.backends import Backend, backends_for, find_in_family, plugins
-from layersim.backends.selection import not_installed
+from layersim.backends.selection import NO_BACKWARD, not_installed
 from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.checking import check, trial_shapes
 from layersim.measure.pool import Pool, Task
+from layersim.measure.training.checking import check_training, training_trials
 from layersim.measure.worker import SHARED, Progress, quiet
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Call, Shape
-from layersim.spec.cards import Card
+from layersim.spec.cards import GIB, Card
 from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.model import DTYPES, MoeSpec, Relu2MoeSpec
 from layersim.spec.precision import Precision
-from layersim.spec.request import ModelSource, Options, Request, make_request
+from layersim.spec.request import ModelSource, Options, Request, check_mode_name, make_request
 from layersim.spec.verdict import Verdict
 from layersim.studies.planning import fused_plan
 from layersim.studies.target import local_device
@@ -24,11 +25,13 @@ from layersim.studies.target import local_device
 GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
 CPU_MODEL = "tiny", 1
-SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd")
+SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd", "row_gdn")
 MIXER_MODELS = ("mamba2-2.7b", 2), ("nemotron-h-56b", 8)
 """With a group that is split over the ranks, and with whole ones."""
 FP32_COPIES = 6
 """Checking holds the inputs twice in bf16 and once in fp32, and both results."""
+GRAPH_BYTES = 3 * GIB
+"""For what a reference saves for its backward pass."""
 
 
 def verify(
@@ -38,6 +41,7 @@ def verify(
     ep: bool = False,
     dtype: str | None = None,
     mixer: str | None = None,
+    mode: str = "prefill",
     ops: Iterable[str] = (),
     backends: Mapping[str, str | Iterable[str]] | None = None,
     device: str | None = None,
@@ -49,8 +53,10 @@ def verify(
     Without a model or a dtype, it takes a language model and a robot model in each dtype. The ops of other
     mixers and of Nemotron-H are checked when they are named, or a `model` or `mixer` that has them is.
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
+    With `mode="train"`, the calls are those of a training step in bf16, and every gradient is checked too.
     """
     request = make_request(model or CPU_MODEL[0], device=device, timeout=timeout)
+    training = check_mode_name(mode) == "train"
     named = [
         backend
         for op, names in (backends or {}).items()
@@ -66,17 +72,18 @@ def verify(
         name, default_tp = CPU_MODEL if card.is_cpu else GPU_MODEL
         split: Options = {"tp": default_tp if tp is None else tp, "ep": ep, "mixer": mixer}
         subjects += [
-            (name, split | {"dtype": each}) for each in ([dtype] if dtype else ["bf16"] if card.is_cpu else DTYPES)
+            (name, split | {"dtype": each})
+            for each in ([dtype] if dtype else ["bf16"] if card.is_cpu or training else DTYPES)
         ]
-        if not card.is_cpu and not mixer:
+        if not card.is_cpu and not mixer and not training:
             subjects += [(robot, {"dtype": dtype or each}) for robot in GPU_ROBOTS for each in ("bf16", "fp8-tensor")]
-    calls = [call for name, options in subjects for call in _calls(make_request(name, **options))]
+    calls = [call for name, options in subjects for call in _calls(make_request(name, **(options | {"mode": mode})))]
     wanted_ops = [*asked, *(find_op(op).name for op in backends or {})]
     if "gdn_l2" in wanted_ops:  # it is for benchmarks, so no model calls it
         calls += [replace(call, op="gdn_l2") for call in calls if call.op == "gdn"]
     present = {call.op for call in calls}
     if not model and (missing := {op for op in wanted_ops if not any(op in (x, OPS[x].family) for x in present)}):
-        calls += [call for call in _mixer_calls(card) if call.op in missing]
+        calls += [call for call in _mixer_calls(card, mode) if call.op in missing]
     used = [op for op in OPS.values() if any(call.op == op.name for call in calls)]
     for wanted in wanted_ops:
         if not any(wanted in (each.name, each.family) for each in used):
@@ -90,9 +97,10 @@ def verify(
     verdicts: dict[tuple[str, str], Verdict | None] = {}
     tasks = []
     for backend in {(b.op, b.name): b for b in (*every, *named)}.values():
-        shapes, reason = _trials(backend, calls)
+        shapes, reason = _trials(backend, calls, training)
         verdicts[backend.op, backend.name] = None
-        if reason := backend.why_not_card(card) or not_installed(backend) or reason:
+        forward_only = NO_BACKWARD if training and not backend.trains else None
+        if reason := forward_only or backend.why_not_card(card) or not_installed(backend) or reason:
             verdict = Verdict(backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason)
             verdicts[backend.op, backend.name] = verdict
         else:
@@ -103,7 +111,8 @@ def verify(
             for kind in dict.fromkeys(map(op.dtype, shapes)):
                 alike = [shape for shape in shapes if op.dtype(shape) == kind]
                 gpu_bytes = FP32_COPIES * (1 + op.fp8_math) * round(max(map(op.bytes, alike)))
-                tasks.append(Task(check, (op.name, backend.name, alike, card), gpu_bytes, family, forget_tuning=True))
+                job, gpu_bytes = (check_training, 2 * gpu_bytes + GRAPH_BYTES) if training else (check, gpu_bytes)
+                tasks.append(Task(job, (op.name, backend.name, alike, card), gpu_bytes, family, forget_tuning=True))
     tasks.sort(key=lambda task: task.args[0] not in SLOW_OPS)
     with Pool(card.memory_bytes, request.timeout_s) as pool:
         for task, outcome in pool.run(tasks, progress):
@@ -113,7 +122,7 @@ def verify(
     return [verdict for verdict in verdicts.values() if verdict]
 
 
-def _mixer_calls(card: Card) -> list[Call]:
+def _mixer_calls(card: Card, mode: str) -> list[Call]:
     """Calls of the ops that the default models lack. The squared-ReLU experts take the default model's sizes."""
     name, tp = CPU_MODEL if card.is_cpu else GPU_MODEL
     config = load_model(name)
@@ -122,9 +131,9 @@ def _mixer_calls(card: Card) -> list[Call]:
         for block, spec in config.blocks.items()
         if isinstance(spec, MoeSpec)
     }
-    requests = [make_request(config.model_copy(update={"blocks": {**config.blocks, **ungated}}), tp=tp)]
-    requests += [make_request(config, tp=tp, mixer=mixer) for mixer in ("kda", "comba", "dplr")]
-    requests += [make_request(model, tp=ranks) for model, ranks in MIXER_MODELS]
+    requests = [make_request(config.model_copy(update={"blocks": {**config.blocks, **ungated}}), tp=tp, mode=mode)]
+    requests += [make_request(config, tp=tp, mixer=mixer, mode=mode) for mixer in ("kda", "comba", "dplr")]
+    requests += [make_request(model, tp=ranks, mode=mode) for model, ranks in MIXER_MODELS]
     return [call for request in requests for call in _calls(request)]
 
 
@@ -137,8 +146,11 @@ def _worse(first: Verdict | None, second: Verdict) -> Verdict:
 
 
 def _calls(request: Request) -> tuple[Call, ...]:
-    """Both with the quantisers fused and with them apart."""
+    """Both with the quantisers fused and with them apart. In training, with merged and with separate projections."""
     plan = fused_plan(request)
+    if request.training:
+        separate = replace(request, training=replace(request.training, separate_projections=True))
+        return (*plan.block_calls, *fused_plan(separate).block_calls)
     apart = frozenset((call.block, call.op) for call in plan.calls if OPS[call.op].fused)
     unfused = make_plan(plan.rank, plan.layers, plan.seqlens, None, Precision(request.dtype, apart)) if apart else plan
     return (*plan.calls, *unfused.calls)
@@ -157,16 +169,21 @@ def require_correct(
     if len(own) > 0 and SHARED.call(plugins.edited_since_import, progress=progress):
         SHARED.stop()
     for (op, name), backend in unproven.items():
-        shapes, _ = _trials(backend, plan.calls)
-        verdict = SHARED.call(check, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
+        shapes, _ = _trials(backend, plan.calls, plan.training is not None)
+        job = check_training if plan.training else check
+        verdict = SHARED.call(job, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
+        if verdict.status == "skipped":
+            raise LayersimError(verdict.reason)
         if verdict.status != "passed":
             raise LayersimError(f"{op} backend {name} does not match the reference: {verdict.reason}")
     return {key: SHARED.call(plugins.source_digest, backend.run) for key, backend in own.items()}
 
 
-def _trials(backend: Backend, calls: Iterable[Call]) -> tuple[list[Shape], str | None]:
+def _trials(backend: Backend, calls: Iterable[Call], training: bool) -> tuple[list[Shape], str | None]:
     """The shapes to try, or why there are none."""
     kinds = dict.fromkeys(replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op)
-    shapes = [shape for kind in kinds for shape in trial_shapes(OPS[backend.op], kind)]
+    shapes = [
+        shape for kind in kinds for shape in (training_trials if training else trial_shapes)(OPS[backend.op], kind)
+    ]
     accepted = [shape for shape in shapes if not backend.why_not_shapes([shape])]
     return accepted, None if accepted else backend.why_not_shapes(shapes)

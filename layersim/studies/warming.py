@@ -8,12 +8,17 @@ from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.job import Extra, Job
 from layersim.measure.pool import Task
 from layersim.measure.timing import warm
+from layersim.ops.base import FP32
 from layersim.spec.cards import GIB
 
 
 def gpu_bytes(plan: Plan) -> int:
     """Generous, for the copies that shadows work on and for the references' fp32 temporaries."""
     built = plan.built
+    if plan.training:
+        # An eager loss holds the logits three times in fp32.
+        logits = max(call.shape.tokens * call.shape["vocab"] for call in plan.calls if call.op == "loss")
+        return plan.resident_bytes + built.weight_bytes + 3 * max(plan.live_bytes) + 3 * FP32 * logits + GIB
     return built.weight_bytes + 2 * (built.state_bytes + built.kv_bytes) + 3 * max(plan.live_bytes) + GIB
 
 
@@ -21,7 +26,9 @@ def lightest(plan: Plan) -> Plan:
     """The same calls from one layer of each kind."""
     if plan.graphed:
         return plan
-    return make_plan(plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk, plan.precision)
+    return make_plan(
+        plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk, plan.precision, plan.training
+    )
 
 
 def warm_task(job: Job, family: Hashable) -> Task:
@@ -49,6 +56,6 @@ def warm_task(job: Job, family: Hashable) -> Task:
 
 def compile_task(job: Job, block: str, backend: Backend, family: Hashable) -> Task:
     """One block with `backend`, and the references for all else."""
-    plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk)
+    plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk, training=job.plan.training)
     choice = {(call.block, call.op): backend.name if call.op == backend.op else "torch" for call in plan.calls}
     return Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family, backend.tunes_alone)

@@ -123,7 +123,7 @@ def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Si
     def site(kernel: str, chain: Callers, previous: str) -> Site:
         phase = "backward" if _BACKWARD in chain else "forward"
         if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
-            return Site(label[1], label[0], phase)
+            return Site(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
         op = next((rule.op for rule in rules if rule.fits(kernel, chain, previous)), UNKNOWN)
         if not chain and found(r"bwd|backward|bprop", kernel):
             phase = "backward"

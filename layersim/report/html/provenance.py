@@ -5,7 +5,7 @@ from typing import get_args
 
 from layersim.report.html.document import section
 from layersim.report.html.markup import Content, Markup, tag
-from layersim.report.terminal import LAUNCH_BOUND, left_out
+from layersim.report.terminal import LAUNCH_BOUND, describe_phases, left_out
 from layersim.report.text import counted, format_gib, format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS
 from layersim.spec.result import Result, RowSource
@@ -58,6 +58,8 @@ def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
     if result.what_if:
         assumed = ", ".join(f"{op}={gain}" for op, gain in result.what_if.ops.items())
         yield "Assumed", f"{assumed}; all else is kept as it was, so the gain is an upper bound"
+    if result.training:
+        yield "Phases", describe_phases(result)
     yield "Launches", _launches(result)
     yield "Memory", _memory(result)
     yield "Preset", result.preset

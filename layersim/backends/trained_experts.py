@@ -1,0 +1,49 @@
+"""Experts by PyTorch's grouped GEMM, in a form whose gradients never depend on memory that it leaves unwritten."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layersim.ops.dense import Swiglu
+from layersim.ops.ungated import Relu2
+
+
+def _experts(
+    activate: Callable[[Tensor], Tensor],
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    first: int,
+    experts: int,
+) -> Tensor:
+    held, choices = len(down), ids.numel()
+    own = torch.arange(held, device=x.device, dtype=ids.dtype)
+    # Each expert gets one more row, of weight zero, so that no group of the weights' gradient is empty.
+    by_expert, order = torch.cat([(ids.flatten() - first) % experts, own]).sort()
+    ends = torch.searchsorted(by_expert, own, right=True, out_int32=True)
+
+    def here(rows: Tensor) -> Tensor:
+        """Rows past the last group are uninitialised, in the results and in the gradients."""
+        return rows if held == experts else rows.masked_fill((by_expert >= held)[:, None], 0)
+
+    # An embedding's backward pass sums repeated rows in fp32.
+    rows = here(F.embedding(order // ids.shape[1] % len(x), x))
+    shares = here(F.pad(weights.flatten(), (0, held)).gather(0, order)[:, None].to(x.dtype))
+    outputs = here(torch._grouped_mm(activate(torch._grouped_mm(rows, up.mT, ends)) * shares, down.mT, ends))
+    return torch.empty_like(outputs).index_copy_(0, order, outputs)[:choices].unflatten(0, ids.shape)
+
+
+def swiglu_experts(
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+) -> Tensor:
+    return _experts(Swiglu.reference, x, gate_up, down, weights, ids, first, experts)
+
+
+def relu2_experts(
+    x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+) -> Tensor:
+    return _experts(Relu2.reference, x, up, down, weights, ids, first, experts)

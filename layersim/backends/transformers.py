@@ -1,0 +1,83 @@
+"""Plain PyTorch that casts and copies as transformers' Qwen3.5 does. The library itself is not needed."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from layersim.backends.base import Library
+from layersim.backends.pytorch import CUDNN_LIMITS
+from layersim.ops.attention import ANY_KERNEL, by_equal_lengths
+from layersim.ops.batch import Batch
+from layersim.ops.norm import norm_scale, rms_normed
+from layersim.ops.separate import RowConv, in_rows, is_ragged
+
+LIBRARY = Library("transformers", ("torch",), runs_on_cpu=True)
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    if zero_centered:
+        return (rms_normed(x, eps) * norm_scale(weight, True)).to(x.dtype)
+    # As Llama's and Qwen3's norms, and Qwen3.5's gated one, round.
+    return weight * rms_normed(x, eps).to(x.dtype)
+
+
+@LIBRARY.backend("norm", trains=True, imitates=True)
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else residual + x
+    return _normed(total, weight, eps, zero_centered), total
+
+
+@LIBRARY.backend("gated_norm", trains=True, imitates=True)
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (_normed(x, weight, eps, False) * F.silu(z.float())).to(x.dtype).flatten(1)
+
+
+@LIBRARY.backend("row_conv", trains=True, imitates=True)
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+    if is_ragged(batch):  # transformers would let one sequence into the next
+        return RowConv.reference(x, weight, bias, batch)
+    mixed = F.conv1d(in_rows(x, batch).mT, weight.unsqueeze(1), bias, padding=weight.shape[1] - 1, groups=len(weight))
+    return F.silu(mixed[:, :, : batch.lengths[0]]).mT
+
+
+@LIBRARY.backend("rotary", trains=True, imitates=True)
+def rotary(
+    q_gate: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    zero_centered: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    q, gate, width = q_gate, None, table.shape[1]
+    if q_gate.shape[2] > k.shape[2]:
+        q, gate = q_gate.chunk(2, dim=2)
+        gate = gate.flatten(1).view(q.shape)
+    cos, sin = (torch.cat([half, half], dim=1) for half in table[positions].chunk(2, dim=1))
+
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = (x if weight is None else _normed(x, weight, eps, zero_centered)).transpose(0, 1)
+        part = x[..., :width]
+        part = part * cos + torch.cat([-part[..., width // 2 :], part[..., : width // 2]], dim=-1) * sin
+        return (torch.cat([part, x[..., width:]], dim=-1) if width < x.shape[2] else part).transpose(0, 1)
+
+    return turned(q, q_weight), turned(k, k_weight), gate
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if k.shape[2] == 1:  # cuDNN refuses a lone key, whose weight is 1
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, trains=True, imitates=True)
+def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    with sdpa_kernel(ANY_KERNEL, set_priority=q.is_cuda):
+        if is_ragged(batch):
+            return by_equal_lengths(_attend, q, k, v, cache, batch)
+        return (
+            _attend(*(in_rows(x, batch).transpose(1, 2) for x in (q, k, v))).transpose(1, 2).contiguous().flatten(0, 1)
+        )

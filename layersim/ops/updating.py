@@ -1,0 +1,100 @@
+"""What a training step does besides its blocks' ops. These shapes count elements as tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.spec.calls import Shape
+
+Tensors = tuple[Tensor, ...]
+BETA1, BETA2, EPS, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
+
+
+class Optimizer(Op):
+    name = "optimizer"
+    updates = (5,)
+
+    @staticmethod
+    def reference(
+        weights: Tensors,
+        gradients: Tensors,
+        means: Tensors,
+        squares: Tensors,
+        masters: Tensors,
+        step: Tensor,
+        rate: float,
+    ) -> None:
+        """One fused AdamW step, in place. step is an fp32 scalar that counts them.
+
+        With fp32 `masters`, those and fp32 moments are updated, and the weights are rounded from them.
+        """
+        step.add_(1)
+        if masters:
+            gradients = tuple(gradient.float() for gradient in gradients)
+        rows = list(zip(masters or weights, gradients, means, squares, strict=True))
+        for dtype in dict.fromkeys(row[0].dtype for row in rows):
+            own, grads, firsts, seconds = map(list, zip(*(row for row in rows if row[0].dtype == dtype), strict=True))
+            torch._fused_adamw_(
+                *(own, grads, firsts, seconds, [], [step] * len(own)),
+                lr=rate,
+                beta1=BETA1,
+                beta2=BETA2,
+                weight_decay=WEIGHT_DECAY,
+                eps=EPS,
+                amsgrad=False,
+                maximize=False,
+            )
+        for weight, master in zip(weights, masters, strict=False):
+            weight.copy_(master)
+
+    @staticmethod
+    def shape(
+        weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors, masters: Tensors, *rest: Any
+    ) -> Shape:
+        return Shape.of(sum(weight.numel() for weight in weights), masters=bool(masters))
+
+    @staticmethod
+    def outputs(*args: Any) -> None:
+        return None
+
+    def bytes(self, shape: Shape) -> float:
+        return shape.tokens * (2 * BF16 + 6 * FP32 if shape["masters"] else 7 * BF16)
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        weight, gradient = make.normal(shape.tokens), make.normal(shape.tokens)
+        masters = (weight.to(torch.float32, copy=True),) if shape["masters"] else ()
+        mean, square = (torch.zeros_like(masters[0] if masters else weight) for _ in range(2))
+        return (weight,), (gradient,), (mean,), (square,), masters, torch.zeros((), device=make.device), 0.1
+
+
+class Autograd(Op):
+    """No block calls it. Autograd adds the gradients of a tensor that several ops read, and joins those of slices."""
+
+    name = "autograd"
+
+    @staticmethod
+    def reference(first: Tensor, second: Tensor) -> Tensor:
+        """The sum of two gradients [elements, 1]."""
+        return first + second
+
+    @staticmethod
+    def shape(first: Tensor, second: Tensor) -> Shape:
+        return Shape.of(len(first))
+
+    @staticmethod
+    def outputs(first: Tensor, second: Tensor) -> Tensor:
+        return empty(first)
+
+    def bytes(self, shape: Shape) -> float:
+        return 3 * shape.tokens * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+        return make.normal(shape.tokens, 1), make.normal(shape.tokens, 1)
+
+
+class Accumulate(Autograd):
+    """Autograd's adding of a micro-batch's weight gradients to those of the earlier ones."""
+
+    name, variant_of = "accumulate", "autograd"

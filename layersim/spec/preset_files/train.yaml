@@ -1,0 +1,26 @@
+schema: 1
+description: The default for training. fla's scans and conv, cuDNN's attention, Liger's loss and compiled glue
+backends:
+  norm: compile
+  conv: fla
+  gdn_inputs: compile
+  gdn: fla
+  gated_norm: fla
+  rotary: compile
+  attention: [sdpa_cudnn, torch]
+  attention_gate: compile
+  swiglu: compile
+  route: compile
+  moe_sum: compile
+  loss: liger
+  ssd: mamba_ssm
+  group_norm: compile
+  group_squares: compile
+  kda: fla
+  comba_inputs: compile
+  comba: fla
+  token_mix: compile
+  dplr_inputs: compile
+  dplr: fla
+  dplr_norm: compile
+  relu2: compile

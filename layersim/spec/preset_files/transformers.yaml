@@ -1,0 +1,19 @@
+schema: 1
+description: A training step of transformers in bf16, eager, with SDPA, PyTorch's conv and fla's gated delta rule
+separate_projections: true
+backends:
+  norm: transformers
+  row_conv: transformers
+  gdn: [fla, torch]
+  gated_norm: transformers
+  sigmoid_norm: torch
+  group_norm: torch
+  group_squares: torch
+  dplr_norm: torch
+  rotary: transformers
+  attention: transformers
+  loss: torch
+  ssd: [mamba_ssm, torch]
+  kda: [fla, torch]
+  comba: [fla, torch]
+  dplr: [fla, torch]
