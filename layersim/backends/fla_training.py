@@ -72,7 +72,7 @@ def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
     "loss",
     "cross_entropy_fwd_kernel",
     "cross_entropy_bwd_kernel",
-    caveat="fla's loss makes its gradients in the forward pass, and sums the weight's in bf16, which is not its default",
+    caveat="fla's loss makes its gradients in the forward pass, and is set to sum the weight's in bf16",
     trains=True,
 )
 def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ class _Flow:
 
 
 class Tape:
-    def __init__(self, rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], training: Training):
+    def __init__(
+        self, rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], training: Training
+    ) -> None:
         self.forward: list[Entry] = []
         self.collectives: list[Entry] = []
         self.updates: list[Call] = []

@@ -26,7 +26,7 @@ def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
 
 
 def step_collectives(tape: Tape, training: Training) -> tuple[Call, ...]:
-    """A block that sums its output over the ranks sums its input's gradient too. So does the head, for the embedding."""
+    """A block that sums its output over the ranks sums its input's gradient too. The head does, for the embedding."""
     if not (forward := [entry.call for entry in tape.collectives]):
         return ()
     embedding, *blocks = forward

@@ -103,7 +103,7 @@ def _overwritten(op: Op, args: tuple[Any, ...], untouched: tuple[Any, ...]) -> s
 def _errors(ours: Tensor, expected: Tensor) -> tuple[float, float, int]:
     """The relative error of the whole, that of the worst row, and that row. NaN passes no comparison."""
     expected = expected.float()
-    misses, sizes = ((ours.float() - expected).flatten(1).norm(dim=1), expected.flatten(1).norm(dim=1))
+    misses, sizes = ((ours.detach().float() - expected).flatten(1).norm(dim=1), expected.flatten(1).norm(dim=1))
     whole = sizes.norm().clamp_min(1e-30)
     row_error, row = (misses / sizes.clamp_min(whole / len(sizes) ** 0.5)).max(dim=0)
     return float(misses.norm() / whole), float(row_error), int(row)

@@ -111,7 +111,7 @@ def test_the_report_fits_100_columns(run, monkeypatch):
         (["tiny", "--preset", "nope"], ["unknown preset 'nope'", "torch", "vllm"]),
         (["tiny", "--preset", "vllm"], ["needs an NVIDIA GPU", "can be"]),
         ([FP8], ["fp8", "--dtype bf16"]),
-        (["tiny", "--mode", "train"], ["--mode prefill"]),
+        (["tiny", "--mode", "decode"], ["prefill", "train"]),
         (["tiny", "--layers", 3], ["period, all, or 4 to 8"]),
         (["tiny", "--timeout", 0], ["--timeout", "above 0"]),
         (["tiny", "--gpu", "h200"], ["give only one"]),

@@ -52,6 +52,13 @@ CASES = [
         ]
     ),
     *mixer_cases.CASES,
+    *((name, {"hidden": 24, "vocab": 50}) for name in ("lookup", "loss")),
+    *((name, {"channels": 24, "width": 4, "bias": name == "fresh_conv"}) for name in ("fresh_conv", "row_conv")),
+    *((name, GDN) for name in ("row_gdn_inputs", "row_gdn")),
+    *(("optimizer", {"masters": masters}) for masters in (False, True)),
+    *((name, {}) for name in ("autograd", "accumulate")),
+    ("fresh_shift", {"hidden": 24}),
+    ("swiglu_pair", {"width": 24}),
     ("linear_bias", {"inputs": 24, "outputs": 40}),
     *((name, NORM | {"centered": centered}) for name in ("adaptive_norm", "padded_norm") for centered in (False, True)),
     *(("gelu", {"width": 24, "gated": gated}) for gated in (False, True)),

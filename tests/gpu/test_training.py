@@ -1,0 +1,78 @@
+"""Run with `make test-gpu`. The first run compiles the scans' backward passes, which takes several minutes."""
+
+import pytest
+import torch
+
+import layersim
+from layersim.backends.trained_experts import swiglu_experts
+from layersim.measure.worker import quiet
+from layersim.ops import OPS
+from layersim.ops.base import Sampler
+from layersim.spec.calls import Shape
+from layersim.studies.target import local_gpu
+from scripts import check_reference
+
+pytestmark = pytest.mark.gpu
+SMALL = {"model": "qwen35-0.8b", "mode": "train"}
+
+
+def share(result, op):
+    return sum(row.ms for row in result.ops if row.op == op) / result.compute_ms
+
+
+@pytest.mark.parametrize("ops", [(), ("ssd", "kda", "comba", "dplr")], ids=["qwen35", "other mixers"])
+def test_every_backend_that_trains_has_the_references_gradients(ops):
+    verdicts = layersim.verify(mode="train", ops=ops)
+    assert [verdict for verdict in verdicts if verdict.status == "failed"] == []
+    passed = {(verdict.op, verdict.backend) for verdict in verdicts if verdict.status == "passed"}
+    assert passed >= ({("kda", "fla")} if ops else {("gdn", "fla"), ("gdn", "flash_qla"), ("loss", "liger")})
+
+
+@pytest.mark.parametrize("held", [64, 16])
+def test_experts_without_a_token_get_exactly_zero(held):
+    shape = Shape.of(8, hidden=256, width=128, experts=64, held=held, top_k=2)
+    args = OPS["moe"].sample(shape, Sampler(torch.device("cuda"), torch.bfloat16))
+    # Freed memory is what an unwritten result would hold.
+    torch.full((2**26,), torch.nan, device="cuda", dtype=torch.bfloat16)
+    leaves = [arg.requires_grad_() for arg in args[:4]]
+    with torch.enable_grad():
+        found = torch.autograd.grad(swiglu_experts(*args).square().sum(), leaves)
+    idle = [expert for expert in range(held) if expert + args[5] not in args[4]]
+    assert idle
+    assert all(gradient.isfinite().all() for gradient in found)
+    assert not found[1][idle].any() and not found[2][idle].any()
+
+
+@pytest.mark.parametrize("estimate", [False, True], ids=["measured", "estimated"])
+def test_the_reference_runs_are_met(estimate):
+    """The estimate reads what the measurements have just stored, beside the shipped data."""
+    if not (rows := check_reference.reference_rows(local_gpu(quiet).key, "train")):
+        pytest.skip("the training runs are from an H200")
+    results = {row["run"]: check_reference.replay(row, estimate).to_dict() for row in rows}
+    print({run: (result["compute_ms"], result["memory_gib"]["peak"]) for run, result in results.items()})
+    assert list(check_reference.training_misses(rows, results)) == []
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("preset", ["train", "transformers"])
+def test_nearly_all_of_a_step_is_attributed(preset, checkpoint):
+    result = layersim.simulate(**SMALL, preset=preset, checkpoint=checkpoint)
+    backward = next(row for row in result.ops if (row.op, row.phase) == ("gdn", "backward"))
+    assert any("bwd" in kernel.name for kernel in backward.kernels)
+    assert share(result, "unattributed") < 0.02
+    assert share(result, "autograd") < 0.1
+    assert ("recompute" in result.phases_ms) == checkpoint
+
+
+def test_the_periods_memory_is_what_all_layers_take():
+    period, whole = layersim.simulate(**SMALL), layersim.simulate(**SMALL, layers="all")
+    assert period.memory_gib.peak == pytest.approx(whole.allocated_gib, rel=0.1)
+    assert period.compute_ms == pytest.approx(whole.compute_ms, rel=0.08)
+
+
+def test_122b_is_measured_on_one_card_and_its_whole_rank_does_not_fit():
+    result = layersim.simulate("qwen35-122b", tp=4, mode="train")
+    print(f"{result.total_ms:.0f} ms, MFU {result.mfu:.1%}, {result.allocated_gib:.1f} GiB held, {result.memory_gib}")
+    assert (result.source, result.fits) == ("measured", False)
+    assert result.allocated_gib < 70
+    assert result.memory_gib.peak > 4 * result.memory_gib.weights - 1 > 200
