@@ -142,6 +142,8 @@ def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progre
 def _slow_tasks(job: Job) -> Iterator[Task]:
     """Kernels that take minutes for each head count get a worker of their own."""
     wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.shadows.items() for name in names}
+    if job.plan.training:
+        wanted |= {(call, job.choice[call.block, call.op]) for call in job.plan.block_calls}
     for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
             # Some tuning is shared between head counts that differ only in their key heads.

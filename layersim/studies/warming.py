@@ -11,6 +11,8 @@ from layersim.measure.timing import warm
 from layersim.ops.base import FP32
 from layersim.spec.cards import GIB
 
+SMALL_VOCAB = 1024
+
 
 def gpu_bytes(plan: Plan) -> int:
     """Generous, for the copies that shadows work on and for the references' fp32 temporaries."""
@@ -56,6 +58,9 @@ def warm_task(job: Job, family: Hashable) -> Task:
 
 def compile_task(job: Job, block: str, backend: Backend, family: Hashable) -> Task:
     """One block with `backend`, and the references for all else."""
-    plan = make_plan(job.plan.rank, ((block,),), job.plan.seqlens, job.plan.chunk, training=job.plan.training)
+    rank = job.plan.rank
+    if job.plan.training:  # the full logits would leave room for only a few workers
+        rank = replace(rank, config=rank.config.model_copy(update={"vocab": SMALL_VOCAB}))
+    plan = make_plan(rank, ((block,),), job.plan.seqlens, job.plan.chunk, training=job.plan.training)
     choice = {(call.block, call.op): backend.name if call.op == backend.op else "torch" for call in plan.calls}
     return Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family, backend.tunes_alone)
