@@ -42,8 +42,8 @@ LIBRARIES = tuple(
         liger,
         inductor,
         pytorch,
-        triton,
         transformers,
+        triton,
     )
 )
 
