@@ -14,7 +14,14 @@ from layersim.spec.folders import write_whole
 
 
 def subject(sample: Sample) -> object:
-    return sample.series.op, sample.series.backend, sample.series.values, sample.series.dtype, sample.shape
+    return (
+        sample.series.op,
+        sample.series.backend,
+        sample.series.values,
+        sample.series.dtype,
+        sample.series.phase,
+        sample.shape,
+    )
 
 
 def main(folder: Path) -> None:
@@ -29,9 +36,11 @@ def main(folder: Path) -> None:
         # A step's own calls stay, because together they say what load it put on the card.
         kept = (replace(p, samples=tuple(s for s in p.samples if s.calls or subject(s) not in fresh)) for p in old)
         points = sorted([*kept, *new.points], key=lambda point: point.measured_at)
-        path = store.SHIPPED / f"{key}.prefill.json"
-        write_whole(path, store_format.dumps(card, points).encode())
-        print(f"{path.name}: {len(points)} points, {path.stat().st_size / 1e6:.2f} MB")
+        for mode in ("prefill", "train"):
+            if own := [point for point in points if bool(point.training) == (mode == "train")]:
+                path = store.SHIPPED / f"{key}.{mode}.json"
+                write_whole(path, store_format.dumps(card, own).encode())
+                print(f"{path.name}: {len(own)} points, {path.stat().st_size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":

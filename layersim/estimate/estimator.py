@@ -50,6 +50,7 @@ class Estimator:
     def __init__(self, card: Card, points: Sequence[Point], training: bool = False) -> None:
         """Prefill and training draw different power, so each is estimated from its own points."""
         self.card, self._phases = card, (BACKWARD, OPTIMIZER) if training else ("",)
+        points = [point for point in points if not card.why_unhealthy(point.clock_mhz)]
         # Files from a later version may hold ops that this one does not have.
         points = [replace(p, samples=tuple(filter(_understood, p.samples))) for p in points]
         # How an op follows the clock is known from prefill's rested steps.

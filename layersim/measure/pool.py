@@ -77,6 +77,8 @@ class Pool:
         self, tasks: Sequence[Task], progress: Progress = quiet, doing: str = "compiling"
     ) -> Iterator[tuple[Task, Any]]:
         """Yields each task, roughly in order, with its result or its LayersimError."""
+        # A thread of the last run that is still looking for work would take one of these, and report it to nobody.
+        self.interrupt()
         self._waiting, self._dropped = list(tasks), 0
         self._stopping.clear()
         finished: SimpleQueue[tuple[Task, Any]] = SimpleQueue()

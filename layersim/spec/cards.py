@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 
 GIB = 2**30
+LEAST_HEALTHY_MHZ = 1200
+"""For the listed cards, whose full clock is 1,980 MHz. The power limit alone has taken them to 1,290 at the lowest."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,14 @@ class Card:
     @property
     def is_cpu(self) -> bool:
         return self.key == "cpu"
+
+    def why_unhealthy(self, clock_mhz: float | None) -> str | None:
+        if self.key not in CARDS or not clock_mhz or clock_mhz >= LEAST_HEALTHY_MHZ:
+            return None
+        return (
+            f"the card ran at {clock_mhz:,.0f} MHz, far below what its power limit explains, so its times do not "
+            f"stand for an {self.key.upper()}; check its cooling and clock settings with `nvidia-smi -q -d PERFORMANCE`"
+        )
 
     def roofline_ms(self, flops: float, moved_bytes: float) -> float:
         return max(flops / self.peak_flops, moved_bytes / self.peak_bytes) * 1e3

@@ -176,6 +176,8 @@ def _time(
             if isinstance(found, LayersimError):
                 failures.append(f"{subject_of(job)}: {found}")
                 continue
+            if fault := job.card.why_unhealthy(found.load.clock_mhz):
+                raise LayersimError(f"{fault}. {measured} earlier points are in {folder}, and may be slow too")
             try:
                 stores.save(job.card, [point_of(job, found, {})], folder)
             except OSError as error:

@@ -34,6 +34,8 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
     job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
     found = SHARED.call(measure, job, timeout_s=request.timeout_s, progress=progress)
+    if fault := card.why_unhealthy(found.load.clock_mhz):
+        return found, [f"{fault}. These times are not kept", *found.warnings]
     try:
         if not card.is_cpu:
             store.save(card, [point_of(job, found, plugin_codes)])

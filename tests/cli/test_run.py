@@ -110,7 +110,7 @@ def test_the_report_fits_100_columns(run, monkeypatch):
         (["tiny", "--backend", "gdn=fla"], ["needs an NVIDIA GPU", "can be torch"]),
         (["tiny", "--preset", "nope"], ["unknown preset 'nope'", "torch", "vllm"]),
         (["tiny", "--preset", "vllm"], ["needs an NVIDIA GPU", "can be"]),
-        ([FP8], ["fp8", "--dtype bf16"]),
+        ([FP8, "--tp", "16"], ["fp8", "expert width of 64", "--dtype bf16"]),
         (["tiny", "--mode", "decode"], ["prefill", "train"]),
         (["tiny", "--layers", 3], ["period, all, or 4 to 8"]),
         (["tiny", "--timeout", 0], ["--timeout", "above 0"]),

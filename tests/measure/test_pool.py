@@ -89,3 +89,17 @@ def test_dropping_the_waiting_tasks_lets_the_running_one_finish():
     with Pool(80 * GIB, 10, workers=1) as workers:
         tasks = [Task(lambda: workers.drop_waiting() or "finished", (), 0, n) for n in range(3)]
         assert list(workers.run(tasks)) == [(tasks[0], "finished")]
+
+
+def test_a_thread_of_one_run_takes_no_task_of_the_next(monkeypatch):
+    take = Pool._take
+    # The first run's thread is still on its way to look for more work when the second run starts.
+    monkeypatch.setattr(Pool, "_take", lambda pool, worker: time.sleep(0.2) or take(pool, worker))
+    deadline = time.monotonic() + 60
+
+    def watch(status):
+        assert time.monotonic() < deadline
+
+    with Pool(8 * 2**30, 60, workers=1) as pool:
+        for number in (-1, -2):
+            assert [outcome for _, outcome in pool.run([Task(abs, (number,), 0, "only")], watch)] == [-number]

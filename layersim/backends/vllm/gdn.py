@@ -62,7 +62,7 @@ def _break_tie() -> None:
     slow_compile=True,
     tunes_alone=True,
     revision=1,
-    caveat="vLLM picks its gdn's pipeline depth by a tie at start-up; this is depth 2, and others are up to 15% faster",
+    caveat="vllm's gdn keeps whichever tiles win a near tie at start-up, so its time varies by 15% between installs",
 )
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
