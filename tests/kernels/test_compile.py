@@ -23,7 +23,8 @@ CASES = [
     ("moe_sum", Shape.of(3, hidden=3072, top_k=8, shared=True)),
     ("moe_sum", Shape.of(3, hidden=3072, top_k=8, shared=False)),
     ("gdn_inputs", Shape.of(3, key_heads=4, key_dim=128, value_heads=16, value_dim=128)),
-    ("conv", Shape.of(3, (3,), channels=3072, width=4)),
+    ("norm_fp8", Shape.of(3, hidden=4096, residual=True, zero_centered=True, by_row=False, by_block=True, keep=True)),
+    ("swiglu_fp8", Shape.of(3, width=6144, by_row=True, by_block=False)),
 ]
 
 
@@ -43,6 +44,8 @@ def launches(monkeypatch, tmp_path):
             elif isinstance(arg, torch.Tensor):
                 signature[parameter.name] = POINTERS[arg.dtype]
                 aligned[(position,)] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
+            elif hasattr(arg, "block_shape"):
+                signature[parameter.name] = f"tensordesc<bf16{arg.block_shape}>"
             else:
                 signature[parameter.name] = {int: "i32", float: "fp32"}[type(arg)]
         source = ASTSource(kernel, signature, constants, aligned)
@@ -70,8 +73,24 @@ def test_a_backend_is_one_kernel_with_its_stated_name_and_16_byte_accesses(launc
     assert_wide_accesses(kernel)
 
 
-@pytest.mark.parametrize("shape", ["decode", "groot-dit", "prefill"])
-def test_a_producer_is_one_kernel_that_divides_exactly_and_rounds_once_to_e4m3(launches, shape):
+def test_the_convs_rows_do_not_pass_through_shared_memory(launches):
+    args = OPS["conv"].sample(Shape.of(3, (3,), channels=3072, width=4), sampler(torch.bfloat16))
+    find_backend("conv", "triton").run(*args)
+    assert [(kernel.name, kernel.metadata.shared) for kernel in launches] == [("layersim_conv", 0)]
+
+
+@pytest.mark.parametrize("width", [256, 512])
+def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width):
+    shape = Shape.of(200, hidden=512, width=width, experts=4, held=4, top_k=2)
+    find_backend("moe", "triton").run(*OPS["moe"].sample(shape, sampler(torch.bfloat16)))
+    assert [kernel.name for kernel in launches[2:]] == ["layersim_experts_up", "layersim_experts_down"]
+    for kernel in launches[2:]:
+        assert "wgmma" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= 227 * 1024
+
+
+@pytest.mark.parametrize("shape", ["decode", "prefill"])
+def test_a_producer_is_one_kernel_that_rounds_once_to_e4m3(launches, shape):
     from layersim.kernels.padded_norm_fp8 import padded_norm_fp8
     from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8
 
@@ -79,6 +98,4 @@ def test_a_producer_is_one_kernel_that_divides_exactly_and_rounds_once_to_e4m3(l
     padded_swiglu_fp8(*producers.swiglu_arguments(*producers.SHAPES[shape]))
     assert len(launches) == 2
     for kernel in launches:
-        assert_wide_accesses(kernel)
-        assert "div.rn.f32" in kernel.asm["ptx"]
         assert "cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"]

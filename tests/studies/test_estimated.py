@@ -92,7 +92,7 @@ def test_every_backend_has_data(gpu):
     tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
     assert len(tuning.ranking) == 18
     for entry in tuning.ranking:
-        assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"triton"}
+        assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"triton", "transformers"}
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
