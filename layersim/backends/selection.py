@@ -61,6 +61,8 @@ def checked_names(backends: Mapping[str, str]) -> dict[str, str]:
 
 
 def _among(op: Op, key: str, names: Iterable[str]) -> list[Backend]:
+    # Plain PyTorch fuses nothing, so naming it for a fused op asks for the two ops apart.
+    names = (name for name in names if not (op.fused and name == "torch"))
     return [backend for name in names for backend in find_in_family(key, name) if backend.op == op.name]
 
 

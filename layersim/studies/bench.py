@@ -34,7 +34,9 @@ def bench_scenario(
         shapes = _model_shapes(op, model, options, common)
         common = {key: value for key, value in common.items() if key not in ("batch", "split")}
     asked = [backends] if isinstance(backends, str) else list(backends)
-    names = dict.fromkeys(find_backend(op.name, name).name for name in asked) or backends_for(op.name, True)
+    names = dict.fromkeys(find_backend(op.name, name).name for name in asked) or [
+        name for name, backend in backends_for(op.name, True).items() if not backend.imitates
+    ]
     entries = tuple(Entry(name, {"backend": name}) for name in names)
     how = [text_of(common.get("pass", "forward")), "CUDA graphs" if common.get("graphs") else "no CUDA graphs"]
     return Scenario(op.name, "op", common, {"shape": shapes, "backend": entries}, description=", ".join(how))

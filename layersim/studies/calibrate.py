@@ -56,11 +56,10 @@ def calibrate(
     card = _card(gpu, dry_run, progress)
     folder = Path(store).expanduser() if store else stores.user_folder()
     contents = stores.read(card.key, folder, shipped=not ignore_shipped)
+    known = stored_keys(point for point in contents.points if not card.why_unhealthy(point.clock_mhz))
     progress("choosing the points")
     with Pool(card.memory_bytes, timeout_s) as pool:
-        points, warnings = plan_points(
-            chosen, ranks, card, stored_keys(contents.points), pool.room_bytes, not_installed
-        )
+        points, warnings = plan_points(chosen, ranks, card, known, pool.room_bytes, not_installed)
         count, compile_s, timing_s = within(points, budget_s, worker_count(card.memory_bytes))
         plan = Calibration(
             gpu=card.key,

@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import fmean
 
 from layersim.backends import Backend, backends_for
-from layersim.backends.selection import checked_names, named_backend, why_not
+from layersim.backends.selection import Obstacle, checked_names, named_backend, why_not
 from layersim.estimate.estimator import Estimator
 from layersim.measure.job import Extra, Job
 from layersim.measure.pool import Pool
@@ -30,9 +30,9 @@ Times = dict[tuple[str, str], BackendTime]
 
 def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
     """Ops whose backend the request names are left alone. Returns warnings too."""
-    candidates = _candidates(setup)
+    candidates = _candidates(setup, setup.obstacle)
     if setup.estimator:
-        times, warnings = _estimated(setup, setup.estimator, candidates), list[str]()
+        times, warnings = _estimated(setup, setup.estimator, candidates), _unmeasured(setup, candidates)
     else:
         times, warnings = _measured(setup, candidates, progress)
     ranking = []
@@ -45,7 +45,7 @@ def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], li
     return ranking, warnings
 
 
-def _candidates(setup: Setup) -> list[Backend]:
+def _candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
     fixed, found = checked_names(setup.request.backends), []
     chosen = {(op, name) for (_, op), name in setup.choice.items()}
     for op in dict.fromkeys(call.op for call in setup.plan.block_calls if not named_backend(OPS[call.op], fixed)):
@@ -53,12 +53,23 @@ def _candidates(setup: Setup) -> list[Backend]:
         usable = [
             b
             for b in backends_for(op, with_plugins=True).values()
-            if not why_not(b, shapes, setup.card, setup.obstacle) and (not b.imitates or (op, b.name) in chosen)
+            if not why_not(b, shapes, setup.card, obstacle) and (not b.imitates or (op, b.name) in chosen)
         ]
         if not setup.estimator:
             usable = [backend for backend in usable if not any(map(backend.is_slow_to_profile, shapes))]
         found += usable
     return found
+
+
+def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
+    """The fastest of those with data may not be the fastest."""
+    if setup.plan.training:  # there the obstacle also rules out the backends without a backward pass
+        return []
+    ops: dict[str, list[str]] = {}
+    for backend in _candidates(setup, lambda backend: None):
+        if backend not in candidates and backend.most_profiled_tokens is None:
+            ops.setdefault(backend.name, []).append(backend.op)
+    return [f"left out, with no measurements on this card: {name} for {', '.join(of)}" for name, of in ops.items()]
 
 
 def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:

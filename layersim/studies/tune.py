@@ -35,7 +35,9 @@ def tune(
     before = make_setup(request, where(request, progress))
     ranking, warnings = rank_backends(before, progress)
     after = with_fastest(before, {entry.op: entry.fastest for entry in ranking}, warnings)
-    backends = {op: name for (_, op), name in after.choice.items()}
+    # A winner that has a fused kernel too must not take it when the file is read, since that was never timed.
+    apart = {op: "torch" for _, op in sorted(after.plan.precision.apart)}
+    backends = apart | {op: name for (_, op), name in after.choice.items()}
     if output is not None:
         how = "estimated" if before.estimator else "measured"
         subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"

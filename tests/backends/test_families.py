@@ -1,13 +1,17 @@
 """A backend that is chosen for an op serves those of its variants that it has."""
 
+import importlib
+
 import pytest
 
 from layersim.backends.selection import checked_names, select
-from layersim.spec.cards import CARDS
+from layersim.spec.cards import CARDS, CPU
+from layersim.spec.comparison import OpRanking
 from layersim.spec.errors import LayersimError
 from layersim.spec.presets import Preset, load_preset
 from layersim.spec.request import make_request
 from layersim.studies.planning import plan_for
+from layersim.studies.setup import make_setup
 
 
 def chosen(model, dtype, preset="vllm", **backends):
@@ -63,3 +67,14 @@ def test_a_named_backend_that_would_not_run_is_refused(model, dtype, backends, c
 def test_a_preset_that_lacks_a_variant_says_what_stands_in():
     found = chosen("qwen35-35b", "fp8", Preset("mine", {"moe": ("triton",)}))
     assert "preset mine has no backend for some of this step's ops. In its place: moe_fp8=torch" in found
+
+
+def test_a_tuned_preset_gives_the_step_that_was_timed(tmp_path, monkeypatch):
+    tuning = importlib.import_module("layersim.studies.tune")
+    timed = []
+    monkeypatch.setattr(tuning, "rank_backends", lambda *args: ([OpRanking("norm", "torch", "compile", ())], []))
+    monkeypatch.setattr(tuning, "contest", lambda entrants, *args: timed.append(entrants[1].setup))
+    tuning.tune("tiny", dtype="fp8-row", device="cpu", output=tmp_path / "tuned.yaml")
+    again = make_setup(make_request("tiny", dtype="fp8-row", preset=tmp_path / "tuned.yaml"), CPU)
+    assert (again.plan.calls, again.choice) == (timed[0].plan.calls, timed[0].choice)
+    assert again.choice["moe", "norm"] == "compile"

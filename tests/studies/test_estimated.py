@@ -91,6 +91,8 @@ def test_every_size_and_split_is_covered_by_every_gdn_and_attention_backend(gpu,
 def test_every_backend_has_data(gpu):
     tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
     assert len(tuning.ranking) == 18
+    (warning,) = tuning.comparison.variants[1].result.warnings
+    assert warning.startswith("left out, with no measurements on this card: triton for norm")
     for entry in tuning.ranking:
         assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"triton", "transformers"}
 
