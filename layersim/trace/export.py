@@ -13,6 +13,7 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.folders import make_writable
 from layersim.trace.labels import is_label
 from layersim.trace.timeline import (
+    GPU,
     HOST,
     Record,
     StepRecords,
@@ -25,6 +26,7 @@ from layersim.trace.timeline import (
     split_steps,
 )
 
+NANOSECOND = 1e-3
 _EXTERNAL_ID = "External id"
 _NUMBERED = re.compile(r"\.(\d+)\.pt\.trace\.json(?:\.gz)?$")
 
@@ -83,7 +85,31 @@ def _labelled_work(trace: Trace) -> list[Record]:
                 extras.append(record)
         elif category == "fwdbwd" and on_host.at(record["ts"]):
             extras.append(record)
-    return metadata + _linked(in_order(scopes), steps) + extras
+    return metadata + _without_overlaps(_linked(in_order(scopes), steps) + extras)
+
+
+def _without_overlaps(records: list[Record]) -> list[Record]:
+    """Perfetto drops a kernel that starts before the last on its stream has ended, as a dependent launch does.
+
+    It starts at that end instead, which is how its time is attributed, and the arrow to it moves with it.
+    """
+    busy_until: dict[object, float] = {}
+    starts: dict[int, float] = {}
+    arrows: dict[object, float] = {}
+    for record in in_order(record for record in records if record.get("cat") in GPU):
+        stream = record.get("pid"), record.get("tid")
+        last = busy_until.get(stream, record["ts"])
+        if record["ts"] < last < end(record):
+            starts[id(record)] = arrows[correlation(record), record["ts"]] = round(last + NANOSECOND, 3)
+        busy_until[stream] = max(last, end(record))
+
+    def moved(record: Record) -> Record:
+        if start := starts.get(id(record)):
+            return {**record, "ts": start, "dur": max(0.0, round(end(record) - start, 3))}
+        start = arrows.get((record["id"], record["ts"])) if record.get("cat") == "ac2g" else None
+        return {**record, "ts": start} if start else record
+
+    return list(map(moved, records))
 
 
 def _linked(scopes: list[Record], steps: list[StepRecords]) -> list[Record]:

@@ -3,13 +3,15 @@
 import gzip
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from hta.trace_analysis import TraceAnalysis
 from torch_tb_profiler.profiler.data import RunProfileData
 
-from layersim.trace.attribute import attribute
+from layersim.trace.attribute import attribute, busy_ms
+from layersim.trace.export import write_trace
 from layersim.trace.labels import op_label
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (copy|inplace) keyword")
@@ -104,3 +106,13 @@ def test_hta_finds_every_gpu_event_and_its_launch(gpu, tmp_path):
     assert by_kernel.loc[by_kernel["sum (us)"].idxmax(), "name"] == "fused_moe_kernel"
     frame = analysis.t.get_trace(0)
     assert list(frame[frame["stream"] > 0]["index_correlation"] > 0) == [True] * len(gpu)
+
+
+def test_an_export_has_no_kernels_that_overlap_on_a_stream_which_perfetto_would_drop(trace, tmp_path):
+    def overlaps(records):
+        kernels = sorted((r for r in records["traceEvents"] if r.get("cat") == "kernel"), key=lambda r: r["ts"])
+        return len(kernels), sum(b["ts"] < a["ts"] + a["dur"] for a, b in pairwise(kernels))
+
+    again = json.loads(gzip.decompress(write_trace(trace, tmp_path, "again").read_bytes()))
+    assert (overlaps(trace), overlaps(again)) == ((286, 2), (286, 0))
+    assert busy_ms(again) == pytest.approx(busy_ms(trace), rel=1e-5)
