@@ -126,3 +126,11 @@ def test_long_lists_of_lengths_are_compared_in_full():
     lengths = tuple(range(1000, 1100))
     first, second = (replace(read_result(RESULT), seqlens=s) for s in (lengths, (1000, 1002, 1002, 1002, *lengths[4:])))
     assert list(SideBySide({"a": first, "b": second}).differences) == ["workload"]
+
+
+def test_a_sweep_of_schema_1_opens_whole():
+    path = FORMATS / "sweep-schema-1.json"
+    then, now = json.loads(path.read_text()), read_saved(path).to_dict()
+    assert len(then["rows"]) == 3
+    for old, new in zip(then["rows"], now["rows"], strict=True):
+        assert {key: new[key] for key in old} == old
