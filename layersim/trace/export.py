@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from math import ceil, floor
+from math import ceil, floor, inf
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError
@@ -98,7 +98,7 @@ def _without_overlaps(records: list[Record]) -> list[Record]:
     arrows: dict[object, float] = {}
     for record in in_order(record for record in records if record.get("cat") in GPU):
         stream = record.get("pid"), record.get("tid")
-        last = busy_until.get(stream, record["ts"])
+        last = busy_until.get(stream, -inf)
         if record["ts"] < last < end(record):
             starts[id(record)] = arrows[correlation(record), record["ts"]] = round(last + NANOSECOND, 3)
         busy_until[stream] = max(last, end(record))
