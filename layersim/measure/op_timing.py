@@ -20,6 +20,7 @@ from layersim.measure.op_gradients import check_gradients
 from layersim.measure.op_inputs import Arguments, timed_inputs
 from layersim.measure.profiling import Action, record, require_kernels, until_complete
 from layersim.measure.rounds import Round
+from layersim.measure.runners import is_finite
 from layersim.measure.status import announce
 from layersim.ops import OPS, Op
 from layersim.spec.calls import Shape
@@ -84,8 +85,7 @@ def rehearse(case: Case) -> float:
     once = Round(OPS[case.op], find_backend(case.op, case.backend).run, args, case.passes, 1)
     _wall_s(once)
     for tensor in _tensors(once.results[0]):
-        # PyTorch cannot sum 8-bit floats.
-        if not (tensor.bfloat16() if tensor.element_size() == 1 else tensor).sum().isfinite():
+        if not is_finite(tensor):
             raise WorkerFault(f"{case} gave values that are not finite, so its time would mean nothing")
     return error
 

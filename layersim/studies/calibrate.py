@@ -11,11 +11,10 @@ from pathlib import Path
 from layersim.backends import find_backend
 from layersim.backends.selection import not_installed
 from layersim.estimate import store as stores
-from layersim.measure.device import other_processes_busy
 from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task, worker_count
 from layersim.measure.timing import measure
-from layersim.measure.worker import SHARED, Progress, quiet
+from layersim.measure.worker import Progress, quiet
 from layersim.spec.calibration import Calibration
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.catalog import load_model
@@ -27,7 +26,7 @@ from layersim.spec.sharding import Rank, shard
 from layersim.spec.vla import VlaConfig
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
 from layersim.studies.keeping import point_of, subject_of
-from layersim.studies.target import local_gpu
+from layersim.studies.target import local_gpu, require_idle
 from layersim.studies.warming import compile_task, warm_task
 
 
@@ -76,8 +75,7 @@ def calibrate(
         if dry_run or not points:
             return plan
         check_writable(folder)
-        if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
-            raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
+        require_idle(card, progress)
         deadline = started + (budget_s or float("inf"))
         ordered = _compile(points[:count], pool, deadline - timing_s, progress)
         _tune(points[:count], pool, timeout_s, progress)

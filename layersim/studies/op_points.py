@@ -6,7 +6,6 @@ from typing import Any
 
 from layersim.backends import Backend, find_backend
 from layersim.backends.selection import not_installed, why_not
-from layersim.estimate import store
 from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.measure.checking import trial_shapes
 from layersim.measure.op_inputs import shape_of
@@ -15,11 +14,12 @@ from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress
 from layersim.ops import OPS, Op
 from layersim.spec.calls import Call, Shape
-from layersim.spec.cards import GIB, Card, card_key
-from layersim.spec.errors import LayersimError, listing
+from layersim.spec.cards import GIB, Card
+from layersim.spec.errors import LayersimError
 from layersim.spec.settings import BACKWARD, BOTH, FORWARD, Settings, group_of, lengths_of
 from layersim.spec.sweep import Figures
 from layersim.spec.values import Values
+from layersim.studies.setup import stored_for
 from layersim.studies.sweep_work import Stage, Work, code_of, versions_of
 
 IN_LAYER = (
@@ -41,7 +41,7 @@ class OpPoints:
 
     def __init__(self, local: Card | None, gpu: str, timeout_s: float) -> None:
         self.local, self.timeout_s = local, timeout_s
-        self.estimator = None if local else estimator_for(gpu)
+        self.estimator = None if local else estimator_of(stored_for(gpu))
         self.copies_ms: dict[tuple[int, bool], float] = {}
         self.not_capturable: dict[Hashable, NotCapturable] = {}
 
@@ -67,13 +67,6 @@ class OpPoints:
             )
         graphs = settings.get("graphs", False) and not card.is_cpu
         return _Measured(self, Case(op.name, backend.name, shape, values, passes, graphs, card), backend)
-
-
-def estimator_for(gpu: str) -> Estimator:
-    contents = store.read(card_key(gpu))
-    if not contents.points:
-        raise LayersimError(f"there are no measurements for --gpu {gpu}; use {listing(store.card_keys())}")
-    return estimator_of(contents)
 
 
 def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:

@@ -147,15 +147,20 @@ def make_setup(request: Request, local: Card | None) -> Setup:
     return Setup(request, plan, card, preset.name, chosen.choice, (*warnings, *chosen.warnings), estimator)
 
 
+def stored_for(gpu: str) -> store.Contents:
+    contents = store.read(card_key(gpu))
+    if not contents.points:
+        raise LayersimError(
+            f"there are no measurements for --gpu {gpu}; use {listing(store.card_keys())}, "
+            "or run `layersim calibrate` on that card and copy its store here"
+        )
+    return contents
+
+
 def _estimator(request: Request) -> tuple[Estimator, list[str]]:
     if request.trace:
         raise LayersimError("--trace records a real run, and this is an estimate; run on a GPU or with --device cpu")
-    contents = store.read(card_key(request.gpu or DEFAULT_GPU))
-    if not contents.points:
-        raise LayersimError(
-            f"there are no measurements for --gpu {request.gpu or DEFAULT_GPU}; use {listing(store.card_keys())}, "
-            "or run `layersim calibrate` on that card and copy its store here"
-        )
+    contents = stored_for(request.gpu or DEFAULT_GPU)
     if request.training and not any(point.training for point in contents.points):
         assert contents.card
         raise LayersimError(

@@ -10,9 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
-from layersim.measure.device import other_processes_busy
 from layersim.measure.pool import Pool, worker_count
-from layersim.measure.worker import SHARED, Progress, quiet
+from layersim.measure.worker import Progress, quiet
 from layersim.spec.cards import CPU, Card, card_key
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.folders import check_writable
@@ -22,9 +21,9 @@ from layersim.spec.settings import Settings, lengths_of
 from layersim.spec.sweep import Figures, Sweep, SweepRow
 from layersim.studies import model_points, op_points
 from layersim.studies.saved_points import SavedPoints
-from layersim.studies.setup import DEFAULT_GPU, make_setup
+from layersim.studies.setup import DEFAULT_GPU, make_setup, stored_for
 from layersim.studies.sweep_work import Work
-from layersim.studies.target import local_device, local_gpu
+from layersim.studies.target import local_device, local_gpu, require_idle
 
 
 class RunOptions(TypedDict, total=False):
@@ -156,7 +155,7 @@ def _settler(scenario: Scenario, place: Settings, progress: Progress) -> tuple[C
         timeout_s = place.get("timeout", DEFAULT_TIMEOUT_S)
         return op_points.OpPoints(local, place.get("gpu", DEFAULT_GPU), timeout_s).settle, local
     if "gpu" in place:
-        op_points.estimator_for(place["gpu"])  # an unknown card is one error, not a reason in every row
+        stored_for(place["gpu"])  # an unknown card is one error, not a reason in every row
     return settle_model, local
 
 
@@ -174,8 +173,7 @@ def _folder(
 def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, progress: Progress) -> None:
     cards = [slot.work.card for slot in slots if slot.work and slot.work.card]
     card = next((card for card in cards if not card.is_cpu), CPU)
-    if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
-        raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
+    require_idle(card, progress)
     # On a CPU one worker takes every core.
     with Pool(card.memory_bytes, timeout_s, 1 if card.is_cpu else worker_count(card.memory_bytes)) as pool:
         _prepare(slots, pool, progress)

@@ -40,3 +40,10 @@ def local_device(device: str | None, progress: Progress) -> Card:
     if card is None and device == "cuda":
         raise LayersimError("--device cuda: PyTorch finds no NVIDIA GPU here; use --device cpu")
     return card or CPU
+
+
+def require_idle(card: Card, progress: Progress) -> None:
+    from layersim.measure.device import other_processes_busy
+
+    if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
+        raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
