@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from layersim.backends import find_backend
+from layersim.measure import device as gpu
 from layersim.measure.checking import check
-from layersim.measure.device import synchronize, torch_device
 from layersim.measure.faults import WorkerFault, explain
 from layersim.measure.op_gradients import check_gradients
 from layersim.measure.op_inputs import Arguments, timed_inputs
@@ -28,7 +28,7 @@ from layersim.spec.cards import GIB, Card
 from layersim.spec.result import KernelRow
 from layersim.spec.settings import BACKWARD, FORWARD
 from layersim.spec.values import Values
-from layersim.trace.attribute import Event, IncompleteTrace, attribute
+from layersim.trace.attribute import Event, IncompleteTrace, attribute, kernel_ms
 from layersim.trace.labels import op_label, step_label
 from layersim.trace.timeline import API, Trace, correlation
 
@@ -67,6 +67,8 @@ class OpTiming:
     kernels: tuple[KernelRow, ...]
     result_bytes: int
     """Of the gradients, where there is a backward pass."""
+    clock_mhz: float | None = None
+    """The highest after any round."""
 
 
 def check_trials(case: Case, shapes: list[Shape]) -> float:
@@ -81,7 +83,7 @@ def rehearse(case: Case) -> float:
     """Runs the case once as it will be timed, which compiles it. Returns the relative error, or raises."""
     error = _checked(case, [case.shape]) if case.shape.tokens <= CHECKED_TOKENS else 0.0
     announce(f"compiling and running {case}")
-    args = timed_inputs(case.op, case.shape, case.values, torch_device(case.card))
+    args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
     once = Round(OPS[case.op], find_backend(case.op, case.backend).run, args, case.passes, 1)
     _wall_s(once)
     for tensor in _tensors(once.results[0]):
@@ -93,8 +95,10 @@ def rehearse(case: Case) -> float:
 def time_case(case: Case) -> OpTiming:
     announce(f"timing {case}")
     backend = find_backend(case.op, case.backend)
-    args = timed_inputs(case.op, case.shape, case.values, torch_device(case.card))
+    args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
     timing = _time(OPS[case.op], backend.run, args, case.passes, case.graphs)
+    if fault := case.card.why_unhealthy(timing.clock_mhz):
+        raise WorkerFault(fault)
     # A backend names its forward kernels, and the checks have shown that those lead to this backward pass.
     if not case.card.is_cpu and case.passes != BACKWARD:
         require_kernels(backend, (kernel.name for kernel in timing.kernels))
@@ -104,7 +108,7 @@ def time_case(case: Case) -> OpTiming:
 def time_copy(moved_bytes: int, graphs: bool, card: Card) -> float:
     """The median time of a copy that reads half of `moved_bytes` and writes the other half."""
     announce(f"timing a copy of {moved_bytes:,} bytes")
-    source = torch.empty(max(1, moved_bytes // 4), dtype=torch.bfloat16, device=torch_device(card)).uniform_()
+    source = torch.empty(max(1, moved_bytes // 4), dtype=torch.bfloat16, device=gpu.torch_device(card)).uniform_()
     return _time(Op(), torch.clone, (source,), FORWARD, graphs).ms
 
 
@@ -134,21 +138,22 @@ def _time(op: Op, run: Callable[..., Any], args: Arguments, passes: str, graphs:
         count = max(FEWEST_ROUNDS, min(MOST_ROUNDS, int(PROFILE_S / round_s)))
         eager = rounds.prepare, [partial(rounds.call, index) for index in range(rounds.calls)]
         prepare, parts = _captured(rounds) if graphs else eager
-        each = until_complete(lambda: _profile(rounds, prepare, parts, count, graphs))
+        each, clock_mhz = until_complete(lambda: _profile(rounds, prepare, parts, count, graphs))
     finally:
         gc.enable()
     times_ms = [sum(event.ms for event in events) for events in each]
     p20_ms, *_, p80_ms = statistics.quantiles(times_ms, n=5, method="inclusive")
     median_ms = statistics.median(times_ms)
-    return OpTiming(median_ms, p20_ms, p80_ms, round_s / rounds.calls * 1e3, _kernel_rows(each), result_bytes)
+    wall_ms = round_s / rounds.calls * 1e3
+    return OpTiming(median_ms, p20_ms, p80_ms, wall_ms, _kernel_rows(each), result_bytes, clock_mhz)
 
 
 def _wall_s(rounds: Round) -> float:
     rounds.prepare()
-    synchronize(rounds.device)
+    gpu.synchronize(rounds.device)
     start = time.perf_counter()
     rounds.call_all()
-    synchronize(rounds.device)
+    gpu.synchronize(rounds.device)
     return time.perf_counter() - start
 
 
@@ -166,8 +171,10 @@ def _captured(rounds: Round) -> tuple[Action, Sequence[Action]]:
     return before.replay, [timed.replay]
 
 
-def _profile(rounds: Round, prepare: Action, parts: Sequence[Action], count: int, graphs: bool) -> list[list[Event]]:
-    """The device's events in each call. `parts` make one round: its calls, or the replay of them all."""
+def _profile(
+    rounds: Round, prepare: Action, parts: Sequence[Action], count: int, graphs: bool
+) -> tuple[list[list[Event]], float | None]:
+    """The device's events in each call, and its clock. `parts` make one round: its calls, or the replay of them all."""
     on_gpu = rounds.device.type == "cuda"
 
     def one_round() -> None:
@@ -181,17 +188,22 @@ def _profile(rounds: Round, prepare: Action, parts: Sequence[Action], count: int
         end = time.perf_counter() + LEAD_IN_S
         while on_gpu and time.perf_counter() < end:
             one_round()
-            synchronize(rounds.device)
+            gpu.synchronize(rounds.device)
 
     def work() -> None:
         for _ in range(count):
             one_round()
+            if on_gpu:
+                gpu.launch_clock_probe()
 
     # On this thread, a backward pass launches inside the label.
     with torch.autograd.set_multithreading_enabled(False):
         trace = record(rounds.device, lead_in, work)
     steps = attribute(only_replays(trace) if graphs else trace, "cuda" if on_gpu else "cpu")
-    return split_calls([[event for span in step.spans for event in span.events] for step in steps], rounds.calls)
+    each = split_calls([[event for span in step.spans for event in span.events] for step in steps], rounds.calls)
+    probes_ms = kernel_ms(trace, gpu.PROBE_KERNEL)
+    whole = len(probes_ms) == count * len(gpu.PROBE_CYCLES)
+    return each, max(gpu.probed_clocks_mhz(probes_ms)) if whole else None
 
 
 def only_replays(trace: Trace) -> Trace:

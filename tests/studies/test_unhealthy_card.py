@@ -8,11 +8,14 @@ import pytest
 
 from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
+from layersim.measure import op_timing
 from layersim.measure.worker import quiet
+from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS
 from layersim.spec.errors import LayersimError
 from layersim.spec.request import make_request
 from layersim.spec.result import Load
+from layersim.spec.values import Values
 from layersim.studies.setup import make_setup
 
 measuring, calibrating = (importlib.import_module(f"layersim.studies.{name}") for name in ("measured", "calibrate"))
@@ -45,3 +48,11 @@ def test_an_estimate_passes_over_such_points():
     slowed = [replace(p, clock_mhz=345, samples=tuple(replace(s, ms=4 * s.ms) for s in p.samples)) for p in points]
     step = setup.plan.calls, setup.plan.scales, setup.choice, setup.request.values
     assert Estimator(H200, [*points, *slowed]).step(*step) == Estimator(H200, points).step(*step)
+
+
+def test_a_benchmark_gets_no_time(monkeypatch):
+    case = op_timing.Case("swiglu", "torch", Shape.of(8, width=64), Values(), "forward", False, H200)
+    monkeypatch.setattr(op_timing, "timed_inputs", lambda *args: ())
+    monkeypatch.setattr(op_timing, "_time", lambda *args: op_timing.OpTiming(1, 1, 1, 1, (), 0, 345.5))
+    with pytest.raises(LayersimError, match="346 MHz"):
+        op_timing.time_case(case)
