@@ -1,8 +1,9 @@
-"""Holds layersim against whole-model runs: `python scripts/check_reference.py [--mode train] [--estimate]`.
+"""Holds layersim against whole-model runs: `python scripts/check_reference.py [--estimate]`.
 
 Measures the rows for the local card, or with --estimate estimates the rows for every card. Prefill is held against
-vLLM, and exits 1 if the median error is over 4% or the worst over 10%. Training is held against transformers, and
-exits 1 if a time is off by over 8%, a peak of memory by over 10% or flash_qla's speedup by over 0.02.
+vLLM, and exits 1 if the median error is over 4% or the worst over 10%; with `--dtype fp8-row`, if any is over 8%.
+`--mode train` is held against transformers, and exits 1 if a time is off by over 8%, a peak of memory by over 10% or
+flash_qla's speedup by over 0.02.
 """
 
 import argparse
@@ -21,15 +22,16 @@ from layersim.measure.worker import quiet
 from layersim.studies.target import local_gpu
 
 RUNS = Path(__file__).parent.parent / "tests" / "data" / "reference" / "runs.csv"
-MEDIAN_LIMIT, WORST_LIMIT = 0.04, 0.10
+LIMITS = {"bf16": (0.04, 0.10), "fp8-row": (0.08, 0.08)}
+"""On the median and the worst error of a prefill."""
 TRAINING_LIMIT, MEMORY_LIMIT, SPEEDUP_LIMIT = 0.08, 0.10, 0.02
 PAIRS = {"prefill": ("vllm", "flashinfer"), "train": ("fla", "flash_qla")}
 """The gdn backends whose speedup is compared, the slower first."""
 
 
-def reference_rows(gpu: str | None = None, mode: str = "prefill") -> list[dict[str, str]]:
+def reference_rows(gpu: str | None = None, mode: str = "prefill", dtype: str = "bf16") -> list[dict[str, str]]:
     rows = csv.DictReader(RUNS.read_text().splitlines())
-    return [row for row in rows if (row["mode"], row["dtype"]) == (mode, "bf16") and gpu in (None, row["gpu"])]
+    return [row for row in rows if (row["mode"], row["dtype"]) == (mode, dtype) and gpu in (None, row["gpu"])]
 
 
 def replay(row: dict[str, str], estimate: bool) -> layersim.Result:
@@ -37,6 +39,7 @@ def replay(row: dict[str, str], estimate: bool) -> layersim.Result:
         row["model"],
         mode=row["mode"],
         tp=int(row["tp"]),
+        dtype=row["dtype"],
         seqlens=row["seqlens"],
         chunk=row["chunk"] or None,
         preset=row["preset"],
@@ -79,12 +82,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--estimate", action="store_true")
     parser.add_argument("--mode", choices=PAIRS, default="prefill")
+    parser.add_argument("--dtype", choices=LIMITS, default="bf16")
     parser.add_argument("--save", type=Path, help="write each run's result to this JSON file")
     args = parser.parse_args()
     card = None if args.estimate else local_gpu(quiet)
-    rows = reference_rows(card.key, args.mode) if card else reference_rows(None, args.mode) if args.estimate else []
+    rows = reference_rows(card.key if card else None, args.mode, args.dtype) if card or args.estimate else []
     if not rows:
-        parser.error(f"no {args.mode} reference run is from a card that is here; use --estimate")
+        parser.error(f"no {args.dtype} {args.mode} reference run is from a card that is here; use --estimate")
     if args.estimate:
         # Measuring these very rows adds them to the user's store; the check is of the shipped data.
         os.environ["LAYERSIM_STORE"] = os.devnull
@@ -109,7 +113,8 @@ def main() -> int:
         misses = list(training_misses(rows, results))
         print(f"outside the limits: {', '.join(misses) or 'nothing'}")
         return bool(misses)
-    return any(statistics.median(each) > MEDIAN_LIMIT or max(each) > WORST_LIMIT for each in errors.values())
+    median_limit, worst_limit = LIMITS[args.dtype]
+    return any(statistics.median(each) > median_limit or max(each) > worst_limit for each in errors.values())
 
 
 if __name__ == "__main__":

@@ -1,21 +1,17 @@
-import csv
-from pathlib import Path
-
 import pytest
 
 import layersim
 from layersim.studies.target import local_gpu
+from scripts import check_reference
 
 pytestmark = pytest.mark.gpu
-RUNS = csv.DictReader((Path(__file__).parents[1] / "data" / "reference" / "runs.csv").read_text().splitlines())
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if run["dtype"] == "fp8-row"], ids=lambda run: run["run"])
+@pytest.mark.parametrize("run", check_reference.reference_rows(dtype="fp8-row"), ids=lambda run: run["run"])
 def test_fp8_row_is_within_8_percent_of_vllm(run):
     if local_gpu(lambda status: None).key != run["gpu"]:
         pytest.skip("the reference run is of another card")
-    options = {"tp": int(run["tp"]), "seqlens": run["seqlens"], "chunk": run["chunk"] or None}
-    result = layersim.simulate(run["model"], dtype="fp8-row", preset="vllm", **options)
+    result = check_reference.replay(run, estimate=False)
     print(f"run {run['run']}: {result.compute_ms:.2f} against {run['compute_ms']} ms")
     assert result.compute_ms == pytest.approx(float(run["compute_ms"]), rel=0.08)
 
