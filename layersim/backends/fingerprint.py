@@ -48,7 +48,7 @@ def _bare(tree: ast.Module) -> ast.Module:
             node.annotation = None
         elif isinstance(node, ast.FunctionDef):
             # The decorators that remain change what is run; the one that registers a backend does not.
-            node.decorator_list = [d for d in node.decorator_list if not ast.unparse(d).startswith("LIBRARY.")]
+            node.decorator_list = [d for d in node.decorator_list if "LIBRARY.backend(" not in ast.unparse(d)]
             node.returns, node.body = None, node.body[1:] if ast.get_docstring(node) else node.body
     return tree
 
