@@ -15,7 +15,7 @@ from layersim.backends.ssd_limits import WHOLE_GROUPS
 from layersim.ops.batch import Batch
 from layersim.ops.dplr import LEAST_LOG_DECAY
 
-SCAN: dict[str, Any] = {"slow_compile": True, "check_first": True, "trains": True}
+SCAN: dict[str, Any] = {"slow_compile": True, "trains": True}
 KEYS = (at_most("key_dim", 256),)
 
 
@@ -158,7 +158,7 @@ def ssd(
     return torch.addcmul(out[0], x, skip[:, None]), states
 
 
-@LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel", check_first=True)
+@LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel")
 @tuned_at("conv_bias", 8192)
 def conv_bias(x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
@@ -178,14 +178,14 @@ def conv_bias(x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Bat
     return out[0]
 
 
-@LIBRARY.backend("group_norm", "layer_norm_fwd_kernel_group", limits=WHOLE_GROUPS, check_first=True, trains=True)
+@LIBRARY.backend("group_norm", "layer_norm_fwd_kernel_group", limits=WHOLE_GROUPS, trains=True)
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
     from fla.modules.norm.layernorm_gated import rmsnorm_fn
 
     return rmsnorm_fn(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)
 
 
-@LIBRARY.backend("sigmoid_norm", "layer_norm_gated_fwd_kernel", check_first=True, trains=True)
+@LIBRARY.backend("sigmoid_norm", "layer_norm_gated_fwd_kernel", trains=True)
 def sigmoid_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 

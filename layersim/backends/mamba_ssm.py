@@ -50,7 +50,6 @@ def _calls_made(shape: Shape) -> str:
     "_chunk_scan_fwd_kernel",
     limits=(offsets_fit(_widest_row),),
     slow_compile=True,
-    check_first=True,
     note=_calls_made,
     trains=True,
 )
@@ -92,7 +91,7 @@ def _parts(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
     return (x,) if len(sizes) == 1 else x.split(sizes)
 
 
-@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS, check_first=True, trains=True)
+@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS, trains=True)
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
     norm = _triton_module("layernorm_gated").rmsnorm_fn
     return norm(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)

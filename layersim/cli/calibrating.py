@@ -14,7 +14,7 @@ from layersim.spec.result import plain
 
 def calibrate(
     models: Annotated[
-        list[str] | None, typer.Argument(help="By default the Qwen3.5 sizes and the robot models.")
+        list[str] | None, typer.Argument(help="By default those of the grid. qwen35-9b+kda has another mixer.")
     ] = None,
     tp: Annotated[str | None, Option(help="A list, by default 1,2,4,8.")] = None,
     dtype: Annotated[str | None, Option(help="A list, by default all.")] = None,

@@ -19,7 +19,7 @@ class GridWorkload(Spec):
     backends: dict[str, str] = Field(default_factory=dict)
     models: tuple[str, ...] = ()
     tp: tuple[Count, ...] = ()
-    """With `models`: narrows the grid's own lists, but not those that the user gives."""
+    """`models` replaces the grid's own list and `tp` narrows it. Neither holds against what the user gives."""
     chunk: Count | None = None
     others: Literal["all", "mixers", "fp8", "none"] = "none"
     values: bool = False

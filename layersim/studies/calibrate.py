@@ -17,14 +17,12 @@ from layersim.measure.timing import measure
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.calibration import Calibration
 from layersim.spec.cards import CARDS, Card
-from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.folders import check_writable
-from layersim.spec.grid import Grid, load_grid
-from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_dtype_name, check_mode_name, positive
-from layersim.spec.sharding import Rank, shard
-from layersim.spec.vla import VlaConfig
+from layersim.spec.grid import load_grid
+from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_mode_name, positive
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
+from layersim.studies.calibration_scope import scope
 from layersim.studies.keeping import point_of, subject_of
 from layersim.studies.target import local_gpu, require_idle
 from layersim.studies.warming import compile_task, warm_task
@@ -50,8 +48,7 @@ def calibrate(
     started, chosen = time.monotonic(), load_grid(grid, check_mode_name(mode))
     budget_s = None if budget_minutes is None else 60 * positive(budget_minutes, "--budget")
     timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
-    models, tp = list(models), list(tp)
-    ranks, chosen = _ranks(chosen, models, tp), _narrowed(chosen, bool(models), bool(tp), list(dtypes))
+    chosen, ranks = scope(chosen, list(models), list(tp), list(dtypes))
     card = _card(gpu, dry_run, progress)
     folder = Path(store).expanduser() if store else stores.user_folder()
     contents = stores.read(card.key, folder, shipped=not ignore_shipped)
@@ -81,27 +78,6 @@ def calibrate(
         _tune(points[:count], pool, timeout_s, progress)
         measured, failures = _time(ordered, pool, folder, deadline, progress)
     return replace(plan, measured=measured, failures=tuple(failures))
-
-
-def _narrowed(grid: Grid, own_models: bool, own_tp: bool, dtypes: list[str]) -> Grid:
-    """The workloads of `dtypes`. Those that are only for some models or TPs are for all that the user names."""
-    wanted = [check_dtype_name(dtype) for dtype in dtypes]
-    opened = {name: () for name, own in (("models", own_models), ("tp", own_tp)) if own}
-    kept = (workload for workload in grid.workloads if not wanted or check_dtype_name(workload.dtype) in wanted)
-    return grid.model_copy(update={"workloads": tuple(workload.model_copy(update=opened) for workload in kept)})
-
-
-def _ranks(grid: Grid, models: list[ModelSource], tps: list[int]) -> list[Rank]:
-    """A TP of the grid that a model cannot take is left out; one that was asked for is an error."""
-    ranks = []
-    for config in map(load_model, models or grid.models):
-        for tp in tps or grid.tp:
-            try:
-                ranks.append(shard(config, tp))
-            except LayersimError:
-                if tps and (models or not isinstance(config, VlaConfig)):
-                    raise
-    return ranks
 
 
 def _card(gpu: str | None, dry_run: bool, progress: Progress) -> Card:

@@ -26,7 +26,7 @@ Key = tuple[Series, Shape]
 
 BUSY_CALL_MS = 0.035
 """With less roofline time for each call, a step is so launch-bound that the card keeps its full clock."""
-MIXERS = ("conv", "gdn", "attention")
+MIXERS = ("conv", "conv_bias", "gdn", "attention", "ssd", "kda", "comba", "dplr")
 SETTLE_S = 0.24
 REST_S = 0.15
 OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]

@@ -26,6 +26,8 @@ GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
 CPU_MODEL = "tiny", 1
 SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd", "row_gdn")
+MIXER_HOST = "qwen35-9b"
+"""The model whose head counts `calibrate` compiles too."""
 MIXER_MODELS = ("mamba2-2.7b", 2), ("nemotron-h-56b", 8)
 """With a group that is split over the ranks, and with whole ones."""
 FP32_COPIES = 6
@@ -132,7 +134,8 @@ def _mixer_calls(card: Card, mode: str) -> list[Call]:
         if isinstance(spec, MoeSpec)
     }
     requests = [make_request(config.model_copy(update={"blocks": {**config.blocks, **ungated}}), tp=tp, mode=mode)]
-    requests += [make_request(config, tp=tp, mixer=mixer, mode=mode) for mixer in ("kda", "comba", "dplr")]
+    host = name if card.is_cpu else MIXER_HOST
+    requests += [make_request(host, mixer=mixer, mode=mode) for mixer in ("kda", "comba", "dplr")]
     requests += [make_request(model, tp=ranks, mode=mode) for model, ranks in MIXER_MODELS]
     return [call for request in requests for call in _calls(request)]
 

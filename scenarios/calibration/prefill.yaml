@@ -8,9 +8,9 @@ tp: [8, 4, 2, 1]
 preset: vllm
 
 # Each point runs the preset. `others` says which other backends are timed beside it: those of every op, of the FP8
-# ops, or of conv, gdn and attention, whose time depends on the lengths. `values` adds the other gates and routings
-# for the backends that are sensitive to them. `rested` adds a step at the card's full clock. `models` and `tp` narrow
-# the lists above. A workload without `seqlens` is one call of each robot model.
+# ops, or of conv, the scans and attention, whose time depends on the lengths. `values` adds the other gates and
+# routings for the backends that are sensitive to them. `rested` adds a step at the card's full clock. `models` replaces
+# the list above, and `tp` narrows it. A workload without `seqlens` is one call of each robot model.
 workloads:
   - {seqlens: 8192, others: all, values: true, rested: true}
   - {seqlens: 32768, others: mixers, values: true}
@@ -45,3 +45,15 @@ workloads:
   - {dtype: fp8, others: fp8}
   - {seqlens: 8192, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}
   - {seqlens: 512, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}
+  - seqlens: 8192
+    models: &mixers [mamba2-2.7b, qwen35-9b+ssd, qwen35-9b+kda, qwen35-9b+comba, qwen35-9b+dplr]
+    tp: [1]
+    others: all
+    rested: true
+  - {seqlens: 8192, models: [nemotron-h-56b], tp: [1, 8], others: all}
+  - {seqlens: 32768, models: *mixers, tp: [1], others: all}
+  - {seqlens: 32768, models: [nemotron-h-56b], tp: [8], others: all}
+  - {seqlens: 2048, models: *mixers, tp: [1], others: all}
+  - {seqlens: 2048, models: [nemotron-h-56b], tp: [8], others: all}
+  - {seqlens: 8x1024, models: *mixers, tp: [1], others: mixers}
+  - {seqlens: 512, models: *mixers, tp: [1], others: all}

@@ -14,18 +14,28 @@ from scripts import check_reference
 
 pytestmark = pytest.mark.gpu
 SMALL = {"model": "qwen35-0.8b", "mode": "train"}
+MIXER_OPS = "ssd kda comba dplr comba_inputs token_mix dplr_inputs dplr_norm sigmoid_norm group_norm group_squares"
+MIXER_OPS += " relu2 moe_relu2 route_sigmoid moe_add"
 
 
 def share(result, op):
     return sum(row.ms for row in result.ops if row.op == op) / result.compute_ms
 
 
-@pytest.mark.parametrize("ops", [(), ("ssd", "kda", "comba", "dplr")], ids=["qwen35", "other mixers"])
-def test_every_backend_that_trains_has_the_references_gradients(ops):
-    verdicts = layersim.verify(mode="train", ops=ops)
+def passed(verdicts):
+    print(sum(v.status == "passed" for v in verdicts), "backends; largest error", max(v.error or 0 for v in verdicts))
     assert [verdict for verdict in verdicts if verdict.status == "failed"] == []
-    passed = {(verdict.op, verdict.backend) for verdict in verdicts if verdict.status == "passed"}
-    assert passed >= ({("kda", "fla")} if ops else {("gdn", "fla"), ("gdn", "flash_qla"), ("loss", "liger")})
+    return {(verdict.op, verdict.backend) for verdict in verdicts if verdict.status == "passed"}
+
+
+def test_every_backend_that_trains_has_the_references_gradients():
+    assert passed(layersim.verify(mode="train")) >= {("gdn", "fla"), ("gdn", "flash_qla"), ("loss", "liger")}
+
+
+@pytest.mark.parametrize("mode", ["prefill", "train"])
+def test_the_other_mixers_match_their_references(mode):
+    found = passed(layersim.verify(mode=mode, ops=MIXER_OPS.split() + ["conv_bias"] * (mode == "prefill")))
+    assert found >= {("kda", "fla"), ("comba", "fla"), ("dplr", "fla"), ("ssd", "mamba_ssm")}
 
 
 @pytest.mark.parametrize("held", [64, 16])

@@ -13,6 +13,7 @@ from layersim.spec.catalog import load_model
 from layersim.spec.grid import Grid
 from layersim.spec.sharding import shard
 from layersim.studies.calibration_plan import plan_points, within
+from layersim.studies.calibration_scope import scope
 
 calibrating = importlib.import_module("layersim.studies.calibrate")
 GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "values": True}, {"seqlens": "8x1024"}))
@@ -50,6 +51,17 @@ def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():
     fewer, *seconds = within(points, 0.8 * (compile_s + timing_s), 16)
     assert 0 < fewer < count
     assert sum(seconds) <= 0.8 * (compile_s + timing_s)
+
+
+def test_a_workload_may_have_models_of_its_own_until_the_user_names_some():
+    grid = Grid(models=("qwen35-2b",), workloads=({"seqlens": 512}, {"seqlens": 128, "models": ["Qwen35-9B+kda"]}))
+
+    def points(*models):
+        found, _ = plan_points(*scope(grid, models), CARDS["h200"], set(), 120 * 2**30, lambda backend: None)
+        return [(point.job.plan.rank.config.name, *point.job.plan.seqlens) for point in found]
+
+    assert points() == [("qwen35-2b", 512), ("qwen35-9b+kda", 128)]
+    assert points("qwen35-4b+dplr") == [("qwen35-4b+dplr", 512), ("qwen35-4b+dplr", 128)]
 
 
 def test_a_kernel_is_tuned_alone_at_the_sizes_for_which_its_candidates_were_compiled():

@@ -16,7 +16,7 @@ from layersim.ops.batch import Batch
 from layersim.spec.model import SSD_CHUNKS
 
 
-@LIBRARY.backend("conv_bias", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),), check_first=True)
+@LIBRARY.backend("conv_bias", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),))
 def conv_bias(x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     refuse_gradients("conv backend vllm has no backward pass; use fla for that", x, weight, bias)
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
@@ -33,9 +33,7 @@ def conv_bias(x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Bat
     ).T
 
 
-@LIBRARY.backend(
-    "ssd", "_chunk_scan_fwd_kernel", limits=(one_of("chunk_size", *SSD_CHUNKS),), slow_compile=True, check_first=True
-)
+@LIBRARY.backend("ssd", "_chunk_scan_fwd_kernel", limits=(one_of("chunk_size", *SSD_CHUNKS),), slow_compile=True)
 @tuned_at("ssd", 8192)
 def ssd(
     x: Tensor,
@@ -68,7 +66,7 @@ def ssd(
     return out, finals
 
 
-@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS, check_first=True)
+@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS)
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
     refuse_gradients("gated_norm backend vllm has no backward pass; use mamba_ssm or fla for that", x, z, weight)
     from vllm.model_executor.layers.mamba.ops.layernorm_gated import rms_norm_gated
@@ -81,7 +79,6 @@ def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: 
     "fused_moe_kernel",
     limits=(at_most("experts", 992),),
     sensitive=True,
-    check_first=True,
     note=_tiles_used,
 )
 def experts_relu2(
