@@ -36,10 +36,10 @@ def record_steps(
 
     Kinds without shadows, other than the first, are left out once the job's time for profiling is spent.
     """
-    return until_complete(lambda: _record_once(stepper, job, kinds, lead_in, replays))
+    return until_complete(lambda: record_once(stepper, job, kinds, lead_in, replays))
 
 
-def _record_once(
+def record_once(
     stepper: Stepper, job: Job, kinds: list[Extra], lead_in: Action, replays: tuple[Action, ...]
 ) -> tuple[Trace, list[Recorded]]:
     runners: list[Marking] = []

@@ -36,7 +36,7 @@ GAPS = 1.05
 
 def warm(job: Job) -> tuple[str, ...]:
     """Runs a job's calls once, which fills the compile caches. Returns why shadows failed."""
-    return tuple(_guard(_stepper(job), job).failures.values())
+    return tuple(_guard(stepper_for(job), job).failures.values())
 
 
 def measure(job: Job) -> Measurement:
@@ -49,12 +49,12 @@ def measure(job: Job) -> Measurement:
     return found
 
 
-def _stepper(job: Job, turns: Turns | None = None) -> Stepper:
+def stepper_for(job: Job, turns: Turns | None = None) -> Stepper:
     return (TrainingStepper if job.plan.training else Stepper)(job, turns)
 
 
 def _build_and_measure(job: Job, turns: Turns) -> Measurement:
-    stepper = _stepper(job, turns)
+    stepper = stepper_for(job, turns)
     if job.turns:
         attach(stepper.device)
     if not job.pace.warmed and stepper.on_gpu:
@@ -108,12 +108,12 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         replay = graphs.capture(stepper)
         graph_ms, power_w[0] = graphs.replay_ms(replay, pace.settle_s), gpu.power_w()
         trace, steps = record_steps(stepper, job, [plain, *extras], replay, (replay,) * REPLAYS)
-        usual = _usual(steps[:REPLAYS])
+        usual = usual_steps(steps[:REPLAYS])
     else:
         for _ in range(ATTEMPTS):
             trace, steps = record_steps(stepper, job, [plain] * repeats + extras, lead_in)
             own = steps[: len(steps) - len(extras)]
-            usual = _usual(own)
+            usual = usual_steps(own)
             underloaded = on_gpu and not _back_to_back(own) and wall_s * 1e3 <= GAPS * usual[0].ms
             if extras or not underloaded:
                 break
@@ -124,7 +124,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         position, shadow = answer
         call = job.plan.calls[position]
         backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
-        kernels = _per_step([step.events[answer] for step in some])
+        kernels = per_step([step.events[answer] for step in some])
         if on_gpu and call.phase != BACKWARD:  # the forward call has proved whose nodes those are
             require_kernels(backend, (kernel.name for kernel in kernels))
         clocks = [step.clocks_mhz[answer if shadow else None] for step in some if step.clocks_mhz]
@@ -146,13 +146,13 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         calls=calls,
         rested=tuple(timing(rested, answer) for answer in usual[0].events) if rested else (),
         shadows=tuple(shadows),
-        unattributed=_per_step([step.unattributed for step in usual]),
+        unattributed=per_step([step.unattributed for step in usual]),
         load=Load(calls[0].clock_mhz, power_w[0]),
         wall_ms=wall_s * 1e3,
         activation_bytes=guard.peak_bytes - resting_bytes if on_gpu else None,
         allocated_bytes=guard.peak_bytes if on_gpu else None,
         failures=tuple(failures),
-        notes=tuple(_notes(job)),
+        notes=tuple(backend_notes(job)),
         warnings=(UNDERLOADED,) if underloaded else (),
         graph_ms=graph_ms,
     )
@@ -164,7 +164,7 @@ def _back_to_back(steps: list[Recorded]) -> list[Recorded]:
     return unbroken if 3 * len(unbroken) >= len(steps) else []
 
 
-def _usual(steps: list[Recorded]) -> list[Recorded]:
+def usual_steps(steps: list[Recorded]) -> list[Recorded]:
     """The middle third by time.
 
     At its power limit a card holds one clock, but about once a second drops far below it for a moment, and
@@ -174,13 +174,13 @@ def _usual(steps: list[Recorded]) -> list[Recorded]:
     return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
 
 
-def _notes(job: Job) -> Iterable[str]:
+def backend_notes(job: Job) -> Iterable[str]:
     sites = {(call.op, job.choice[call.block, call.op], call.shape.dims): call.shape for call in job.plan.calls}
     found = (note(shape) for (op, name, _), shape in sites.items() if (note := find_backend(op, name).note))
     return dict.fromkeys(found)
 
 
-def _per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
+def per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
     times: dict[str, list[float]] = {}
     for events in steps:
         for event in events:
