@@ -1,4 +1,4 @@
-"""The time of a collective, from tables measured on one NVLink node."""
+"""The time of a collective, from the user's own link table or from those shipped for one NVLink node."""
 
 import csv
 import math
@@ -6,6 +6,7 @@ from bisect import bisect_left
 from functools import cache
 from pathlib import Path
 
+from layersim.estimate import own_links
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import RowSource
 
@@ -30,12 +31,46 @@ def _curves(gpu: str, training: bool = False) -> dict[tuple[str, int], Curve]:
     return {key: sorted(curve) for key, curve in curves.items()}
 
 
-def has_links(gpu: str) -> bool:
-    return bool(_curves(gpu))
+def has_links(gpu: str, ranks: int = 2) -> bool:
+    """The user's table alone says nothing about more ranks than it was measured on."""
+    return bool(_curves(gpu)) or any(size >= ranks for size in own_links.groups(gpu))
+
+
+def _table_ranks(gpu: str, ranks: int) -> int:
+    """The group size to look up: the very one, or else the next larger within a node."""
+    if ranks in (own := own_links.groups(gpu)):
+        return ranks
+    return min(size for size in (*own, *(n for _, n in _curves(gpu))) if size >= min(ranks, NODE_RANKS))
+
+
+def _own_group(gpu: str, ranks: int) -> own_links.Group | None:
+    return own_links.groups(gpu).get(_table_ranks(gpu, ranks))
+
+
+def _together(gpu: str, replicas: int, tp: int) -> int:
+    """How many replicas a table covers. A node holds as many whole ones as it can."""
+    return replicas if tp == 1 and replicas in own_links.groups(gpu) else max(1, min(replicas, NODE_RANKS // tp))
+
+
+def library_of(gpu: str, collective: str, ranks: int, training: bool) -> str:
+    own = _own_group(gpu, ranks)
+    return own.library if own else TRAINING_LIBRARY if training else LIBRARIES[collective]
+
+
+def own_table_notes(gpu: str, tp: int, replicas: int) -> list[str]:
+    used = (_own_group(gpu, ranks) for ranks in (tp, _together(gpu, replicas, tp)) if ranks > 1)
+    return [
+        f"communication is from your own link table ({group.library} among {group.ranks} ranks on {group.nodes} "
+        f"node{'s' * (group.nodes > 1)}, measured on {group.measured_at[:10]})"
+        for group in used
+        if group
+    ]
 
 
 def check_group(gpu: str, ranks: int, inter_node_bytes_per_s: float | None, replicas: int = 1) -> None:
-    if has_links(gpu) and ranks * replicas > NODE_RANKS and inter_node_bytes_per_s is None:
+    total = ranks * replicas
+    measured = total in (ranks, replicas) and total in own_links.groups(gpu)
+    if total > NODE_RANKS and has_links(gpu, total) and not measured and inter_node_bytes_per_s is None:
         asked = f"--tp {ranks}" + (f" with --dp {replicas}" if replicas > 1 else "")
         raise LayersimError(
             f"{asked} spans more than one node of {NODE_RANKS} GPUs, and the link tables cover one; "
@@ -51,11 +86,10 @@ def collective_ms(
     inter_node_bytes_per_s: float | None = None,
     training: bool = False,
 ) -> tuple[float, RowSource]:
-    curves = _curves(gpu, training)
-    table_ranks = min((n for name, n in curves if name == collective and n >= ranks), default=NODE_RANKS)
-    curve = curves[collective, table_ranks]
+    table_ranks, own = _table_ranks(gpu, ranks), _own_group(gpu, ranks)
+    curve = sorted(own.curves[collective]) if own else _curves(gpu, training)[collective, table_ranks]
     ms = _along(curve, size_bytes)
-    if ranks > NODE_RANKS:
+    if ranks > table_ranks:
         assert inter_node_bytes_per_s
         # Within each node, then between nodes with every GPU carrying an eighth over its own network card.
         nodes = math.ceil(ranks / NODE_RANKS)
@@ -66,8 +100,8 @@ def collective_ms(
 def replicas_ms(
     gpu: str, collective: str, replicas: int, tp: int, size_bytes: float, inter_node_bytes_per_s: float | None
 ) -> tuple[float, RowSource]:
-    """Among the same rank of each replica. A node holds as many whole replicas as it can."""
-    together = max(1, min(replicas, NODE_RANKS // tp))
+    """Among the same rank of each replica."""
+    together = _together(gpu, replicas, tp)
     inside = collective_ms(gpu, collective, together, size_bytes, training=True) if together > 1 else None
     if inside and together == replicas:
         return inside

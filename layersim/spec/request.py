@@ -78,6 +78,8 @@ class Request:
     timeout_s: float
     # Not in the repr, which names a sweep's saved points.
     training: Training | None = field(default=None, repr=False)
+    real_ranks: bool = field(default=False, repr=False)
+    """Whether all ranks run, so that no link table is needed."""
 
     @property
     def fastest(self) -> bool:

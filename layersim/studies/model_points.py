@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from layersim.backends import Backend, backends_for, find_backend, find_in_family
+from layersim.estimate import own_links
 from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress
@@ -54,7 +55,9 @@ class ModelWork:
         if setup.estimator or not (code := code_of(self._backends(), training is not None)):
             return None
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
-        return repr((request, setup.plan.calls, setup.card, setup.choice, code, *([training] if training else [])))
+        communicates = setup.plan.collectives or (training and training.dp > 1)
+        extras = (extra for extra in (training, communicates and own_links.groups(setup.card.key)) if extra)
+        return repr((request, setup.plan.calls, setup.card, setup.choice, code, *extras))
 
     def _backends(self) -> list[Backend]:
         sites = self.setup.choice.items()

@@ -20,7 +20,7 @@ def replica_rows(
 ) -> tuple[list[OpRow], float]:
     """The rows of exposed time, and all the time on the links."""
     training = plan.training
-    if not training or training.dp == 1 or not links.has_links(card.key):
+    if not training or training.dp == 1:
         return [], 0.0
     # Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each.
     rounds = training.accumulate if training.fsdp else 1

@@ -63,8 +63,6 @@ def _times(cost: CallCost, share: float) -> CallCost:
 
 
 def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
-    if not links.has_links(card.key):
-        return []
     sizes = ((call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives)
     training = plan.training is not None
     costs = [
@@ -75,13 +73,22 @@ def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None
         _row(
             block,
             op,
-            links.TRAINING_LIBRARY if training else links.LIBRARIES[op],
+            links.library_of(card.key, op, plan.rank.tp, training),
             calls,
             plan.repeats(calls[0][0]),
             collective=True,
         )
         for (block, op, _), calls in _by_site(plan.collectives, costs).items()
     ]
+
+
+def measured_collective_rows(plan: Plan, made: Sequence[Call], costs: Sequence[CallCost], library: str) -> list[OpRow]:
+    found = []
+    for (block, op, _), calls in _by_site(made, costs).items():
+        scale = plan.repeats(calls[0][0])
+        kernels = merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale)
+        found.append(replace(_row(block, op, library, calls, scale, collective=True), kernels=kernels))
+    return found
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:

@@ -15,7 +15,7 @@ from layersim.backends.selection import (
     select,
 )
 from layersim.blocks.plan import Plan
-from layersim.estimate import links, store
+from layersim.estimate import links, own_links, store
 from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint
@@ -65,16 +65,23 @@ class Setup:
         graph_ms: float | None = None,
         footprints: Mapping[Call, Footprint] | None = None,
     ) -> Result:
-        """An estimate is a result without a wall time. In training, `footprints` give the memory."""
+        """An estimate is a result without a wall time. In training, `footprints` give the memory.
+
+        With real ranks, `compute` holds the collectives' rows too.
+        """
         request, plan, card = self.request, self.plan, self.card
-        ops = [*compute]
-        exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
-        ops += [*rows.collective_rows(plan, card, request.inter_node_bytes_per_s), *exposed]
-        notes = [*notes, *[replicas.OVERLAP] * bool(exposed)]
-        cautions = [*self.warnings, *warnings]
+        ops, notes, cautions, traffic_ms = [*compute], [*notes], [*self.warnings, *warnings], 0.0
+        tp, dp = plan.rank.tp, plan.training.dp if plan.training else 1
+        if tp * dp > 1 and not request.real_ranks:
+            cautions += own_links.warnings(card.key)
+            if links.has_links(card.key, tp * dp):
+                exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
+                ops += [*rows.collective_rows(plan, card, request.inter_node_bytes_per_s), *exposed]
+                notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, tp, dp)]
+            else:
+                smaller = f" with {tp * dp} ranks" if links.has_links(card.key) else ""
+                cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
-        if (plan.collectives or (plan.training and plan.training.dp > 1)) and not links.has_links(card.key):
-            cautions.append(f"communication is left out: there is no link table for {card.name}")
         memory = rows.training_memory(plan, footprints or {}) if plan.training else rows.memory(plan, activation_bytes)
         used = {OPS[call.op].family for call in plan.calls}
         return Result(
@@ -132,13 +139,13 @@ def make_setup(request: Request, local: Card | None) -> Setup:
     if card is None:
         estimator, warnings = _estimator(request)
         card = estimator.card
-    links.check_group(
-        card.key, request.rank.tp, request.inter_node_bytes_per_s, request.training.dp if request.training else 1
-    )
+    if not request.real_ranks:
+        dp = request.training.dp if request.training else 1
+        links.check_group(card.key, request.rank.tp, request.inter_node_bytes_per_s, dp)
     default = not request.preset or request.fastest
     preset = load_preset(default_preset(request, card) if default else request.preset or "")
     plan = plan_for(request, card, preset, overrides)
-    what_if.check(request.what_if, plan, card)
+    what_if.check(request.what_if, plan, card, request.real_ranks)
     chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
     if preset.separate_projections and not request.training:
         warnings.append(

@@ -13,8 +13,9 @@ from layersim.spec.result import OpRow, Result, WhatIf
 Gains = Mapping[str, float | None]
 
 
-def check(gains: Gains, plan: Plan, card: Card) -> None:
-    collectives = dict.fromkeys(call.op for call in plan.collectives if links.has_links(card.key))
+def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
+    timed = real_ranks or links.has_links(card.key, plan.rank.tp * (plan.training.dp if plan.training else 1))
+    collectives = dict.fromkeys(call.op for call in plan.collectives if timed)
     ops = dict.fromkeys(OPS[call.op].family for call in plan.calls) | collectives
     for op, gain in gains.items():
         if op not in ops:
