@@ -39,20 +39,33 @@ def check_folder(folder: Path) -> None:
         make_writable(folder)
 
 
-def write_trace(trace: Trace, folder: Path, worker: str) -> Path:
+def check_unused(folder: Path) -> None:
+    """For real ranks, whose traces must be numbered as they are."""
+    check_folder(folder)
+    with _reporting_failure(folder):
+        if _numbers_in(folder):
+            raise LayersimError(
+                f"{folder} already holds traces, which tools would take for ranks of this run; "
+                "give --trace a new folder"
+            )
+
+
+def write_trace(trace: Trace, folder: Path, worker: str, place: tuple[int, int] | None = None) -> Path:
     """Write the labelled steps to `folder/<worker>.<n>.pt.trace.json.gz`, with the folder's first free n.
 
     HTA reads a whole folder and keeps one file for each rank, so n is also the rank: a second run into the
-    same folder is rank 1 there, and another worker or span in TensorBoard.
+    same folder is rank 1 there, and another worker or span in TensorBoard. A real rank's `place` is its n
+    and the number of ranks.
     """
     records = _labelled_work(trace)
     header = {key: value for key, value in trace.items() if key not in ("distributedInfo", "traceEvents")}
     stem = re.sub(r"[^\w.+=-]+", "_", worker, flags=re.ASCII).strip("._")[:150] or "layersim"
     check_folder(folder)
-    with _reporting_failure(folder), _reserve_number(folder) as (number, partial):
+    with _reporting_failure(folder), _reserve_number(folder, place[0] if place else 0) as (number, partial):
         path = folder / f"{stem}.{number}.pt.trace.json.gz"
         # HTA takes the first match of `"rank": N` in the text, and needs the space.
-        document = {"distributedInfo": {"rank": number}, **header, "traceName": path.name}
+        ranks = {"rank": number, **({"world_size": place[1]} if place else {})}
+        document = {"distributedInfo": ranks, **header, "traceName": path.name}
         text = json.dumps({**document, "traceEvents": records})
         partial.write_bytes(gzip.compress(text.encode(), compresslevel=6))
         partial.rename(path)
@@ -142,9 +155,9 @@ def _retagged(record: Record, category: str, external_id: int) -> Record:
 
 
 @contextmanager
-def _reserve_number(folder: Path) -> Iterator[tuple[int, Path]]:
+def _reserve_number(folder: Path, first: int) -> Iterator[tuple[int, Path]]:
     """A number that no trace in `folder` has, and a scratch file that keeps other processes off it."""
-    for number in count():
+    for number in count(first):
         if number in _numbers_in(folder):
             continue
         partial = folder / f".layersim-{number}.partial"

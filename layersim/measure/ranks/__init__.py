@@ -1,0 +1,1 @@
+"""Real ranks under torchrun: how they agree, communicate and are timed."""

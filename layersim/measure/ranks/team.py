@@ -1,0 +1,116 @@
+"""The processes of one torchrun job, which exchange values through torchrun's key-value store."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.launch import Launch
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+T = TypeVar("T")
+
+POLL_S = 0.02
+PIECE_BYTES = 2**22
+"""The store refuses values above 8 MiB."""
+_FAILURE, _LEFT, _CLOSED = "failure", "left", "closed"
+
+
+class Team:
+    """Without a store it is one process outside torchrun, for which sharing changes nothing.
+
+    Every rank must make the same calls in the same order. Waiting has no limit, because a `Watch` ends the process.
+    """
+
+    def __init__(self, launch: Launch | None = None, store: "Store | None" = None, name: str = "commands") -> None:
+        self.launch, self.store, self._name, self._turn = launch or Launch(), store, name, 0
+        self.rank, self.size, self.leads = self.launch.rank, self.launch.size, self.launch.rank == 0
+
+    def new_name(self) -> str:
+        """One that is the same on every rank, and new in this job."""
+        self._turn += 1
+        return f"{self._name}/{self._turn}"
+
+    def gather(self, value: T, progress: Callable[[str], None] = lambda status: None) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        if (store := self.store) is None:
+            return [value]
+        name, data = self.new_name(), pickle.dumps(value)
+        starts = range(0, len(data), PIECE_BYTES)
+        for number, start in enumerate(starts):
+            store.set(f"{name}/{self.rank}/{number}", data[start : start + PIECE_BYTES])  # type: ignore[arg-type]
+        store.set(f"{name}/{self.rank}", str(len(starts)))
+        late, said = list(range(self.size)), time.monotonic()
+        while late := [rank for rank in late if not store.check([f"{name}/{rank}"])]:
+            time.sleep(POLL_S)
+            if time.monotonic() - said > 0.5:
+                said = time.monotonic()
+                for rank in late:
+                    if store.check([f"{_LEFT}/{rank}"]) and not store.check([f"{name}/{rank}"]):
+                        raise LayersimError(f"rank {rank} stopped before the work was done")
+                progress(f"waiting for rank{'s' * (len(late) > 1)} {listing(late, 'and')}")
+
+        def read(key: str) -> Any:
+            return pickle.loads(b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key)))))
+
+        return [value if rank == self.rank else read(f"{name}/{rank}") for rank in range(self.size)]
+
+    def from_leader(self, make: Callable[[], T], progress: Callable[[str], None]) -> T:
+        """What `make` returns on rank 0, where alone it is called."""
+        return self.gather([make()] if self.leads else [], progress)[0][0]
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's run of them. Neighbours stay together, because they tend to need the same kernels."""
+        return items[-(-self.rank * len(items) // self.size) : -(-(self.rank + 1) * len(items) // self.size)]
+
+    def share_of_host(self, workers: int) -> int:
+        return max(1, workers // self.launch.local_size)
+
+    def leave(self) -> None:
+        """Waits for all to finish, since torchrun stops the other ranks as soon as one exits with an error."""
+        assert self.store is not None
+        self.store.set(f"{_LEFT}/{self.rank}", "1")
+        while not self.store.check([f"{_LEFT}/{rank}" for rank in range(self.size)]):
+            time.sleep(POLL_S)
+
+    def close(self) -> None:
+        """A rank's last use of the store. Rank 0 may be its host, and so goes last."""
+        assert self.store is not None
+        with suppress(RuntimeError):  # the work is done, so a store that has gone costs nothing
+            self.store.set(f"{_CLOSED}/{self.rank}", "1")
+            if self.leads:
+                self.store.wait([f"{_CLOSED}/{rank}" for rank in range(self.size)], timedelta(seconds=10))
+
+    def fail(self, message: str) -> None:
+        """Ends the job. Only the first failure is kept, since it causes the others."""
+        assert self.store is not None
+        self.store.compare_set(_FAILURE, "", message)
+
+    def failure(self) -> str | None:
+        assert self.store is not None
+        return self.store.get(_FAILURE).decode() if self.store.check([_FAILURE]) else None
+
+    def signed(self, error: object) -> str:
+        return f"rank {self.rank}: {error}" if self.size > 1 else str(error)
+
+
+_current = Team()
+
+
+def current() -> Team:
+    return _current
+
+
+@contextmanager
+def acting_as(team: Team) -> Iterator[None]:
+    global _current
+    before, _current = _current, team
+    try:
+        yield
+    finally:
+        _current = before
