@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from layersim.measure.ranks import team
 from layersim.report.sweep_files import check_plot_format, write_files
 from layersim.spec.request import ModelSource
 from layersim.spec.scenario_files import load_scenario
@@ -25,7 +26,8 @@ def sweep(scenario: str | os.PathLike[str], *, plot: str = "png", **options: "Un
     # Imported late, so that a bad file is refused before torch loads.
     from layersim.studies.sweep import run_scenario
 
-    return write_files(run_scenario(loaded, DEFAULT_PARENT, **options), plot)
+    result = run_scenario(loaded, DEFAULT_PARENT, **options)
+    return write_files(result, plot) if team.current().leads else result
 
 
 def bench(

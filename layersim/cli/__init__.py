@@ -1,12 +1,15 @@
 """The command line: parse, call, print. Commands import their studies late, so `--help` needs no torch."""
 
+import os
 import sys
 
 import typer
 
 from layersim.cli import analyzing, calibrating, catalogue, questions, reporting, steps, sweeping
 from layersim.cli.output import print_error
+from layersim.cli.ranks import run_as_rank
 from layersim.spec.errors import LayersimError
+from layersim.spec.launch import launch_of
 
 app = typer.Typer(
     help="What is a faster kernel worth in the whole model?",
@@ -33,7 +36,11 @@ for _command in (
 
 def main() -> None:
     try:
-        app(prog_name="layersim")
+        if launch := launch_of(os.environ):
+            names = [command.callback.__name__ for command in app.registered_commands if command.callback]
+            run_as_rank(launch, lambda: app(prog_name="layersim"), names)
+        else:
+            app(prog_name="layersim")
     except LayersimError as error:
         print_error(error)
         sys.exit(2)

@@ -25,6 +25,7 @@ def calibrate(
     ignore_shipped: Annotated[bool, Option("--ignore-shipped", help="Measure what layersim ships too.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the points and stop.")] = False,
     gpu: Annotated[str | None, Option(help="With --dry-run: plan for this card.")] = None,
+    links_only: Annotated[bool, Option("--links-only", help="Under torchrun: measure only the link table.")] = False,
     timeout: o.Timeout = None,
     json: o.Json = False,
 ) -> None:
@@ -42,13 +43,14 @@ def calibrate(
             ignore_shipped=ignore_shipped,
             dry_run=dry_run,
             gpu=gpu,
+            links_only=links_only,
             timeout=timeout,
             progress=update,
             on_plan=None if json else lambda plan: print_calibration_plan(plan, console, every_point=dry_run),
         )
     if json:
         print_json(plain(done))
-    elif done.planned and not dry_run:
+    elif not dry_run:
         print_calibration_end(done, console)
     if done.failures:
         raise typer.Exit(1)

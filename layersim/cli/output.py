@@ -1,17 +1,19 @@
 """Answers go to stdout; progress and errors go to stderr."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
 from layersim.report.terminal import MAX_WIDTH
 from layersim.report.text import printable
+from layersim.spec.launch import launch_of
 
 LOG_EVERY_S = 10.0
 
@@ -24,8 +26,8 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def print_error(error: Exception) -> None:
-    print("error:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+def print_error(error: Exception | str, file: TextIO | None = None) -> None:
+    print("error:", "\n".join(map(printable, str(error).splitlines())), file=file or sys.stderr, flush=True)
 
 
 @contextmanager
@@ -42,7 +44,8 @@ def progress() -> Iterator[Callable[[str], None]]:
             logged = time.monotonic()
             print(line(status), file=sys.stderr, flush=True)
 
-    if not sys.stderr.isatty():
+    # A rank can be ended at any moment, which would leave a spinner's cursor hidden.
+    if not sys.stderr.isatty() or launch_of(os.environ):
         yield log
         return
     with Console(stderr=True).status("") as spinner:

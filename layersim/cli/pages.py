@@ -14,6 +14,7 @@ from layersim.report.html import Reportable, render_page
 from layersim.report.text import printable
 from layersim.spec.errors import LayersimError
 from layersim.spec.folders import make_writable, write_whole
+from layersim.spec.launch import launch_of
 
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the report as one page that works offline.")]
 
@@ -22,7 +23,7 @@ _DATA_SUFFIXES = (".json", ".yaml", ".yml", ".csv", ".gz")
 
 
 def page_path(html: str | None, inputs: Sequence[str] = ()) -> Path | None:
-    if html is None:
+    if html is None or ((launch := launch_of(os.environ)) and launch.rank > 0):
         return None
     try:
         # Replacing a link would leave the file that it names as it was.

@@ -106,4 +106,7 @@ def print_calibration_plan(plan: Calibration, console: Console, every_point: boo
 def print_calibration_end(done: Calibration, console: Console) -> None:
     for failure in done.failures:
         print_line(console, f"failed: {failure}", "yellow")
-    print_line(console, f"{done.measured:,} of {len(done.planned):,} points saved in {done.store}", "bold")
+    if done.planned:
+        print_line(console, f"{done.measured:,} of {len(done.planned):,} points saved in {done.store}", "bold")
+    if done.links:
+        print_line(console, f"link table saved as {done.links}", "bold")

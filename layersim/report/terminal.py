@@ -19,7 +19,7 @@ from layersim.report.text import (
     kernel_name,
     printable,
 )
-from layersim.spec.result import OpRow, Result
+from layersim.spec.result import OpRow, Ranks, Result
 from layersim.spec.training import PHASES
 from layersim.spec.workload import describe_seqlens
 
@@ -90,13 +90,29 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     if any(row.collective for row in result.ops):
         traffic_ms = result.training.dp_traffic_ms if result.training else 0
         hidden = f"; before overlap, the replicas' traffic is {format_ms(traffic_ms)} ms" if traffic_ms else ""
-        yield "comm", f"{format_ms(result.comm_ms)} ms estimated from link tables{hidden}"
+        yield "comm", f"{format_ms(result.comm_ms)} ms {comm_source(result)}{hidden}"
+    if result.ranks:
+        yield "ranks", describe_ranks(result.ranks)
     if result.training:
         yield "phases", describe_phases(result)
     yield ("launches" if result.wall_ms is None else "eager"), _eager(result)
     yield "memory", _memory(result)
     setup = {"preset": result.preset, "gates": result.gates, "routing": result.routing}
     yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
+
+
+def comm_source(result: Result) -> str:
+    return "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
+
+
+def describe_ranks(ranks: Ranks) -> str:
+    if len(ranks.compute_ms) < 2:
+        return "1, under torchrun"
+    low, high, waiting = map(format_ms, (min(ranks.compute_ms), max(ranks.compute_ms), ranks.waiting_ms))
+    return (
+        f"{len(ranks.compute_ms)} ran, with {low} to {high} ms of compute; this is the slowest, rank {ranks.slowest}, "
+        f"which also waited {waiting} ms for others"
+    )
 
 
 def describe_phases(result: Result) -> str:

@@ -18,3 +18,5 @@ class Calibration:
     measured: int = 0
     failures: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    links: str | None = None
+    """The link table that was measured under torchrun."""

@@ -104,6 +104,18 @@ class Trained:
     """All the time on the links between replicas. The rows hold only what compute does not hide."""
 
 
+@dataclass(frozen=True)
+class Ranks:
+    """A step that ran on all its ranks, under torchrun."""
+
+    compute_ms: tuple[float, ...]
+    """Each rank's."""
+    slowest: int
+    """The rank whose rows, memory and load the result holds."""
+    waiting_ms: float
+    """What that rank spent in collectives before the last rank had arrived. It is in no row."""
+
+
 class Totals:
     """The sums of a report's rows, which therefore always add up."""
 
@@ -162,6 +174,7 @@ class Result(Totals):
     control: Control | None = None
     """For a robot model, whose `seqlens` is its prefix of image and text tokens."""
     training: Trained | None = None
+    ranks: Ranks | None = None
 
     @property
     def tokens_per_s(self) -> float:

@@ -103,8 +103,8 @@ def _warnings(analysis: Analysis, found: Sorted) -> tuple[str, ...]:
     warnings = {
         "some launches have no kernel in the trace (lost by the profiler, or captured into a CUDA graph), "
         "so times may be too low": found.lost_kernels,
-        "a trace from `run --trace` holds only the layers that were built, unscaled and without collectives, "
-        "so its times are below the whole model's unless it ran with --layers all": found.labelled,
+        "a trace from `run --trace` holds only the layers that were built, unscaled, and collectives only under "
+        "torchrun, so its times are below the whole model's unless it ran with --layers all": found.labelled,
         f"--steps {analysis.divided_by} differs from the {found.steps} that the trace marks": (
             found.steps is not None and analysis.divided_by not in (1, found.steps)
         ),

@@ -11,8 +11,10 @@ from pathlib import Path
 from layersim.backends import find_backend
 from layersim.backends.selection import not_installed
 from layersim.estimate import store as stores
+from layersim.estimate.records import Point
 from layersim.measure.job import Job
 from layersim.measure.pool import Pool, Task, worker_count
+from layersim.measure.ranks.team import Team, current
 from layersim.measure.timing import measure
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.calibration import Calibration
@@ -24,6 +26,8 @@ from layersim.spec.request import DEFAULT_TIMEOUT_S, ModelSource, check_mode_nam
 from layersim.studies.calibration_plan import PlannedPoint, plan_points, stored_keys, within
 from layersim.studies.calibration_scope import scope
 from layersim.studies.keeping import point_of, subject_of
+from layersim.studies.ranks.cards import require_same_card
+from layersim.studies.ranks.link_table import calibrate_links
 from layersim.studies.target import local_gpu, require_idle
 from layersim.studies.warming import compile_task, warm_task
 
@@ -40,23 +44,42 @@ def calibrate(
     ignore_shipped: bool = False,
     dry_run: bool = False,
     gpu: str | None = None,
+    links_only: bool = False,
     timeout: float | None = None,
     progress: Progress = quiet,
     on_plan: Callable[[Calibration], None] | None = None,
 ) -> Calibration:
-    """Measures what the store lacks for today's code and libraries. Each point is saved as it ends."""
+    """Measures what the store lacks for today's code and libraries. Each point is saved as it ends.
+
+    Under torchrun the ranks share the points, after measuring the links between them.
+    """
+    team = current()
+    if links_only and (team.size == 1 or dry_run):
+        raise LayersimError(
+            "--links-only times collectives between real ranks; run it under torchrun with 2 or more, without --dry-run"
+        )
     started, chosen = time.monotonic(), load_grid(grid, check_mode_name(mode))
     budget_s = None if budget_minutes is None else 60 * positive(budget_minutes, "--budget")
     timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
     chosen, ranks = scope(chosen, list(models), list(tp), list(dtypes))
-    card = _card(gpu, dry_run, progress)
-    folder = Path(store).expanduser() if store else stores.user_folder()
+    card = _card(gpu, dry_run, team, progress)
+    folder, links = Path(store).expanduser() if store else stores.user_folder(), None
+    if team.size > 1 and not dry_run:
+        check_writable(folder)
+        require_idle(card, progress)
+        links = str(calibrate_links(card, team, folder, timeout_s, progress))
+    if links_only:
+        return Calibration(card.key, str(folder), (), 0, 0, 0.0, 0.0, links=links)
     contents = stores.read(card.key, folder, shipped=not ignore_shipped)
     known = stored_keys(point for point in contents.points if not card.why_unhealthy(point.clock_mhz))
     progress("choosing the points")
-    with Pool(card.memory_bytes, timeout_s) as pool:
-        points, warnings = plan_points(chosen, ranks, card, known, pool.room_bytes, not_installed)
-        count, compile_s, timing_s = within(points, budget_s, worker_count(card.memory_bytes))
+    workers = team.share_of_host(worker_count(card.memory_bytes))
+    with Pool(card.memory_bytes, timeout_s, workers) as pool:
+        # Rank 0's store decides, since nodes need not share one.
+        points, warnings = team.from_leader(
+            lambda: plan_points(chosen, ranks, card, known, pool.room_bytes, not_installed), progress
+        )
+        count, compile_s, timing_s = team.from_leader(lambda: within(points, budget_s, workers, team.size), progress)
         plan = Calibration(
             gpu=card.key,
             store=str(folder),
@@ -66,6 +89,7 @@ def calibrate(
             compile_s=compile_s,
             timing_s=timing_s,
             warnings=(*contents.warnings, *warnings),
+            links=links,
         )
         if on_plan:
             on_plan(plan)
@@ -74,27 +98,46 @@ def calibrate(
         check_writable(folder)
         require_idle(card, progress)
         deadline = started + (budget_s or float("inf"))
-        ordered = _compile(points[:count], pool, deadline - timing_s, progress)
-        _tune(points[:count], pool, timeout_s, progress)
+        own = _share(points[:count], team)
+        ordered = _compile(own, pool, deadline - timing_s, progress)
+        # Another rank's compilers would slow this one's launches.
+        team.gather(None, progress)
+        _tune(own, pool, timeout_s, progress)
+        team.gather(None, progress)
         measured, failures = _time(ordered, pool, folder, deadline, progress)
-    return replace(plan, measured=measured, failures=tuple(failures))
+    shares = team.gather((team.launch.node, measured, failures), progress)
+    if team.launch.local_rank == 0:
+        for point in (point for node, theirs, _ in shares if node != team.launch.node for point in theirs):
+            _save(card, point, folder, len(measured))
+    return replace(
+        plan,
+        measured=sum(len(theirs) for _, theirs, _ in shares),
+        failures=tuple(failure for _, _, theirs in shares for failure in theirs),
+    )
 
 
-def _card(gpu: str | None, dry_run: bool, progress: Progress) -> Card:
+def _share(points: Sequence[PlannedPoint], team: Team) -> list[PlannedPoint]:
+    """This rank's points, of few models, and still the most useful first."""
+    places = team.share(sorted(range(len(points)), key=lambda at: _family(points[at].job)))
+    return [points[at] for at in sorted(places)]
+
+
+def _card(gpu: str | None, dry_run: bool, team: Team, progress: Progress) -> Card:
     if gpu and not dry_run:
         raise LayersimError("calibrate measures the local GPU; --gpu only goes with --dry-run")
     if gpu:
         if gpu.lower() not in CARDS:
             raise unknown("--gpu", gpu, CARDS)
         return CARDS[gpu.lower()]
-    if card := local_gpu(progress):
+    require_same_card(card := local_gpu(progress), team, progress)
+    if card:
         return card
     if dry_run:
         return CARDS["h200"]
     raise LayersimError("calibrate measures on an NVIDIA GPU, and there is none here; --dry-run shows its plan")
 
 
-def _family(job: Job) -> Hashable:
+def _family(job: Job) -> tuple[str, int]:
     return job.plan.rank.config.name, job.plan.rank.tp
 
 
@@ -137,8 +180,8 @@ def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress
 
 def _time(
     points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, progress: Progress
-) -> tuple[int, list[str]]:
-    measured, failures = 0, []
+) -> tuple[list[Point], list[str]]:
+    measured, failures = list[Point](), list[str]()
     with tempfile.NamedTemporaryFile(prefix="layersim-turns-") as lock:
         jobs = (replace(point.job, turns=Path(lock.name)) for point in points)
         tasks = [Task(measure, (job,), point.gpu_bytes, _family(job)) for job, point in zip(jobs, points, strict=True)]
@@ -150,13 +193,15 @@ def _time(
                 failures.append(f"{subject_of(job)}: {found}")
                 continue
             if fault := job.card.why_unhealthy(found.load.clock_mhz):
-                raise LayersimError(f"{fault}. {measured} earlier points are in {folder}, and may be slow too")
-            try:
-                stores.save(job.card, [point_of(job, found, {})], folder)
-            except OSError as error:
-                raise LayersimError(
-                    f"cannot write to {folder}: {error.strerror}; {measured} points are saved"
-                ) from None
+                raise LayersimError(f"{fault}. {len(measured)} earlier points are in {folder}, and may be slow too")
+            _save(job.card, point := point_of(job, found, {}), folder, len(measured))
             failures += found.failures
-            measured += 1
+            measured.append(point)
     return measured, failures
+
+
+def _save(card: Card, point: Point, folder: Path, earlier: int) -> None:
+    try:
+        stores.save(card, [point], folder)
+    except OSError as error:
+        raise LayersimError(f"cannot write to {folder}: {error.strerror}; {earlier} points are saved") from None

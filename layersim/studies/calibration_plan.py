@@ -170,15 +170,21 @@ def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, in
     return {(find_backend(series.op, series.backend), shape.dims) for series, shape in point.new}
 
 
-def within(points: Sequence[PlannedPoint], budget_s: float | None, workers: int) -> tuple[int, float, float]:
-    """How many of the first points fit the budget, with their seconds of compiling (from cold) and of timing."""
+def within(
+    points: Sequence[PlannedPoint], budget_s: float | None, workers: int, gpus: int = 1
+) -> tuple[int, float, float]:
+    """How many of the first points fit the budget, with their seconds of compiling (from cold) and of timing.
+
+    Each of `gpus` has that many workers.
+    """
     compiled: set[object] = set()
     compile_s, timing_s = IMPORT_S if points else 0.0, 0.0
     for count, point in enumerate(points):
         units = compile_units(point) - compiled
         more_s = sum(SLOW_COMPILE_CORE_S if b.slow_compile else COMPILE_CORE_S * bool(b.kernels) for b, _ in units)
-        if count and budget_s is not None and compile_s + more_s / workers + timing_s + point.seconds > budget_s:
+        more_s, point_s = more_s / (workers * gpus), point.seconds / gpus
+        if count and budget_s is not None and compile_s + more_s + timing_s + point_s > budget_s:
             return count, compile_s, timing_s
         compiled |= units
-        compile_s, timing_s = compile_s + more_s / workers, timing_s + point.seconds
+        compile_s, timing_s = compile_s + more_s, timing_s + point_s
     return len(points), compile_s, timing_s

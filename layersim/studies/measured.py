@@ -1,6 +1,7 @@
 """Runs a setup on the local device and scales it to the whole model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from layersim.backends import find_backend, pytorch
@@ -12,7 +13,7 @@ from layersim.measure.worker import SHARED, Progress
 from layersim.spec.calls import Footprint
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
-from layersim.spec.result import Result
+from layersim.spec.result import OpRow, Result
 from layersim.studies import rows
 from layersim.studies.keeping import point_of
 from layersim.studies.setup import Setup
@@ -22,15 +23,23 @@ from layersim.trace.export import check_folder
 NOTABLE_SHARE = 0.01
 
 
-def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) -> tuple[Measurement, list[str]]:
-    """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
+def check_before_measuring(
+    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()
+) -> dict[tuple[str, str], str]:
+    """Returns each plug-in's source digest."""
     request, plan, card = setup.request, setup.plan, setup.card
     _require_room(setup)
     if request.trace:
         check_folder(request.trace)
     used = [find_backend(op, name) for (_, op), name in setup.choice.items()]
     used += [find_backend(plan.calls[at].op, name) for e in extras for at, names in e.shadows.items() for name in names]
-    plugin_codes = require_correct(plan, used, card, request.timeout_s, progress)
+    return require_correct(plan, used, card, request.timeout_s, progress)
+
+
+def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) -> tuple[Measurement, list[str]]:
+    """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
+    request, plan, card = setup.request, setup.plan, setup.card
+    plugin_codes = check_before_measuring(setup, progress, extras)
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
     job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
     found = SHARED.call(measure, job, timeout_s=request.timeout_s, progress=progress)
@@ -45,7 +54,10 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
 
 
 def measured(setup: Setup, progress: Progress) -> Result:
-    found, warnings = run_job(setup, progress)
+    return result_of(setup, *run_job(setup, progress))
+
+
+def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives: Sequence[OpRow] = ()) -> Result:
     plan = setup.plan
     costs = [rows.CallCost(call.ms, "measured", call.kernels) for call in found.calls]
     stray = rows.unattributed_row(plan, found.unattributed)
@@ -55,7 +67,7 @@ def measured(setup: Setup, progress: Progress) -> Result:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
     libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
     result = setup.result(
-        ops,
+        [*ops, *collectives],
         launches=sum(kernel.calls for row in ops for kernel in row.kernels),
         activation_bytes=found.activation_bytes or max(plan.live_bytes),
         versions=dict(sorted({library.installed for library in libraries if library.installed})),

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from layersim.measure.ranks import team
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.request import ModelSource, Options, make_request
 from layersim.spec.result import Result
@@ -11,6 +12,10 @@ from layersim.studies.target import where
 def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpack[Options]) -> Result:
     """Measures on the local GPU, or estimates if there is none or `gpu` is given. The options are `run`'s."""
     request = make_request(model, **options)
+    if team.current().store is not None:
+        from layersim.studies.ranks.step import simulate_together
+
+        return simulate_together(request, team.current(), progress)
     local = where(request, progress)
     # Imported late, so that bad input is refused at once and the worker loads torch while this process does.
     from layersim.studies import evaluating, what_if

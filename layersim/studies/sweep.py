@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from layersim.measure.pool import Pool, worker_count
+from layersim.measure.ranks.team import Team, current
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.cards import CPU, Card, card_key
 from layersim.spec.errors import LayersimError, unknown
@@ -20,6 +21,7 @@ from layersim.spec.scenario import Filters, Point, Scenario
 from layersim.spec.settings import Settings, lengths_of
 from layersim.spec.sweep import Figures, Sweep, SweepRow
 from layersim.studies import model_points, op_points
+from layersim.studies.ranks.cards import require_same_card
 from layersim.studies.saved_points import SavedPoints
 from layersim.studies.setup import DEFAULT_GPU, make_setup, stored_for
 from layersim.studies.sweep_work import Work
@@ -71,6 +73,7 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
     with _environment(scenario.environment):
         progress("settling the points")
         settle, local = _settler(scenario, place, progress)
+        require_same_card(local, current(), progress)
         folder = _folder(scenario, options.get("out"), default_parent, local, place.get("gpu", DEFAULT_GPU))
         saved = SavedPoints(folder, os.environ)
         for slot in (slot for slot in slots if not slot.row.reason):
@@ -82,7 +85,7 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
             slot.identity = slot.work.identity()
             if not options.get("fresh") and (figures := saved.load(slot.identity)):
                 slot.end(figures, resumed=True)
-        _run(slots, saved, place.get("timeout", DEFAULT_TIMEOUT_S), progress)
+        _run_shared(slots, saved, place.get("timeout", DEFAULT_TIMEOUT_S), current(), progress)
 
     result = replace(result, rows=tuple(slot.row for slot in slots), folder=str(folder) if folder else None)
     notes, warnings = list(scenario.notes), list(saved.warnings)
@@ -170,13 +173,41 @@ def _folder(
     return folder
 
 
-def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, progress: Progress) -> None:
+def _run_shared(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: Team, progress: Progress) -> None:
+    """Each rank runs its share of the open points, and all end with every row."""
+    if team.size == 1:
+        return _run(slots, saved, timeout_s, team, progress)
+
+    def exchange() -> None:
+        """Nodes need not share a disk, so one may have saved a point that the others lack."""
+        for rows in team.gather({at: slot.row for at, slot in enumerate(slots) if not slot.work}, progress):
+            for slot, row in ((slots[at], row) for at, row in rows.items() if slots[at].work):
+                slot.row, slot.work = row, None
+                if row.status == "ok" and team.launch.local_rank == 0:
+                    saved.save(slot.identity, Figures(**{name: getattr(row, name) for name in vars(Figures())}))
+
+    exchange()
+    alike: dict[object, list[int]] = {}
+    for at, slot in enumerate(slots):
+        if slot.work:
+            alike.setdefault(slot.identity or at, []).append(at)
+    own = team.share(team.from_leader(lambda: list(alike.values()), progress))
+    _run([slots[at] for places in own for at in places], saved, timeout_s, team, progress)
+    exchange()
+    for warnings in team.gather(dict(saved.warnings), progress):
+        saved.warnings |= warnings
+
+
+def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: Team, progress: Progress) -> None:
     cards = [slot.work.card for slot in slots if slot.work and slot.work.card]
     card = next((card for card in cards if not card.is_cpu), CPU)
     require_idle(card, progress)
     # On a CPU one worker takes every core.
-    with Pool(card.memory_bytes, timeout_s, 1 if card.is_cpu else worker_count(card.memory_bytes)) as pool:
+    workers = 1 if card.is_cpu else team.share_of_host(worker_count(card.memory_bytes))
+    with Pool(card.memory_bytes, timeout_s, workers) as pool:
         _prepare(slots, pool, progress)
+        # Another rank's compilers would slow this one's launches.
+        team.gather(None, progress)
         done: dict[str | None, Figures] = {}
         for number, slot in enumerate(slots, 1):
             if not slot.work:

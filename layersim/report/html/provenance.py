@@ -5,7 +5,7 @@ from typing import get_args
 
 from layersim.report.html.document import section
 from layersim.report.html.markup import Content, Markup, tag
-from layersim.report.terminal import LAUNCH_BOUND, describe_phases, left_out
+from layersim.report.terminal import LAUNCH_BOUND, comm_source, describe_phases, describe_ranks, left_out
 from layersim.report.text import counted, format_gib, format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS
 from layersim.spec.result import Result, RowSource
@@ -54,7 +54,9 @@ def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
         low, high = map(format_ms, result.compute_range_ms)
         yield "Error range", f"compute {format_ms(result.compute_ms)} ms, from {low} to {high} by leave-one-out error"
     if result.comm_ms:
-        yield "Communication", f"{format_ms(result.comm_ms)} ms, estimated from link tables"
+        yield "Communication", f"{format_ms(result.comm_ms)} ms, {comm_source(result)}"
+    if result.ranks:
+        yield "Ranks", describe_ranks(result.ranks)
     if result.what_if:
         assumed = ", ".join(f"{op}={gain}" for op, gain in result.what_if.ops.items())
         yield "Assumed", f"{assumed}; all else is kept as it was, so the gain is an upper bound"
