@@ -1,11 +1,21 @@
 """The errors that users see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class LayersimError(Exception):
     """Bad input or a failed measurement. The message names the cause and, where there is one, a way out."""
+
+
+@contextmanager
+def inside(where: str) -> Iterator[None]:
+    """Puts a file's name or a key before the message of an error."""
+    try:
+        yield
+    except LayersimError as error:
+        raise LayersimError(f"{where}: {error}") from None
 
 
 def listing(choices: Iterable[object], last: str = "or") -> str:

@@ -1,32 +1,63 @@
 """The points that `calibrate` chooses from."""
 
 import os
-from typing import Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from layersim.spec.catalog import load_model
+from layersim.spec.counts import shown
+from layersim.spec.errors import LayersimError, inside, unknown
 from layersim.spec.files import read_yaml, shipped, validated
-from layersim.spec.model import Count, Spec
+from layersim.spec.model import Count, Dtype, Name, Spec, as_list, lower_case, lower_case_keys
+from layersim.spec.scenario import check_size
+from layersim.spec.sharding import MAX_TP
+from layersim.spec.training import STATE_BYTES
+from layersim.spec.vla import MAX_VIEWS
+from layersim.spec.workload import MAX_TOKENS, parse_seqlens
+
+_WORD, _KEYS, _LIST = BeforeValidator(lower_case), BeforeValidator(lower_case_keys), BeforeValidator(as_list)
+_Models = Annotated[tuple[str, ...], Field(max_length=64), _LIST]
+_Splits = Annotated[tuple[Annotated[Count, Field(ge=1, le=MAX_TP)], ...], _LIST]
+_Amount = Annotated[Count, Field(ge=1, le=MAX_TOKENS)]
+
+
+def _one_step(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(f"{shown(value)} is ambiguous; join one step's sequences with +, or write several workloads")
+    try:
+        if value is not None:
+            parse_seqlens(value)
+    except LayersimError as error:
+        raise ValueError(str(error)) from None
+    return value
+
+
+def _state_name(name: str) -> str:
+    if name not in STATE_BYTES:
+        raise ValueError(str(unknown("optimizer state", name, STATE_BYTES)))
+    return name
 
 
 class GridWorkload(Spec):
     """One without `seqlens` is for the robot models, and one with them for the others."""
 
-    seqlens: int | str | None = None
-    views: Count | None = None
-    dtype: str = "bf16"
+    seqlens: Annotated[int | str | None, BeforeValidator(_one_step)] = None
+    views: Annotated[Count, Field(ge=1, le=MAX_VIEWS)] | None = None
+    dtype: Dtype = "bf16"
     preset: str | None = None
-    backends: dict[str, str] = Field(default_factory=dict)
-    models: tuple[str, ...] = ()
-    tp: tuple[Count, ...] = ()
+    backends: Annotated[dict[str, str], _KEYS] = Field(default_factory=dict)
+    models: _Models = ()
+    tp: _Splits = ()
     """With `models`: narrows the grid's own lists, but not those that the user gives."""
-    chunk: Count | None = None
-    others: Literal["all", "mixers", "fp8", "none"] = "none"
+    chunk: _Amount | None = None
+    others: Annotated[Literal["all", "mixers", "fp8", "none"], _WORD] = "none"
     values: bool = False
     rested: bool = False
-    mode: Literal["prefill", "train"] = "prefill"
-    accumulate: Count | None = None
-    optimizer_state: str | None = None
+    mode: Annotated[Literal["prefill", "train"], _WORD] = "prefill"
+    accumulate: _Amount | None = None
+    optimizer_state: Annotated[Name, AfterValidator(_state_name)] | None = None
 
     @field_validator("backends")
     @classmethod
@@ -37,13 +68,33 @@ class GridWorkload(Spec):
 
 
 class Grid(Spec):
-    models: tuple[str, ...] = Field(min_length=1, max_length=64)
-    tp: tuple[Count, ...] = Field((1,), min_length=1, max_length=8)
+    models: _Models = Field(min_length=1)
+    tp: _Splits = Field((1,), min_length=1, max_length=8)
     preset: str = "vllm"
     workloads: tuple[GridWorkload, ...] = Field(min_length=1, max_length=64)
-    most_tokens: dict[str, dict[str, Count]] = Field(default_factory=dict)
+    most_tokens: Annotated[dict[str, Annotated[dict[str, Annotated[Count, Field(ge=0)]], _KEYS]], _KEYS] = Field(
+        default_factory=dict
+    )
+
+
+def _config_names(models: tuple[str, ...]) -> dict[str, str]:
+    """By their lower case. A model that does not load is no error yet, as the user's own list may replace this one."""
+    names = []
+    for model in models:
+        with suppress(LayersimError):
+            names.append(load_model(model).name)
+    return {name.lower(): name for name in names}
 
 
 def load_grid(path: str | os.PathLike[str] | None = None, mode: str = "prefill") -> Grid:
-    path = path or shipped("scenarios") / "calibration" / f"{mode}.yaml"
-    return validated(Grid, read_yaml(path), str(path))
+    """Each workload's models come back under the names that their configs have."""
+    path = os.path.expanduser(path or shipped("scenarios") / "calibration" / f"{mode}.yaml")
+    grid = validated(Grid, read_yaml(path), path)
+    with inside(path):
+        check_size(map(len, (grid.models, grid.tp, grid.workloads)))
+        names, workloads = _config_names(grid.models), []
+        for at, workload in enumerate(grid.workloads):
+            with inside(f"workloads[{at}].models"):
+                models = tuple(names.get(name.lower()) or load_model(name).name for name in workload.models)
+            workloads.append(workload.model_copy(update={"models": models}))
+    return grid.model_copy(update={"workloads": tuple(workloads)})

@@ -34,6 +34,10 @@ def lower_case_keys(data: Any) -> Any:
     return folded
 
 
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def tagged(data: Any) -> Any:
     """Pydantic reads the tag of a union before any validator of its members runs."""
     data = lower_case_keys(data)
@@ -68,6 +72,7 @@ Positions = Annotated[Count, Field(gt=0, le=2**30)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
 Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
 Name = Annotated[str, BeforeValidator(lower_case)]
+Dtype = Annotated[Name, AfterValidator(_dtype)]
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 BlockName = Annotated[str, AfterValidator(_block_name)]
 Pattern = Annotated[
@@ -301,7 +306,7 @@ class NormSpec(Spec):
 class Described(Spec):
     name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
     description: Text = ""
-    dtype: Annotated[Name, AfterValidator(_dtype)] = "bf16"
+    dtype: Dtype = "bf16"
 
 
 class ModelConfig(Described):

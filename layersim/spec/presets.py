@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
@@ -14,7 +14,7 @@ from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.files import read_yaml, validated
 from layersim.spec.folders import write_whole
-from layersim.spec.model import Count, Name, Spec, Text, lower_case_keys
+from layersim.spec.model import Count, Name, Spec, Text, as_list, lower_case_keys
 
 SCHEMA = 1
 
@@ -46,12 +46,8 @@ def _known_schema(schema: int) -> int:
     return schema
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 _PlainName = Annotated[Name, AfterValidator(_plain_name)]
-_Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(_as_list)]
+_Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(as_list)]
 
 
 class _PresetFile(Spec):

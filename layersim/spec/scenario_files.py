@@ -3,16 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from layersim.spec.counts import shown
-from layersim.spec.errors import LayersimError, listing, unknown
+from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.files import read_yaml, shipped, validated
-from layersim.spec.model import Count, Name, Spec, Text, lower_case_keys
+from layersim.spec.model import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.scenario import Entry, Scenario, check_size
 from layersim.spec.settings import GROUPS, MODEL_KEYS, OP_KEYS, Settings, cleaned, text_of
 from layersim.spec.workload import parse_seqlens
@@ -24,19 +23,14 @@ SWITCH_PREFIXES = (
 )
 _SWITCH = re.compile(rf"({'|'.join(SWITCH_PREFIXES)})(_(?!PATH|DIR|HOME|FILE|FOLDER)[A-Z0-9]+)+")
 
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-_Axis = Annotated[list[Any], Field(min_length=1), BeforeValidator(_as_list)]
+_Axis = Annotated[list[Any], Field(min_length=1), BeforeValidator(as_list)]
 
 
 class _File(Spec):
     # BaseModel has a method named `schema`.
     version: Count = Field(SCHEMA, alias="schema")
     description: Text = ""
-    notes: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    notes: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     env: dict[str, Any] = Field(default_factory=dict)
     common: dict[str, Any] = Field(default_factory=dict, alias="set")
     grid: Annotated[dict[str, _Axis], BeforeValidator(lower_case_keys)] = Field(min_length=1, max_length=16)
@@ -50,7 +44,7 @@ def scenario_names() -> list[str]:
 def load_scenario(source: str | os.PathLike[str]) -> Scenario:
     path = _path(source)
     file = validated(_File, read_yaml(path), str(path))
-    with _inside(str(path)):
+    with inside(str(path)):
         if file.version != SCHEMA:
             raise LayersimError(f"schema: this version of layersim reads schema {SCHEMA}, not {shown(file.version)}")
         _check_commas(path)
@@ -61,7 +55,7 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
         kind, valid = ("op", OP_KEYS) if "op" in keys else ("model", (*MODEL_KEYS, "op"))
 
         def settings(given: Mapping[Any, Any], where: str) -> Settings:
-            with _inside(where):
+            with inside(where):
                 return _beside(path, _without_code(cleaned(given, valid)))
 
         axes = {
@@ -88,14 +82,6 @@ def _path(source: str | os.PathLike[str]) -> Path:
     if os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml")):
         return path
     raise LayersimError(f"{unknown('scenario', given, scenario_names())}, or the path of a YAML file")
-
-
-@contextmanager
-def _inside(where: str) -> Iterator[None]:
-    try:
-        yield
-    except LayersimError as error:
-        raise LayersimError(f"{where}: {error}") from None
 
 
 def _raw_entry(axis: str, item: Any) -> tuple[str, dict[Any, Any]]:

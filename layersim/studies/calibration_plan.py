@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends import Backend, backends_for, find_backend
-from layersim.backends.selection import Obstacle, for_training, select, why_not
+from layersim.backends.selection import Obstacle, checked_names, for_training, select, why_not
 from layersim.estimate.records import Point, Series
 from layersim.measure.job import Extra, Job, Pace
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
+from layersim.spec.errors import inside
 from layersim.spec.fp8_sizes import fits_dtype
 from layersim.spec.grid import Grid, GridWorkload
 from layersim.spec.presets import load_preset
@@ -64,21 +65,27 @@ def plan_points(
 ) -> tuple[list[PlannedPoint], list[str]]:
     """The points that add to `known`, most useful first, and warnings about what cannot be measured."""
     known, points, warnings = set(known), [], dict[str, None]()
-    for workload in grid.workloads:
+    with inside("the grid's most_tokens"):
+        for op, limits in grid.most_tokens.items():
+            for name in limits:
+                find_backend(op, name)
+    for number, workload in enumerate(grid.workloads):
+        with inside(f"the grid's workloads[{number}].backends"):
+            overrides = checked_names(workload.backends)
         for rank in ranks:
             if not (request := _request(workload, rank)):
                 continue
             preset = load_preset(
                 workload.preset or (grid.preset if workload.seqlens else default_preset(request, card))
             )
-            plan = plan_for(request, card, preset, workload.backends)
+            plan = plan_for(request, card, preset, overrides)
             usable = for_training(obstacle) if plan.training else obstacle
             if (plan.resident_bytes if plan.training else plan.built.weight_bytes) > room_bytes / 3:
                 plan = lightest(plan)
             if gpu_bytes(plan) > room_bytes:
                 warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
-            chosen = select(plan.calls, card, preset, workload.backends, usable, substitute=True)
+            chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)
             new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known
