@@ -7,7 +7,7 @@ from layersim.backends import Backend, backends_for, find_backend, find_in_famil
 from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
-from layersim.spec.errors import LayersimError, listing
+from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.presets import Preset
 
 Choice = dict[tuple[str, str], str]
@@ -71,6 +71,13 @@ def named_backend(op: Op, overrides: Mapping[str, str]) -> Backend | None:
     return next((backend for backends in found for backend in backends), None)
 
 
+def _check_names(preset: Preset) -> None:
+    """A misspelt name is an error even where this model has no use for it."""
+    for key, names in preset.backends.items():
+        with inside(f"preset {preset.name}: backends.{key}"):
+            _among(find_op(key), key, names)
+
+
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
     """In order of preference. Empty if the backends chosen for the op's family do not have this variant."""
     if named := named_backend(op, overrides):
@@ -87,6 +94,7 @@ def unfused_sites(
     calls: Iterable[Call], card: Card, preset: Preset, overrides: Mapping[str, str]
 ) -> frozenset[tuple[str, str]]:
     """Where the chosen backend cannot quantise in the same pass."""
+    _check_names(preset)
     return frozenset(
         (block, op)
         for (block, op), shapes in shapes_by_site(call for call in calls if OPS[call.op].fused).items()
@@ -121,8 +129,7 @@ def select(
 ) -> Selection:
     """With `substitute`, a backend of the preset that cannot run gives way to the next that can, with a warning."""
     sites = shapes_by_site(calls)
-    for key, names in preset.backends.items():
-        _among(find_op(key), key, names)  # a misspelt name is an error even where this model has no use for it
+    _check_names(preset)
     _require_used(overrides, [OPS[op] for op in dict.fromkeys(op for _, op in sites)])
     choice: Choice = {}
     replaced: dict[str, dict[str, str]] = {}

@@ -21,6 +21,9 @@ from layersim.spec.workload import parse_count, parse_seqlens, schedule
 
 ModelSource = str | os.PathLike[str] | Config
 DEFAULT_TIMEOUT_S = 600.0
+MODES = ("prefill", "train")
+MAX_BLOCK_RUNS = 2**16
+"""In one step. Listing a step's calls takes about a millisecond for each."""
 
 
 class Options(TypedDict, total=False):
@@ -96,7 +99,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     tokens = config.prefix_tokens if isinstance(config, VlaConfig) else 8192
     seqlens = parse_seqlens(given.get("seqlens", tokens), given.get("batch", 1))
     chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None
-    schedule(seqlens, chunk)
+    passes = len(schedule(seqlens, chunk))
     device = _word("--device", given["device"], ("cuda", "cpu")) if "device" in given else None
     if device and "gpu" in given:
         raise LayersimError("--gpu estimates and --device measures; give only one of them")
@@ -110,10 +113,12 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     if training := parse_training(mode, given):
         _check_trainable(config, dtype, seqlens)
     check_sizes(config, rank, dtype)
+    layers = _layers(config, given.get("layers", "period"))
+    _check_block_runs(config, layers, passes)
     return Request(
         config=config,
         rank=rank,
-        layers=_layers(config, given.get("layers", "period")),
+        layers=layers,
         seqlens=seqlens,
         chunk=chunk,
         mode=mode,
@@ -152,7 +157,7 @@ def _word(what: str, value: object, choices: Sequence[str]) -> str:
 
 
 def check_mode_name(value: object) -> str:
-    return _word("--mode", value, ("prefill", "train"))
+    return _word("--mode", value, MODES)
 
 
 def _check_trainable(config: Config, dtype: str, seqlens: tuple[int, ...]) -> None:
@@ -162,6 +167,17 @@ def _check_trainable(config: Config, dtype: str, seqlens: tuple[int, ...]) -> No
         raise LayersimError(f"FP8 training is not modelled, and the dtype is {dtype}; use --dtype bf16")
     if max(seqlens) == 1:
         raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
+
+
+def _check_block_runs(config: Config, layers: tuple[tuple[str, ...], ...], passes: int) -> None:
+    runs, way_out = passes * sum(map(len, layers)), "fewer --layers or a larger --chunk"
+    if isinstance(config, VlaConfig):
+        runs += (config.steps - 1) * sum(map(len, config.stages.action.layer_list()))
+        way_out = "fewer --steps"
+    if runs > MAX_BLOCK_RUNS:
+        raise LayersimError(
+            f"this step of {config.name} runs {runs:,} blocks, and the limit is {MAX_BLOCK_RUNS:,}; use {way_out}"
+        )
 
 
 def check_dtype_name(value: object) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 from layersim.spec.counts import shown, whole_number
 from layersim.spec.errors import LayersimError, unknown
-from layersim.spec.request import Options, check_dtype_name, parse_what_if
+from layersim.spec.mixers import MIXERS
+from layersim.spec.request import MODES, Options, check_dtype_name, parse_what_if, positive
+from layersim.spec.training import STATE_BYTES
 from layersim.spec.values import GATES, ROUTINGS
 from layersim.spec.workload import MAX_SEQUENCES, MAX_TOKENS, parse_count, parse_seqlens
 
@@ -21,7 +23,15 @@ OP_KEYS = ("op", "backend", "dims", "seqlens", "batch", "split", "prefix", "pass
 MODEL_KEYS = ("model", "split", *(name for name in Options.__annotations__ if name != "trace"))
 MAX_DIM = 2**20
 
-_WORDS = {"pass": PASSES, "gates": GATES, "routing": ROUTINGS, "device": ("cuda", "cpu")}
+_WORDS = {
+    "pass": PASSES,
+    "gates": GATES,
+    "routing": ROUTINGS,
+    "device": ("cuda", "cpu"),
+    "mode": MODES,
+    "mixer": MIXERS,
+    "optimizer_state": tuple(STATE_BYTES),
+}
 _NUMBERS = {"dims": MAX_DIM, "prefix": MAX_TOKENS, "seed": 2**63 - 1}
 
 
@@ -80,7 +90,7 @@ def _value(key: str, value: Any) -> Any:
         return value if isinstance(value, str | int) else list(lengths)
     if not isinstance(value, str | int | float) or value != value or value in (float("inf"), float("-inf")):
         raise LayersimError(f"{key} must be one word or one finite number, not {shown(value)}")
-    if group in ("batch", "split", "tp", "chunk", "dp", "accumulate"):
+    if group in ("batch", "split", "tp", "chunk", "dp", "accumulate", "views", "steps", "ssd_chunk"):
         return parse_count(value, key)  # type: ignore[arg-type]
     if group in _NUMBERS:
         return _number(key, value, _NUMBERS[group])
@@ -90,11 +100,15 @@ def _value(key: str, value: Any) -> Any:
         if (word := str(value).lower().replace(" ", "")) not in _WORDS[group]:
             raise unknown(key, str(value), _WORDS[group])
         return word
+    if group in ("timeout", "inter_node_bandwidth"):
+        positive(value, key)
+    if group in ("op", "gpu"):
+        return str(value).strip().lower()
     if group == "dtype":
         return check_dtype_name(value)
     if group == "what_if":
         parse_what_if({key.partition(".")[2]: value})
-    return str(value).strip() if group in ("op", "backend", "backends", "model", "preset", "gpu") else value
+    return str(value).strip() if group in ("backend", "backends", "model", "preset") else value
 
 
 def _number(key: str, value: Any, most: int) -> int:
