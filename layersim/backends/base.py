@@ -135,6 +135,8 @@ def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:
 
     def limit(shape: Shape) -> str | None:
         most = (2**31 - 1) // row_elements(shape)
-        return None if shape.tokens <= most else f"its 32-bit offsets hold {most:,} tokens at most; use --chunk"
+        if shape.tokens <= most:
+            return None
+        return f"its 32-bit offsets hold {most:,} tokens at most; use --chunk or fewer tokens"
 
     return limit

@@ -92,7 +92,18 @@ def _parts(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
     return (x,) if len(sizes) == 1 else x.split(sizes)
 
 
-@LIBRARY.backend("group_norm", "_layer_norm_fwd_1pass_kernel", limits=WHOLE_GROUPS, check_first=True, trains=True)
+def _gate_row(shape: Shape) -> int:
+    """z is a slice of the projection, whose width the shape lacks. This covers heads from 16 wide and states to 256."""
+    return shape["groups"] * (2 * shape["dim"] + shape["dim"] // 16 + 2 * 256)
+
+
+@LIBRARY.backend(
+    "group_norm",
+    "_layer_norm_fwd_1pass_kernel",
+    limits=(*WHOLE_GROUPS, offsets_fit(_gate_row)),
+    check_first=True,
+    trains=True,
+)
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
     norm = _triton_module("layernorm_gated").rmsnorm_fn
     return norm(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)

@@ -56,7 +56,11 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     return by_channel.T.contiguous()
 
 
-@LIBRARY.backend("rotary", "rotary_embedding_kernel", limits=(multiple_of("head_dim", 8),))
+@LIBRARY.backend(
+    "rotary",
+    "rotary_embedding_kernel",
+    limits=(multiple_of("head_dim", 8), offsets_fit(lambda s: s["heads"] * s["head_dim"])),
+)
 def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     def rotate(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         _ops().rotary_embedding(positions, q.flatten(1), k.flatten(1), q.shape[2], table, True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import FP8_CARDS, Library, at_most, multiple_of, one_of
+from layersim.backends.base import FP8_CARDS, Library, at_most, multiple_of, offsets_fit, one_of
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 
@@ -61,7 +61,13 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
 @LIBRARY.backend(
     "moe",
     "layersim_experts_up",
-    limits=(multiple_of("hidden", 64), multiple_of("width", 64), at_most("held", 1023)),
+    # Addresses are 64 bits wide in all our kernels, but the sort numbers the tokens' choices in 32.
+    limits=(
+        multiple_of("hidden", 64),
+        multiple_of("width", 64),
+        at_most("held", 1023),
+        offsets_fit(lambda s: s["top_k"]),
+    ),
     generations=(9,),
     sensitive=True,
 )

@@ -1,7 +1,7 @@
 """The kernels' logic under Triton's interpreter. test_interpreter.py runs this file in a process of its own.
 
 The interpreter runs one program after another in NumPy. So it cannot show races or missing barriers, the GPU's
-approximate exp, rsqrt and division, or its conversion instructions; nor do these sizes need 64-bit offsets.
+approximate exp, rsqrt and division, or its conversion instructions.
 """
 
 import numpy as np
@@ -170,3 +170,30 @@ def test_a_producer_clamps_but_does_not_hide_nan():
     up.copy_(torch.tensor([1e4, -1e4, torch.nan]))
     got = padded_swiglu_fp8(gate, up, scale, out).float()
     torch.testing.assert_close(got, torch.tensor([[448, -448, torch.nan]]), equal_nan=True)
+
+
+def far_apart(tensor):
+    """The same rows, the last of them over 2**31 values in. The pages between are never touched, so cost nothing."""
+    stride = 2**31 // (len(tensor) - 2)
+    return torch.empty_strided(tensor.shape, (stride, *tensor.stride()[1:]), dtype=tensor.dtype).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "position"),
+    [
+        ("norm", Shape.of(34, hidden=64, residual=False, zero_centered=True), 0),
+        ("swiglu", Shape.of(34, width=64), 0),
+        ("swiglu_fp8", Shape.of(34, width=128, by_row=True, by_block=False), 0),
+        ("gelu", Shape.of(34, width=64, gated=True), 0),
+        ("gated_norm", Shape.of(34, heads=2, dim=32), 1),
+        ("moe_sum", Shape.of(34, hidden=64, top_k=2, shared=True), 1),
+        ("gdn_inputs", Shape.of(34, key_heads=1, key_dim=32, value_heads=2, value_dim=32), 0),
+        ("conv", Shape.of(34, (34,), (0,), channels=64, width=4), 0),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_rows_past_32_bit_offsets_are_read(op, shape, position):
+    near, far = (list(OPS[op].sample(shape, sampler(torch.bfloat16))) for _ in range(2))
+    far[position] = far_apart(far[position])
+    run = find_backend(op, "triton").run
+    torch.testing.assert_close(run(*far), run(*near), rtol=0, atol=0)

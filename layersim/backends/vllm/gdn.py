@@ -10,6 +10,9 @@ from layersim.backends.shared import batched, tuned_at, unbatched
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import qkv_channels
+from layersim.spec.calls import Shape
+
+SCAN_CHUNK = 64
 
 
 @LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),))
@@ -47,6 +50,16 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
     return state
 
 
+def _starts_fit(shape: Shape) -> str | None:
+    """It finds where a sequence's rows and its chunks' states start in 32 bits, and goes on from there in 64."""
+    heads, key_dim, value_dim = shape["value_heads"], shape["key_dim"], shape["value_dim"]
+    earlier = shape.lengths[:-1]
+    chunks = sum(-(-length // SCAN_CHUNK) for length in earlier)
+    if heads * max(sum(earlier) * max(key_dim, value_dim), (chunks + 1) * key_dim * value_dim) <= 2**31:
+        return None
+    return f"its 32-bit offsets do not reach the last of these {len(shape.lengths):,} sequences; use --chunk"
+
+
 def _break_tie() -> None:
     """vLLM tunes the scan on one chunk, where pipeline depth cannot show. As in an exact tie, the first depth wins."""
     from vllm.third_party.flash_linear_attention.ops import chunk_delta_h
@@ -58,7 +71,7 @@ def _break_tie() -> None:
 @LIBRARY.backend(
     "gdn",
     "chunk_scaled_dot_kkt_fwd_kernel",
-    limits=(at_most("key_dim", 256),),
+    limits=(at_most("key_dim", 256), _starts_fit),
     slow_compile=True,
     tunes_alone=True,
     revision=1,
@@ -97,7 +110,7 @@ def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tens
     return torch.zeros_like(out).copy_(out)
 
 
-@LIBRARY.backend("gated_norm", "layer_norm_fwd_kernel")
+@LIBRARY.backend("gated_norm", "layer_norm_fwd_kernel", limits=(offsets_fit(lambda s: s["heads"] * s["dim"]),))
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     from vllm.third_party.flash_linear_attention.ops.layernorm_guard import rmsnorm_fn
 
