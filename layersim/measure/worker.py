@@ -13,7 +13,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from layersim.measure.caches import stand_ins
 from layersim.measure.faults import WorkerFault
+from layersim.spec.errors import LayersimError
 from layersim.spec.request import DEFAULT_TIMEOUT_S
 
 T = TypeVar("T")
@@ -55,8 +57,13 @@ class Worker:
             return
         self.stop()
         self._surroundings = surroundings
+        try:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+        except OSError as error:
+            raise LayersimError(f"measuring needs a temporary folder: {error.strerror}; set TMPDIR to one") from None
+        variables = {**ENVIRONMENT, **os.environ, **self.environment}
+        variables |= stand_ins(variables)
         ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "layersim.measure.serve", str(theirs.fileno())],
@@ -65,12 +72,7 @@ class Worker:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env={
-                    **ENVIRONMENT,
-                    **os.environ,
-                    **self.environment,
-                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-                },
+                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         self._connection = Connection(ours.detach())
         self._finalizer = weakref.finalize(self, _end, self._process, self._process.stdin, self._connection, self._log)
