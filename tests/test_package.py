@@ -1,13 +1,15 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
-import zipfile
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+
+import layersim
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "layersim"
@@ -23,6 +25,7 @@ MAY_IMPORT = {
     "estimate": {"spec", "ops", "blocks", "backends"},
     "studies": {"spec", "ops", "blocks", "backends", "trace", "measure", "estimate"},
 }
+DATA_SUFFIXES = (".py", ".yaml", ".csv", ".json", ".css", ".js")
 FOLDERS = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
 
 
@@ -50,23 +53,50 @@ def test_a_folder_of_plain_data_needs_no_torch(folder):
     assert [place for place, name in imports(folder) if name.split(".")[0] == "torch"] == []
 
 
-def test_the_wheel_holds_its_data_and_works_away_from_the_repository(tmp_path):
+def from_wheel(folder):
     builders = pytest.importorskip("hatchling.builders.wheel")
-    (wheel,) = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    (wheel,) = builders.WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    return wheel
+
+
+def from_git_url(folder):
+    """A repository of the files as they are now, committed or not."""
+    pytest.importorskip("hatchling")
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    repository, author = folder / "layersim.git", ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    git = ["git", f"--git-dir={repository}", f"--work-tree={ROOT}", *author]
+    # A commit hook's variables would point git at the developer's own index.
+    environment = {"PATH": os.environ["PATH"]}
+    files = ".gitignore", "pyproject.toml", "README.md", "layersim", "model_configs", "scenarios"
+    for command in (["git", "init", "--bare", repository], [*git, "add", *files], [*git, "commit", "-m", "Test"]):
+        subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True)
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.mark.parametrize("origin", [from_wheel, from_git_url])
+def test_an_installation_holds_its_data_and_works_away_from_the_repository(tmp_path, origin):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(site)
-    for source, packed in [("layersim", ""), ("model_configs", "model_configs"), ("scenarios", "scenarios")]:
-        files = (path for path in (ROOT / source).rglob("*") if path.suffix in (".py", ".yaml", ".csv", ".json"))
-        names = [path.relative_to(ROOT / source) for path in files]
-        assert names
-        assert [name for name in names if not (site / "layersim" / packed / name).is_file()] == []
 
     def python(*args):
         environment = os.environ | {"PYTHONPATH": str(site)}
         return subprocess.check_output([sys.executable, *args], cwd=elsewhere, env=environment, text=True)
 
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
+    python("-m", "pip", "install", *offline, "--no-compile", "--target", site, origin(tmp_path))
+    for source, packed in [("layersim", ""), ("model_configs", "model_configs"), ("scenarios", "scenarios")]:
+        files = (path for path in (ROOT / source).rglob("*") if path.suffix in DATA_SUFFIXES)
+        names = [path.relative_to(ROOT / source) for path in files]
+        assert names
+        assert [name for name in names if not (site / "layersim" / packed / name).is_file()] == []
+
     assert python("-c", "import layersim; print(layersim.__file__)").startswith(str(site))
-    assert "qwen35-397b" in python("-m", "layersim", "models")
-    assert json.loads(python("-m", "layersim", "show", "qwen35-4b", "--json"))["parameters"] == 4_205_751_296
+    # This needs a shipped scenario, model, preset, store and link table.
+    point = "--only", "model=qwen35-122b", "--only", "tp=4", "--only", "backend=flashinfer"
+    printed = python(
+        site / "bin" / "layersim", "sweep", "qwen35-prefill", *point, "--gpu=h200", "--plot=none", "--json"
+    )
+    (row,) = json.loads(printed)["rows"]
+    assert row["ms"] == pytest.approx(layersim.simulate("qwen35-122b", tp=4, gpu="h200").total_ms)
+    assert row["comm_ms"] > 0
