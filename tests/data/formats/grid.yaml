@@ -1,0 +1,20 @@
+# What `layersim calibrate --mode train` measures; prefill.yaml explains the keys. A training point costs several times
+# a prefill's, and each set of head counts compiles for minutes, so the lengths are few. Time and memory are close to
+# linear in the tokens, apart from attention's.
+models: [qwen35-0.8b, qwen35-2b, qwen35-4b, qwen35-9b, qwen35-35b, qwen35-122b, qwen35-27b, qwen35-397b]
+tp: [1, 4]
+preset: train
+
+workloads:
+  - {mode: train, seqlens: 8192, preset: transformers, models: &small [qwen35-0.8b, qwen35-2b, qwen35-4b, qwen35-9b],
+     tp: [1], others: mixers}
+  - {mode: train, seqlens: 2048, preset: transformers, models: *small, tp: [1], others: mixers}
+  - {mode: train, seqlens: 8192, others: all}
+  - {mode: train, seqlens: 2048, others: all}
+  - {mode: train, seqlens: 8x1024, preset: transformers, models: *small, tp: [1], others: mixers}
+  - {mode: train, seqlens: 8x1024, others: mixers}
+  # The optimizer and the sums of micro-batches depend on the weights alone, so a short step serves.
+  - {mode: train, seqlens: 2048, accumulate: 2, optimizer_state: fp32, models: [qwen35-0.8b, qwen35-9b, qwen35-122b]}
+  - {mode: train, seqlens: 16384, preset: transformers, models: [qwen35-0.8b, qwen35-4b], tp: [1], others: mixers}
+  - {mode: train, seqlens: 32768, models: [qwen35-9b, qwen35-27b, qwen35-122b], tp: [4], others: mixers}
+  - {mode: train, seqlens: 8192, models: [qwen35-9b, qwen35-122b], tp: [4], others: mixers, values: true}
