@@ -3,9 +3,10 @@
 from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import LAUNCH_BOUND, describe_work, left_out
+from layersim.report.terminal import LAUNCH_BOUND, left_out
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
+from layersim.spec.describing import describe_work
 from layersim.spec.result import Result
 
 NOTABLE_SHARE = 0.02

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from layersim.spec.describing import describe_workload
 from layersim.spec.result import Result
-from layersim.spec.side_by_side import describe_workload
 
 
 def subject(results: Sequence[Result]) -> str:

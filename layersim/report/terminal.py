@@ -19,9 +19,9 @@ from layersim.report.text import (
     kernel_name,
     printable,
 )
+from layersim.spec.describing import describe_work
 from layersim.spec.result import OpRow, Result
 from layersim.spec.training import PHASES
-from layersim.spec.workload import describe_seqlens
 
 MAX_WIDTH = 100
 LAUNCH_BOUND = 1.15
@@ -52,15 +52,6 @@ def print_result(result: Result, console: Console, kernels: bool = False) -> Non
 
 def left_out(result: Result) -> str:
     return ROBOT_LEFT_OUT if result.control else TRAINING_LEFT_OUT if result.training else LEFT_OUT
-
-
-def describe_work(result: Result) -> str:
-    if control := result.control:
-        views, steps = counted(control.views, "view", "views"), counted(control.steps, "step", "steps")
-        return f"{views}, a prefix of {sum(result.seqlens):,} tokens, {steps}"
-    if result.training:
-        return ", ".join([f"training on {describe_seqlens(result.seqlens)}", *result.training.options.describe()])
-    return f"{result.mode} of {describe_seqlens(result.seqlens)}"
 
 
 def _headline(result: Result) -> Iterator[Text]:

@@ -3,17 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from layersim.spec.describing import describe_workload
 from layersim.spec.errors import listing
 from layersim.spec.result import Result
-from layersim.spec.workload import describe_seqlens
-
-
-def describe_workload(result: Result) -> str:
-    if control := result.control:
-        return f"{control.views}-view, {control.steps}-step call with a prefix of {describe_seqlens(result.seqlens)}"
-    chunks = f" in chunks of {result.chunk:,}" if result.chunk else ""
-    return f"{result.mode} of {describe_seqlens(result.seqlens)}{chunks}"
-
 
 _CONDITIONS: dict[str, Callable[[Result], str | None]] = {
     "model": lambda result: f"{result.model} of {result.layers} layers",

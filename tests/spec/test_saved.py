@@ -12,6 +12,7 @@ from layersim.spec.side_by_side import SideBySide
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 RESULT, COMPARISON, TUNING = (FORMATS / f"{kind}-schema-1.json" for kind in ("result", "comparison", "tuning"))
+TRAINED, ROBOT = (FORMATS / f"result-{kind}-schema-1.json" for kind in ("train", "robot"))
 
 
 def assert_kept(then, now):
@@ -33,7 +34,10 @@ def edited(tmp_path, source, edit):
     return path
 
 
-@pytest.mark.parametrize(("path", "kind"), [(RESULT, Result), (COMPARISON, Comparison), (TUNING, Tuning)])
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [(RESULT, Result), (TRAINED, Result), (ROBOT, Result), (COMPARISON, Comparison), (TUNING, Tuning)],
+)
 def test_files_of_schema_1_open_whole(path, kind):
     saved = read_saved(path)
     assert type(saved) is kind
@@ -134,3 +138,13 @@ def test_a_sweep_of_schema_1_opens_whole():
     assert len(then["rows"]) == 3
     for old, new in zip(then["rows"], now["rows"], strict=True):
         assert {key: new[key] for key in old} == old
+
+
+def test_training_steps_do_the_same_work_unless_their_micro_batches_differ():
+    first = read_result(TRAINED)
+
+    def differences(**changes):
+        training = replace(first.training, options=replace(first.training.options, **changes))
+        return list(SideBySide({"a": first, "b": replace(first, training=training)}).differences)
+
+    assert (differences(checkpoint=False), differences(accumulate=4)) == ([], ["workload"])
