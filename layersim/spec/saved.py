@@ -31,13 +31,17 @@ _WAY_OUT = f"save one with --json from {listing(_KINDS)}, as in `layersim run MO
 
 def read_saved(path: str | os.PathLike[str]) -> Saved:
     """Keys that this version does not know are passed over, as later versions add some without a new schema."""
+    return _read(path, _WAY_OUT)
+
+
+def _read(path: str | os.PathLike[str], way_out: str) -> Saved:
     if "\0" in (name := os.path.expanduser(path)):
         raise LayersimError(f"{name!r} is not the path of a file")
     try:
         data = read_json(name)
     except LayersimError as error:
-        raise LayersimError(f"{error}; for a result, {_WAY_OUT}") from None
-    command = _command(data, name)
+        raise LayersimError(f"{error}; for a result, {way_out}") from None
+    command = _command(data, name, way_out)
     try:
         _check_numbers(data)
         # Strict validation takes lists for tuples only from JSON text.
@@ -54,7 +58,7 @@ def read_saved(path: str | os.PathLike[str]) -> Saved:
 
 
 def read_result(path: str | os.PathLike[str]) -> Result:
-    saved = read_saved(path)
+    saved = _read(path, "save one with `layersim run MODEL --json > FILE`")
     if not isinstance(saved, Result):
         command = next(command for command, (_, kind) in _KINDS.items() if isinstance(saved, kind))
         raise LayersimError(
@@ -63,7 +67,7 @@ def read_result(path: str | os.PathLike[str]) -> Result:
     return saved
 
 
-def _command(data: Any, name: str) -> str:
+def _command(data: Any, name: str, way_out: str) -> str:
     keys = data if isinstance(data, dict) else {}
     if "traceEvents" in keys:
         raise LayersimError(f"{name} is a profiler trace, not a result; read it with `layersim analyze`")
@@ -72,7 +76,7 @@ def _command(data: Any, name: str) -> str:
     if type(schema) is int and schema > newest:
         raise LayersimError(f"{name} has schema {shown(schema)}, and this version reads {newest}; upgrade layersim")
     if command is None or type(schema) is not int or schema < 1:
-        raise LayersimError(f"{name} is not a result that can be reported; {_WAY_OUT}")
+        raise LayersimError(f"{name} is not a result that can be reported; {way_out}")
     return command
 
 

@@ -1,33 +1,24 @@
 """Where the time of a recorded trace went. Nothing here needs torch."""
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from math import inf, isclose
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from layersim.spec.analysis import UNKNOWN, Against, Analysis, OpPair
 from layersim.spec.counts import shown
-from layersim.spec.errors import LayersimError, listing
+from layersim.spec.describing import describe_workload
+from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.request import parse_what_if
-from layersim.spec.result import SCHEMA, KernelRow, OpRow, Result, WhatIf
-from layersim.spec.workload import describe_seqlens, parse_count
+from layersim.spec.result import KernelRow, OpRow, Result, WhatIf
+from layersim.spec.saved import read_result
+from layersim.spec.workload import parse_count
 from layersim.trace.reading import Recording, read_trace
 from layersim.trace.rules import COLLECTIVES
 from layersim.trace.sorting import Site, Sorted, Tally, sort_kernels
 
 NOTABLE_UNKNOWN = 0.05
-_LARGEST_RESULT_BYTES = 1 << 25
-
-
-@dataclass(frozen=True)
-class _Simulation:
-    description: str
-    op_ms: dict[tuple[str, str], float]
-    """By op and phase."""
 
 
 def analyze(
@@ -152,41 +143,26 @@ def _assume(analysis: Analysis, found: Sorted, gains: dict[str, float]) -> Analy
     return replace(after, what_if=WhatIf(described, analysis.total_ms, analysis.total_ms / after.total_ms))
 
 
-def _simulation(source: object) -> _Simulation:
+def _simulation(source: object) -> Result:
     if isinstance(source, Result):
-        return _parse_result(source.to_dict())
+        return source
     file = _path(source, "--against")
-    try:
-        with file.open("rb") as stream:
-            return _parse_result(json.loads(stream.read(_LARGEST_RESULT_BYTES)))
-    except OSError as error:
-        raise LayersimError(f"--against: cannot read {file}: {error.strerror or error}") from None
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise LayersimError(
-            f"--against: {file} is not a simulation's result; write one with `layersim run MODEL --json > FILE`"
-        ) from None
+    with inside("--against"):
+        return read_result(file)
 
 
-def _parse_result(result: Any) -> _Simulation:
-    if result["schema"] != SCHEMA:
-        raise LayersimError(f"--against: the result has schema {shown(result['schema'])}, not {SCHEMA}; run it again")
-    op_ms: dict[tuple[str, str], float] = defaultdict(float)
-    for row in result["ops"]:
-        if not 0 <= row["ms"] < inf:
-            raise ValueError(row)
-        op_ms[str(row["op"]), str(row["phase"])] += row["ms"]
-    if not op_ms or not result["seqlens"] or not isclose(sum(op_ms.values()), result["total_ms"], rel_tol=1e-3):
-        raise ValueError(result)
-    description = "{model}, TP {tp}, {dtype}, {mode} of {}, {source} on {gpu}".format(
-        describe_seqlens(result["seqlens"]), **result
-    )
-    return _Simulation(description + (", with a what-if applied" if result.get("what_if") else ""), dict(op_ms))
-
-
-def _pair(analysis: Analysis, simulation: _Simulation) -> Against:
-    traced: dict[tuple[str, str], float] = defaultdict(float)
-    for row in analysis.ops:
-        traced[row.op, row.phase] += row.ms
-    pairs = [OpPair(*key, traced.get(key), simulation.op_ms.get(key)) for key in traced | simulation.op_ms]
+def _pair(analysis: Analysis, result: Result) -> Against:
+    traced, simulated = _op_ms(analysis.ops), _op_ms(result.ops)
+    pairs = [OpPair(*key, traced.get(key), simulated.get(key)) for key in traced | simulated]
     pairs.sort(key=lambda pair: -max(pair.trace_ms or 0, pair.simulated_ms or 0))
-    return Against(simulation.description, analysis.total_ms, sum(simulation.op_ms.values()), tuple(pairs))
+    parts = [result.model, f"TP {result.tp}", result.dtype, describe_workload(result)]
+    parts += [f"{result.source} on {result.gpu}", *(["with a what-if applied"] if result.what_if else [])]
+    return Against(", ".join(parts), analysis.total_ms, result.total_ms, tuple(pairs))
+
+
+def _op_ms(rows: Iterable[OpRow]) -> dict[tuple[str, str], float]:
+    """By op and phase."""
+    found: dict[tuple[str, str], float] = defaultdict(float)
+    for row in rows:
+        found[row.op, row.phase] += row.ms
+    return dict(found)

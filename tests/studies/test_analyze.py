@@ -126,7 +126,7 @@ def test_what_if():
         ({"what_if": {"moe": 2}}, "no op 'moe'"),
         ({"what_if": {"gdn": "fast"}}, "write a speedup"),
         ({"steps": 0}, "--steps"),
-        ({"against": VLLM}, "not a simulation's result"),
+        ({"against": VLLM}, r"--against: .*save one with `layersim run MODEL --json > FILE`"),
         ({"against": DATA / "absent.json"}, "cannot read"),
     ],
 )
@@ -148,7 +148,7 @@ def test_against_a_simulation(result, tmp_path):
         analyze(OURS, against=path)
     for other in (analysis.to_dict(), [1], {"schema": 1, "ops": ["gdn"]}):
         path.write_text(json.dumps(other))
-        with pytest.raises(LayersimError, match="not a simulation's result"):
+        with pytest.raises(LayersimError, match=r"--against: .*save one with `layersim run MODEL --json > FILE`"):
             analyze(VLLM, against=path)
 
 
