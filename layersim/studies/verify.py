@@ -1,6 +1,6 @@
 """Holds backends against their references, at a model's own head counts and widths."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from layersim.backends import Backend, backends_for, find_in_family, plugins
@@ -10,7 +10,7 @@ from layersim.measure.checking import check, trial_shapes
 from layersim.measure.pool import Pool, Task
 from layersim.measure.training.checking import check_training, training_trials
 from layersim.measure.worker import SHARED, Progress, quiet
-from layersim.ops import OPS, find_op
+from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import GIB, Card
 from layersim.spec.catalog import load_model
@@ -24,6 +24,7 @@ from layersim.studies.target import local_device
 
 GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
+ROBOT_DTYPES = "bf16", "fp8-tensor"
 CPU_MODEL = "tiny", 1
 SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd", "row_gdn")
 MIXER_MODELS = ("mamba2-2.7b", 2), ("nemotron-h-56b", 8)
@@ -64,62 +65,82 @@ def verify(
         for backend in find_in_family(op, name)
     ]
     asked = [find_op(op).name for op in ops]
-    card = local_device(request.device, progress)
-    subjects: list[tuple[ModelSource, Options]] = []
-    if model:
-        subjects.append((model, {"tp": tp, "ep": ep, "dtype": dtype, "mixer": mixer}))
-    else:
-        name, default_tp = CPU_MODEL if card.is_cpu else GPU_MODEL
-        split: Options = {"tp": default_tp if tp is None else tp, "ep": ep, "mixer": mixer}
-        subjects += [
-            (name, split | {"dtype": each})
-            for each in ([dtype] if dtype else ["bf16"] if card.is_cpu or training else DTYPES)
-        ]
-        if not card.is_cpu and not mixer and not training:
-            subjects += [(robot, {"dtype": dtype or each}) for robot in GPU_ROBOTS for each in ("bf16", "fp8-tensor")]
-    calls = [call for name, options in subjects for call in _calls(make_request(name, **(options | {"mode": mode})))]
     wanted_ops = [*asked, *(find_op(op).name for op in backends or {})]
-    if "gdn_l2" in wanted_ops:  # it is for benchmarks, so no model calls it
-        calls += [replace(call, op="gdn_l2") for call in calls if call.op == "gdn"]
-    present = {call.op for call in calls}
-    if not model and (missing := {op for op in wanted_ops if not any(op in (x, OPS[x].family) for x in present)}):
-        calls += [call for call in _mixer_calls(card, mode) if call.op in missing]
-    used = [op for op in OPS.values() if any(call.op == op.name for call in calls)]
-    for wanted in wanted_ops:
-        if not any(wanted in (each.name, each.family) for each in used):
-            families = listing(dict.fromkeys(each.family for each in used), "and")
-            raise LayersimError(f"{make_request(subjects[0][0]).config.name} has no {wanted} op; it has {families}")
+    card = local_device(request.device, progress)
+    given: Options = {"tp": tp, "ep": ep, "dtype": dtype, "mixer": mixer, "mode": mode}
+    requests = [make_request(model, **given)] if model else _default_requests(card, given, training)
+    calls = _with_wanted([call for each in requests for call in _calls(each)], wanted_ops, not model, card, mode)
+    used = _used_ops(calls, wanted_ops, requests[0].config.name)
     if named and not (named := [backend for backend in named if OPS[backend.op] in used]):
         raise LayersimError("those backends are for ops that this model does not have in this --dtype")
     chosen = [op for op in used if op.name in asked or op.family in asked] if asked or named else used
     every = [backend for op in chosen for backend in backends_for(op.name, with_plugins=True).values()]
-
-    verdicts: dict[tuple[str, str], Verdict | None] = {}
-    tasks = []
-    for backend in {(b.op, b.name): b for b in (*every, *named)}.values():
-        shapes, reason = _trials(backend, calls, training)
-        verdicts[backend.op, backend.name] = None
-        forward_only = NO_BACKWARD if training and not backend.trains else None
-        if reason := forward_only or backend.why_not_card(card) or not_installed(backend) or reason:
-            verdict = Verdict(backend.op, backend.name, "failed" if backend in named else "skipped", reason=reason)
-            verdicts[backend.op, backend.name] = verdict
-        else:
-            # Backends that compile in seconds share a worker, and so its import of their library.
-            alone = backend.op in SLOW_OPS or backend.library.name == "compile"
-            family = (backend.op, backend.name) if alone else backend.library.name
-            op = OPS[backend.op]
-            for kind in dict.fromkeys(map(op.dtype, shapes)):
-                alike = [shape for shape in shapes if op.dtype(shape) == kind]
-                gpu_bytes = FP32_COPIES * (1 + op.fp8_math) * round(max(map(op.bytes, alike)))
-                job, gpu_bytes = (check_training, 2 * gpu_bytes + GRAPH_BYTES) if training else (check, gpu_bytes)
-                tasks.append(Task(job, (op.name, backend.name, alike, card), gpu_bytes, family, forget_tuning=True))
-    tasks.sort(key=lambda task: task.args[0] not in SLOW_OPS)
+    verdicts, tasks = _planned([*every, *named], named, calls, card, training)
     with Pool(card.memory_bytes, request.timeout_s) as pool:
         for task, outcome in pool.run(tasks, progress):
             key = task.args[0], task.args[1]
             found = Verdict(*key, "failed", reason=str(outcome)) if isinstance(outcome, LayersimError) else outcome
             verdicts[key] = _worse(verdicts[key], found)
     return [verdict for verdict in verdicts.values() if verdict]
+
+
+def _default_requests(card: Card, given: Options, training: bool) -> list[Request]:
+    (name, tp), dtype = CPU_MODEL if card.is_cpu else GPU_MODEL, given["dtype"]
+    split: Options = given | {"tp": tp if given["tp"] is None else given["tp"]}
+    dtypes = [dtype] if dtype else ["bf16"] if card.is_cpu or training else DTYPES
+    requests = [make_request(name, **(split | {"dtype": each})) for each in dtypes]
+    if card.is_cpu or given["mixer"] or training:
+        return requests
+    return requests + [make_request(robot, dtype=dtype or each) for robot in GPU_ROBOTS for each in ROBOT_DTYPES]
+
+
+def _with_wanted(calls: list[Call], wanted_ops: list[str], any_model: bool, card: Card, mode: str) -> list[Call]:
+    """Adds calls of the ops that were named and that the models lack."""
+    if "gdn_l2" in wanted_ops:  # it is for benchmarks, so no model calls it
+        calls = calls + [replace(call, op="gdn_l2") for call in calls if call.op == "gdn"]
+    missing = set(wanted_ops) - {name for call in calls for name in (call.op, OPS[call.op].family)}
+    if any_model and missing:
+        calls = calls + [call for call in _mixer_calls(card, mode) if call.op in missing]
+    return calls
+
+
+def _used_ops(calls: list[Call], wanted_ops: list[str], model_name: str) -> list[Op]:
+    used = [op for op in OPS.values() if any(call.op == op.name for call in calls)]
+    for wanted in wanted_ops:
+        if not any(wanted in (each.name, each.family) for each in used):
+            families = listing(dict.fromkeys(each.family for each in used), "and")
+            raise LayersimError(f"{model_name} has no {wanted} op; it has {families}")
+    return used
+
+
+def _planned(
+    backends: list[Backend], named: list[Backend], calls: list[Call], card: Card, training: bool
+) -> tuple[dict[tuple[str, str], Verdict | None], list[Task]]:
+    """A verdict for each backend that cannot run and None for the others, and their tasks with the slow ones first."""
+    verdicts: dict[tuple[str, str], Verdict | None] = {}
+    tasks: list[Task] = []
+    for key, backend in {(b.op, b.name): b for b in backends}.items():
+        shapes, reason = _trials(backend, calls, training)
+        forward_only = NO_BACKWARD if training and not backend.trains else None
+        if reason := forward_only or backend.why_not_card(card) or not_installed(backend) or reason:
+            verdicts[key] = Verdict(*key, "failed" if backend in named else "skipped", reason=reason)
+        else:
+            verdicts[key] = None
+            tasks += _tasks(backend, shapes, card, training)
+    return verdicts, sorted(tasks, key=lambda task: task.args[0] not in SLOW_OPS)
+
+
+def _tasks(backend: Backend, shapes: list[Shape], card: Card, training: bool) -> Iterator[Task]:
+    """One for each dtype."""
+    # Backends that compile in seconds share a worker, and so its import of their library.
+    alone = backend.op in SLOW_OPS or backend.library.name == "compile"
+    family = (backend.op, backend.name) if alone else backend.library.name
+    op = OPS[backend.op]
+    for kind in dict.fromkeys(map(op.dtype, shapes)):
+        alike = [shape for shape in shapes if op.dtype(shape) == kind]
+        gpu_bytes = FP32_COPIES * (1 + op.fp8_math) * round(max(map(op.bytes, alike)))
+        job, gpu_bytes = (check_training, 2 * gpu_bytes + GRAPH_BYTES) if training else (check, gpu_bytes)
+        yield Task(job, (op.name, backend.name, alike, card), gpu_bytes, family, forget_tuning=True)
 
 
 def _mixer_calls(card: Card, mode: str) -> list[Call]:
