@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from layersim.spec.catalog import Config, load_model
 from layersim.spec.errors import LayersimError
-from layersim.spec.grid import Grid
-from layersim.spec.mixers import MIXERS, with_mixer
+from layersim.spec.grid import Grid, load_grid_model
 from layersim.spec.request import ModelSource, check_dtype_name
 from layersim.spec.sharding import Rank, shard
 from layersim.spec.vla import VlaConfig
@@ -17,9 +15,11 @@ def scope(
     """The user's `models` and `tps` take the place of the grid's and of every workload's own."""
     wanted = [check_dtype_name(dtype) for dtype in dtypes]
     workloads = [each for each in grid.workloads if not wanted or check_dtype_name(each.dtype) in wanted]
-    configs = [_load(source) for source in models or grid.models]
+    configs = [load_grid_model(source) for source in models or grid.models]
     listed = tuple(config.name for config in configs)
-    further = {name: _load(name) for each in workloads for name in each.models if not models and name not in listed}
+    further = {
+        name: load_grid_model(name) for each in workloads for name in each.models if not models and name not in listed
+    }
     for at, each in enumerate(workloads):
         names = tuple(further[name].name if name in further else name for name in each.models)
         workloads[at] = each.model_copy(
@@ -35,9 +35,3 @@ def scope(
                 if tps and (models or not isinstance(config, VlaConfig)):
                     raise
     return grid.model_copy(update={"workloads": tuple(workloads)}), ranks
-
-
-def _load(source: ModelSource) -> Config:
-    """Also takes a model with another mixer, by the name that reports give it: `qwen35-9b+kda`."""
-    model, _, mixer = source.rpartition("+") if isinstance(source, str) else ("", "", "")
-    return with_mixer(load_model(model), mixer) if model and mixer.lower() in MIXERS else load_model(source)
