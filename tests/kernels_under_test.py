@@ -90,3 +90,13 @@ exhausts_memory = _after_the_check(lambda out: out.new_empty(1 << 50))
 overflows = _after_the_check(lambda out: out.fill_(float("inf")))
 fails_to_compile = _after_the_check(_fail_to_compile)
 accesses_illegally = _after_the_check(_write_far_away)
+
+
+def slow_to_launch(gate_up):
+    time.sleep(0.005)
+    return OPS["swiglu"].reference(gate_up)
+
+
+def waits_for_the_gpu(gate_up):
+    gate_up[0, 0].item()
+    return OPS["swiglu"].reference(gate_up)

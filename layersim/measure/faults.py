@@ -13,6 +13,10 @@ class WorkerFault(LayersimError):
     """A job crashed, hung or ran out of memory."""
 
 
+class NotCapturable(WorkerFault):
+    """The process is left in the middle of a capture, and must not be used again."""
+
+
 def explain(error: BaseException) -> LayersimError:
     """In a worker: the error as the user should see it, with what the job was doing."""
     if isinstance(error, LayersimError):

@@ -44,6 +44,8 @@ class Job:
     pace: Pace = Pace()
     turns: Path | None = None
     """The lock file of workers that take turns on the GPU."""
+    may_replay: bool = False
+    """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotCapturable`."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.profiler import record_function
 from layersim.backends import find_backend
 from layersim.measure import device as gpu
 from layersim.measure.checking import check
-from layersim.measure.faults import WorkerFault, explain
+from layersim.measure.faults import NotCapturable, WorkerFault, explain
 from layersim.measure.op_gradients import check_gradients
 from layersim.measure.op_inputs import Arguments, timed_inputs
 from layersim.measure.profiling import Action, record, require_kernels, until_complete
@@ -38,10 +38,6 @@ FEWEST_ROUNDS, MOST_ROUNDS, PROFILE_S = 5, 15, 0.05
 LEAD_IN_S = 0.03
 CHECKED_TOKENS = 8192
 """Up to here a case is held against the reference at its own lengths too. Beyond, that needs too much memory."""
-
-
-class NotCapturable(WorkerFault):
-    """The process is left in the middle of a capture, and must not be used again."""
 
 
 @dataclass(frozen=True)

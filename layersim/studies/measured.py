@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from layersim.backends import find_backend, pytorch
 from layersim.estimate import store
-from layersim.measure.faults import LESS_MEMORY
+from layersim.measure.faults import LESS_MEMORY, NotCapturable
 from layersim.measure.job import Extra, Job, Measurement
 from layersim.measure.timing import measure
 from layersim.measure.worker import SHARED, Progress
@@ -21,6 +21,8 @@ from layersim.studies.verify import require_correct
 from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
+_NOT_CAPTURABLE: set[frozenset[tuple[tuple[str, str], str]]] = set()
+"""Choices of backends. Each failed capture costs a new worker, so none is tried twice."""
 
 
 def check_before_measuring(
@@ -42,7 +44,7 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
     plugin_codes = check_before_measuring(setup, progress, extras)
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
     job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
-    found = SHARED.call(measure, job, timeout_s=request.timeout_s, progress=progress)
+    found = _measure(job, request.timeout_s, progress)
     if fault := card.why_unhealthy(found.load.clock_mhz):
         return found, [f"{fault}. These times are not kept", *found.warnings]
     try:
@@ -51,6 +53,16 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
     except OSError as error:
         return found, [*found.warnings, f"not kept: cannot write to {store.user_folder()}: {error.strerror}"]
     return found, list(found.warnings)
+
+
+def _measure(job: Job, timeout_s: float, progress: Progress) -> Measurement:
+    if (choice := frozenset(job.choice.items())) not in _NOT_CAPTURABLE:
+        try:
+            return SHARED.call(measure, replace(job, may_replay=True), timeout_s=timeout_s, progress=progress)
+        except NotCapturable:
+            _NOT_CAPTURABLE.add(choice)
+            SHARED.stop()
+    return SHARED.call(measure, job, timeout_s=timeout_s, progress=progress)
 
 
 def measured(setup: Setup, progress: Progress) -> Result:

@@ -8,8 +8,9 @@ from layersim.backends import Backend, find_backend
 from layersim.backends.selection import not_installed, why_not
 from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.measure.checking import trial_shapes
+from layersim.measure.faults import NotCapturable
 from layersim.measure.op_inputs import shape_of
-from layersim.measure.op_timing import CHECKED_TOKENS, Case, NotCapturable, check_trials, rehearse, time_case, time_copy
+from layersim.measure.op_timing import CHECKED_TOKENS, Case, check_trials, rehearse, time_case, time_copy
 from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress
 from layersim.ops import OPS, Op

@@ -70,3 +70,21 @@ def test_a_warm_run_takes_under_30_seconds_from_the_shell(shell, tmp_path):
     assert json.loads(done.stdout)["source"] == "measured"
     assert seconds < 30
     assert len(list(tmp_path.glob("*.pt.trace.json.gz"))) == 1
+
+
+@pytest.mark.parametrize("backend", GDN_KERNELS)
+def test_a_step_that_a_slow_host_would_cool_is_timed_at_full_load(backend, tmp_path):
+    """The kernel's pause makes any host slow."""
+    backends = {"gdn": backend, "swiglu": "tests.kernels_under_test:slow_to_launch"}
+    result = layersim.simulate("qwen35-122b", tp=4, seqlens=20_000, backends=backends, trace=tmp_path)
+    print(backend, f"{result.compute_ms:.2f} ms", result.load)
+    assert any("CUDA graph" in note for note in result.notes)
+    assert row(result, "unattributed").ms == 0
+    (trace,) = tmp_path.iterdir()
+    assert {"moe", "gdn"} <= {each.op for each in layersim.analyze(trace).ops}
+
+
+def test_a_kernel_that_no_graph_can_hold_is_still_timed():
+    result = layersim.simulate("qwen35-4b", backends={"swiglu": "tests.kernels_under_test:waits_for_the_gpu"})
+    assert result.compute_ms > 0
+    assert not any("CUDA graph" in note for note in result.notes)

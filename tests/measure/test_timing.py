@@ -4,7 +4,7 @@ from layersim.backends import find_backend
 from layersim.measure.faults import WorkerFault
 from layersim.measure.profiling import require_kernels
 from layersim.measure.recording import Recorded
-from layersim.measure.timing import _back_to_back, usual_steps
+from layersim.measure.sustained import back_to_back, usual_steps
 from layersim.trace.attribute import Event
 
 
@@ -22,13 +22,13 @@ def test_a_dip_in_the_clock_and_a_burst_above_it_are_left_out():
 
 def test_steps_that_waited_for_the_host_are_left_out_even_when_they_are_most():
     steps = [step(9, gaps_ms=4)] * 6 + [step(10, gaps_ms=0.4)] * 3
-    assert times(_back_to_back(steps)) == [10, 10, 10]
+    assert times(back_to_back(steps)) == [10, 10, 10]
     assert times(usual_steps(steps)) == [10]
 
 
 def test_a_launch_bound_run_is_not_represented_by_its_few_unbroken_steps():
     steps = [step(9, gaps_ms=4)] * 7 + [step(12)] * 2
-    assert _back_to_back(steps) == []
+    assert back_to_back(steps) == []
     assert times(usual_steps(steps)) == [9, 9, 9]
 
 

@@ -16,7 +16,8 @@ from layersim.measure.ranks.team import Team
 from layersim.measure.recording import Recorded, record_once
 from layersim.measure.status import announce
 from layersim.measure.stepper import Guard
-from layersim.measure.timing import backend_notes, per_step, stepper_for, usual_steps
+from layersim.measure.sustained import usual_steps
+from layersim.measure.timing import backend_notes, per_step, stepper_for
 from layersim.spec.calls import Call, Footprint
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.sharding import Rank
