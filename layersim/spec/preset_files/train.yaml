@@ -1,5 +1,5 @@
 schema: 1
-description: The default for training. fla's scans and conv, cuDNN's attention, Liger's loss and compiled glue
+description: The default for training. fla's scans, conv and loss, cuDNN's attention and compiled glue
 backends:
   norm: compile
   conv: fla
@@ -12,7 +12,7 @@ backends:
   swiglu: compile
   route: compile
   moe_sum: compile
-  loss: liger
+  loss: [fla, liger]
   ssd: mamba_ssm
   group_norm: compile
   group_squares: compile
