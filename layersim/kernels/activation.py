@@ -11,7 +11,9 @@ from layersim.kernels.fp8 import padded_rows, quantised
 from layersim.kernels.launch import ceil_div, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
-COLUMNS, WARPS = 512, 4
+TILE, SMALL_TILE = (512, 4), (256, 8)
+"""Columns and warps. A launch with few values is fastest with one for each thread."""
+FEW_VALUES = 16_384
 
 
 @triton.jit(do_not_specialize=["live_rows"])
@@ -73,8 +75,9 @@ def activation(
         scale, out, padded = None, gate.new_empty(batch * rows, dim), rows
     else:
         padded = padded_rows(out, scale, batch, rows, dim)
-    grid, constants = (batch * padded * ceil_div(dim, COLUMNS), 1, 1), (function, *strides, dim, COLUMNS)
-    _LAUNCH(grid, (gate, up, scale, out), (batch * rows,), constants, WARPS, gate.get_device())
+    columns, warps = SMALL_TILE if batch * rows * dim <= FEW_VALUES else TILE
+    grid, constants = (batch * padded * ceil_div(dim, columns), 1, 1), (function, *strides, dim, columns)
+    _LAUNCH(grid, (gate, up, scale, out), (batch * rows,), constants, warps, gate.get_device())
     return out
 
 
