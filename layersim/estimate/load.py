@@ -117,6 +117,13 @@ class LoadModel:
         per_call = walls / np.array([demand.calls for _, demand in steps])
         uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
         bound, alone = waiting > LAUNCH_BOUND, np.array([not point.by_turns for point, _ in steps], dtype=bool)
+        fp8 = uses[:, 2] > 0
+        # Quantisers and scaled GEMMs take longer to launch. Points that were timed by turns share one host.
+        costs = per_call[bound & ~alone & fp8], per_call[bound & ~alone & ~fp8]
+        self._fp8_host = (
+            float(np.median(costs[0]) / np.median(costs[1])) if min(map(len, costs)) >= FEWEST_POINTS else 1
+        )
+        per_call = per_call / np.where(fp8, self._fp8_host, 1)
         self._host_ms = _spread(per_call[bound & alone if (bound & alone).sum() >= FEWEST_POINTS else bound])
 
         busy = waiting < GPU_BOUND
@@ -138,7 +145,8 @@ class LoadModel:
     def throttle(self, demand: Demand) -> tuple[float, float]:
         """The throttle to expect and its standard error, which includes how the host's speed varies."""
         sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
-        duties = [min(1.0, demand.busy_ms / (host_ms * demand.calls)) if host_ms else 1.0 for host_ms in self._host_ms]
+        calls = demand.calls * (self._fp8_host if demand.fp8_flops else 1)
+        duties = [min(1.0, demand.busy_ms / (host_ms * calls)) if host_ms else 1.0 for host_ms in self._host_ms]
         each = [max(0.0, sustained + self._relief * math.log(duty)) for duty in duties]
         return sum(each) / len(each), math.hypot(self.error * (each[0] > 0), float(np.std(each)))
 
