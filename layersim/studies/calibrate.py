@@ -163,7 +163,7 @@ def _slow_tasks(job: Job) -> Iterator[Task]:
     for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
             # Some tuning is shared between head counts that differ only in their key heads.
-            yield compile_task(job, block, backend, (name, dict(dims).get("value_heads", dims)))
+            yield compile_task(job, block, backend, (op, name, dict(dims).get("value_heads", dims)))
 
 
 def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress: Progress) -> None:

@@ -162,7 +162,10 @@ def _shadows(
 def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
     roofline_ms = sum(OPS[call.op].roofline_ms(call.shape, job.card) for call in job.plan.calls)
     busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
-    pace = Pace(SETTLE_S * busy, profile_s=0.03, warmed=True, rest_s=REST_S * (busy and workload.rested))
+    # A training step is warmed with a smaller head and experts.
+    pace = Pace(
+        SETTLE_S * busy, profile_s=0.03, warmed=not job.plan.training, rest_s=REST_S * (busy and workload.rested)
+    )
     seconds = (
         POINT_S
         + CALL_S * len(job.plan.calls)

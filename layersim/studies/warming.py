@@ -10,8 +10,10 @@ from layersim.measure.pool import Task
 from layersim.measure.timing import warm
 from layersim.ops.base import FP32
 from layersim.spec.cards import GIB
+from layersim.spec.model import ExpertsSpec, ModelConfig
+from layersim.spec.sharding import Rank
 
-SMALL_VOCAB = 1024
+SMALL_VOCAB, NARROW_EXPERTS = 1024, 64
 
 
 def gpu_bytes(plan: Plan) -> int:
@@ -24,18 +26,29 @@ def gpu_bytes(plan: Plan) -> int:
     return built.weight_bytes + 2 * (built.state_bytes + built.kv_bytes) + 3 * max(plan.live_bytes) + GIB
 
 
-def lightest(plan: Plan) -> Plan:
+def lightest(plan: Plan, rank: Rank | None = None) -> Plan:
     """The same calls from one layer of each kind."""
     if plan.graphed:
         return plan
     return make_plan(
-        plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk, plan.precision, plan.training
+        rank or plan.rank, tuple(dict.fromkeys(plan.layers)), plan.seqlens, plan.chunk, plan.precision, plan.training
     )
+
+
+def _slim(plan: Plan) -> Rank:
+    """In training, the logits and the experts would leave room for few workers, and little is compiled for them."""
+    if not plan.training or not isinstance(config := plan.rank.config, ModelConfig):
+        return plan.rank
+    blocks = {
+        name: spec.model_copy(update={"width": NARROW_EXPERTS}) if isinstance(spec, ExpertsSpec) else spec
+        for name, spec in config.blocks.items()
+    }
+    return replace(plan.rank, config=config.model_copy(update={"vocab": SMALL_VOCAB, "blocks": blocks}))
 
 
 def warm_task(job: Job, family: Hashable) -> Task:
     """All of a job's calls on fewer layers, except those whose tuning must wait until the GPU is idle."""
-    plan, calls = lightest(job.plan), job.plan.calls
+    plan, calls = lightest(job.plan, _slim(job.plan)), job.plan.calls
     places = {call: position for position, call in enumerate(plan.calls)}
 
     def may_tune(op: str, name: str) -> bool:
@@ -58,9 +71,6 @@ def warm_task(job: Job, family: Hashable) -> Task:
 
 def compile_task(job: Job, block: str, backend: Backend, family: Hashable) -> Task:
     """One block with `backend`, and the references for all else."""
-    rank = job.plan.rank
-    if job.plan.training:  # the full logits would leave room for only a few workers
-        rank = replace(rank, config=rank.config.model_copy(update={"vocab": SMALL_VOCAB}))
-    plan = make_plan(rank, ((block,),), job.plan.seqlens, job.plan.chunk, training=job.plan.training)
+    plan = make_plan(_slim(job.plan), ((block,),), job.plan.seqlens, job.plan.chunk, training=job.plan.training)
     choice = {(call.block, call.op): backend.name if call.op == backend.op else "torch" for call in plan.calls}
     return Task(warm, (Job(plan, job.values, job.card, choice),), gpu_bytes(plan), family, backend.tunes_alone)

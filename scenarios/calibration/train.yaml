@@ -12,21 +12,16 @@ workloads:
      tp: [1], others: mixers}
   - {mode: train, seqlens: 2048, preset: transformers, models: *small, tp: [1], others: mixers}
   - {mode: train, seqlens: 8192, tp: [1, 4], others: all}
-  - {mode: train, seqlens: 2048, tp: [1, 4], others: all}
-  - {mode: train, seqlens: 8x1024, preset: transformers, models: *small, tp: [1], others: mixers}
-  - {mode: train, seqlens: 8x1024, tp: [1, 4], others: mixers}
-  # The optimizer and the sums of micro-batches depend on the weights alone, so a short step serves.
-  - {mode: train, seqlens: 2048, accumulate: 2, optimizer_state: fp32, tp: [1, 4],
-     models: [qwen35-0.8b, qwen35-9b, qwen35-122b]}
-  - {mode: train, seqlens: 16384, preset: transformers, models: [qwen35-0.8b, qwen35-4b], tp: [1], others: mixers}
-  - {mode: train, seqlens: 32768, models: [qwen35-9b, qwen35-27b, qwen35-122b], tp: [4], others: mixers}
-  - {mode: train, seqlens: 8192, models: [qwen35-9b, qwen35-122b], tp: [4], others: mixers, values: true}
-  - mode: train
-    seqlens: 8192
-    models: &mixers [mamba2-2.7b, qwen35-9b+ssd, qwen35-9b+kda, qwen35-9b+comba, qwen35-9b+dplr]
-    tp: [1]
-    others: all
+  - {mode: train, seqlens: 8192, tp: [1], others: all,
+     models: &mixers [mamba2-2.7b, qwen35-9b+ssd, qwen35-9b+kda, qwen35-9b+comba, qwen35-9b+dplr]}
   - {mode: train, seqlens: 8192, models: [nemotron-h-56b], tp: [8], others: all}
+  - {mode: train, seqlens: 8x1024, preset: transformers, models: [qwen35-0.8b, qwen35-4b], tp: [1], others: mixers}
+  # The optimizer and the sums of micro-batches depend on the weights alone, so a short step serves.
+  - {mode: train, seqlens: 2048, accumulate: 2, optimizer_state: fp32, models: [qwen35-0.8b, qwen35-9b, qwen35-122b],
+     tp: [4], others: all}
+  - {mode: train, seqlens: 2048, tp: [1, 4], others: all}
+  - {mode: train, seqlens: 8x1024, models: [qwen35-0.8b, qwen35-9b, qwen35-122b], tp: [1, 4], others: mixers}
+  - {mode: train, seqlens: 8192, models: [qwen35-9b, qwen35-122b], tp: [4], others: mixers, values: true}
   - {mode: train, seqlens: 2048, models: *mixers, tp: [1]}
-  - {mode: train, seqlens: 2048, models: [nemotron-h-56b], tp: [8]}
-  - {mode: train, seqlens: 8x1024, models: *mixers, tp: [1]}
+  - {mode: train, seqlens: 32768, models: [qwen35-9b, qwen35-122b], tp: [4], others: mixers}
+  - {mode: train, seqlens: 16384, preset: transformers, models: [qwen35-0.8b], tp: [1], others: mixers}
