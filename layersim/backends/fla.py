@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.backends.base import Library, at_most
-from layersim.backends.shared import batched, norm_then_rotate, tuned_at, unbatched
+from layersim.backends.shared import batched, norm_then_rotate, packed_scan, tuned_at, unbatched
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import L2_EPS, split_heads
 from layersim.ops.norm import norm_scale
@@ -16,12 +16,27 @@ from layersim.ops.norm import norm_scale
 LIBRARY = Library("fla", ("fla-core",), "fla")
 
 
+def delta_rule(*inputs: Tensor, state: Tensor, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
+    # Otherwise fla hands the call to FlashQLA whenever that is installed.
+    os.environ["FLA_FLASH_QLA"] = "0"
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return packed_scan(chunk_gated_delta_rule, *inputs, state=state, batch=batch, state_v_first=True, **options)
+
+
+@tuned_at("gdn", 8192)
+def trained_gdn(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch)
+
+
 @LIBRARY.backend(
     "gdn",
     "chunk_gated_delta_rule_fwd_kernel_inter_solve",
     limits=(at_most("key_dim", 256),),
     slow_compile=True,
-    trains=True,
+    trains=trained_gdn,
 )
 @tuned_at("gdn", 8192)
 def gdn(

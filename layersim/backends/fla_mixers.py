@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.backends.base import at_most
-from layersim.backends.fla import LIBRARY
+from layersim.backends.fla import LIBRARY, delta_rule
 from layersim.backends.gradients import refuse_gradients
-from layersim.backends.shared import batched, tuned_at, unbatched
+from layersim.backends.shared import packed_scan, tuned_at
 from layersim.backends.ssd_limits import WHOLE_GROUPS
 from layersim.ops.batch import Batch
 from layersim.ops.dplr import LEAST_LOG_DECAY
@@ -36,20 +36,7 @@ def _can_use_tilelang() -> bool:
 def gdn_l2(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    # Otherwise fla hands the call to FlashQLA whenever that is installed.
-    os.environ["FLA_FLASH_QLA"] = "0"
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    return unbatched(
-        chunk_gated_delta_rule(
-            *batched(q, k, v, log_decay, beta),
-            initial_state=state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            state_v_first=True,
-            cu_seqlens=batch.cu_seqlens,
-        )
-    )
+    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch, use_qk_l2norm_in_kernel=True)
 
 
 @LIBRARY.backend("kda", "chunk_kda_fwd_kernel", limits=KEYS, **SCAN)
@@ -61,19 +48,17 @@ def kda(
     os.environ["FLA_FLASH_KDA"] = "0"
     from fla.ops.kda import chunk_kda
 
-    return unbatched(
-        chunk_kda(
-            *batched(q, k, v, a, b),
-            A_log=a_log,
-            dt_bias=dt_bias,
-            initial_state=state,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel=True,
-            use_beta_sigmoid_in_kernel=True,
-            state_v_first=True,
-            cu_seqlens=batch.cu_seqlens,
-        )
+    return packed_scan(
+        chunk_kda,
+        *(q, k, v, a, b),
+        state=state,
+        batch=batch,
+        A_log=a_log,
+        dt_bias=dt_bias,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        state_v_first=True,
     )
 
 
@@ -91,14 +76,10 @@ def comba(
             *(q, k, v, p, log_decay, beta, state),
         )
     # This kernel's states have the key axis first.
-    out, state = chunk_comba(
-        *batched(q, k, v, p, log_decay, beta),
-        initial_state=state.mT,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=batch.cu_seqlens,
+    out, state = packed_scan(
+        chunk_comba, q, k, v, p, log_decay, beta, state=state.mT, batch=batch, use_qk_l2norm_in_kernel=True
     )
-    return out[0], state.mT
+    return out, state.mT
 
 
 @LIBRARY.backend("dplr", "chunk_dplr_fwd", limits=KEYS, **SCAN)
@@ -109,15 +90,15 @@ def dplr(
     from fla.ops.generalized_delta_rule import chunk_dplr_delta_rule
 
     # The bound raises the chunk from 16 tokens to 64. The states have the key axis first.
-    out, state = chunk_dplr_delta_rule(
-        *batched(q, k, v, a, b, log_decay),
+    out, state = packed_scan(
+        chunk_dplr_delta_rule,
+        *(q, k, v, a, b, log_decay),
+        state=state.mT,
+        batch=batch,
         scale=1.0,
-        initial_state=state.mT,
-        output_final_state=True,
-        cu_seqlens=batch.cu_seqlens,
         lower_bound=LEAST_LOG_DECAY if bounded else None,
     )
-    return out[0], state.mT
+    return out, state.mT
 
 
 @LIBRARY.backend(
@@ -147,15 +128,9 @@ def ssd(
     step, group = F.softplus(dt.float() + dt_bias), x.shape[1] // b.shape[1]
     # The kernels need b and c for every head, and do not check it.
     q, k = (each[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for each in (c, b))
-    out, states = chunk_simple_gla(
-        *batched(q, k, x * step.to(x.dtype)[..., None], -a_log.float().exp() * step),
-        scale=1.0,
-        initial_state=states,
-        output_final_state=True,
-        state_v_first=True,
-        cu_seqlens=batch.cu_seqlens,
-    )
-    return torch.addcmul(out[0], x, skip[:, None]), states
+    inputs = q, k, x * step.to(x.dtype)[..., None], -a_log.float().exp() * step
+    out, states = packed_scan(chunk_simple_gla, *inputs, state=states, batch=batch, scale=1.0, state_v_first=True)
+    return torch.addcmul(out, x, skip[:, None]), states
 
 
 @LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel")

@@ -3,10 +3,18 @@
 from torch import Tensor
 
 from layersim.backends.base import Library, one_of
-from layersim.backends.shared import batched, unbatched
+from layersim.backends.shared import batched, packed_scan, unbatched
 from layersim.ops.batch import Batch
 
 LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
+
+
+def trained_gdn(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    from flash_qla import chunk_gated_delta_rule
+
+    return packed_scan(chunk_gated_delta_rule, q, k, v, log_decay, beta, state=state, batch=batch, state_v_first=True)
 
 
 @LIBRARY.backend(
@@ -16,7 +24,7 @@ LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
     generations=(9, 10, 12),
     sensitive=True,
     slow_compile=True,
-    trains=True,
+    trains=trained_gdn,
 )
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
+from layersim.ops.batch import Batch
 from layersim.ops.rotary import split_gate
 from layersim.spec.calls import Shape
 
@@ -34,6 +35,16 @@ def unbatched(result: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Drops the batch axis of 1 from the output of a scan that follows fla's conventions."""
     out, state = result
     return out[0], state
+
+
+def packed_scan(
+    scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, state: Tensor, batch: Batch, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Calls a scan that follows fla's conventions. The backward pass of `unbatched` would fill and copy."""
+    out, state = scan(
+        *batched(*inputs), initial_state=state, output_final_state=True, cu_seqlens=batch.cu_seqlens, **options
+    )
+    return out.squeeze(0), state
 
 
 def batched(*tensors: Tensor) -> tuple[Tensor, ...]:

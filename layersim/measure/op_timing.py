@@ -50,6 +50,10 @@ class Case:
     graphs: bool
     card: Card
 
+    @property
+    def run(self) -> Callable[..., Any]:
+        return find_backend(self.op, self.backend).runner(training=self.passes != FORWARD)
+
     def __str__(self) -> str:
         return f"{self.op} backend {self.backend} at {self.shape}"
 
@@ -72,7 +76,7 @@ def check_trials(case: Case, shapes: list[Shape]) -> float:
     error = _checked(case, shapes)
     if case.passes == FORWARD:
         return error
-    return max(error, check_gradients(case.op, case.backend, shapes[0], case.card))
+    return max(error, check_gradients(case.op, case.backend, shapes[0], case.card, case.run))
 
 
 def rehearse(case: Case) -> float:
@@ -80,7 +84,7 @@ def rehearse(case: Case) -> float:
     error = _checked(case, [case.shape]) if case.shape.tokens <= CHECKED_TOKENS else 0.0
     announce(f"compiling and running {case}")
     args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
-    once = Round(OPS[case.op], find_backend(case.op, case.backend).run, args, case.passes, 1)
+    once = Round(OPS[case.op], case.run, args, case.passes, 1)
     _wall_s(once)
     for tensor in _tensors(once.results[0]):
         if not is_finite(tensor):
@@ -92,7 +96,7 @@ def time_case(case: Case) -> OpTiming:
     announce(f"timing {case}")
     backend = find_backend(case.op, case.backend)
     args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
-    timing = _time(OPS[case.op], backend.run, args, case.passes, case.graphs)
+    timing = _time(OPS[case.op], case.run, args, case.passes, case.graphs)
     if fault := case.card.why_unhealthy(timing.clock_mhz):
         raise WorkerFault(fault)
     # A backend names its forward kernels, and the checks have shown that those lead to this backward pass.

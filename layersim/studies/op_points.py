@@ -126,7 +126,7 @@ class _Measured:
         return self.case.op, self.case.backend, self.case.shape.dims
 
     def identity(self) -> str | None:
-        code = code_of([self.backend])
+        code = code_of([self.backend], self.case.passes != FORWARD)
         return code and repr((self.case, code))
 
     def stages(self) -> tuple[Stage, ...]:
