@@ -24,8 +24,11 @@ class Alone:
         self._saved: set[int] = set()
 
     def forward(self) -> None:
+        # A node that never runs keeps the hook where the collector cannot see it, so the hook must not hold `self`.
+        saved = self._saved
+
         def note(tensor: Tensor) -> Tensor:
-            self._saved.add(tensor.untyped_storage()._cdata)
+            saved.add(tensor.untyped_storage()._cdata)
             return tensor.detach()
 
         # These hooks also keep the call out of a checkpoint that is open around it.

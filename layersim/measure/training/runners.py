@@ -100,6 +100,8 @@ class LabelledTraining(_Counting):
             flush_l2(self.device)
         self._marked((position, name), op, call.forward)
         self._probe((position, name))
+        # In a step, what a call has saved has long left the cache.
+        flush_l2(self.device)
         call.draw_gradients()
         call.backward()
         self._probe((position + self.to_backward, name))
