@@ -2,8 +2,7 @@
 
 import math
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +30,10 @@ UNDERLOADED = (
     "a few percent low"
 )
 REPLAYED = "timed in a CUDA graph, because this host may not launch the step fast enough to keep the GPU at full load"
+NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
+
+_unmatched: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
+"""The choices of backends whose graph could not be attributed, each with its warning."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,17 @@ def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float
     if stepper.on_gpu and job.plan.graphed:
         return _graphed(stepper, job, extras)
     repeats = max(1, min(math.ceil(job.pace.profile_s / wall_s), job.pace.most_calls // len(job.plan.calls)))
-    if job.may_replay and not extras and is_dense(job) and _host_is_marginal(stepper, wall_s):
-        return _replayed(stepper, job, repeats) or _eager(stepper, job, extras, repeats, wall_s)
-    return _eager(stepper, job, extras, repeats, wall_s)
+    if not (job.may_replay and not extras and is_dense(job) and _host_is_marginal(stepper, wall_s)):
+        return _eager(stepper, job, extras, repeats, wall_s)
+    if (choice := frozenset(job.choice.items())) not in _unmatched:
+        try:
+            return _replayed(stepper, job, repeats)
+        except NotCapturable:
+            raise
+        except (LayersimError, torch.OutOfMemoryError) as error:
+            _unmatched[choice] = NOT_REPLAYED.format(str(error).splitlines()[0][:200])
+    found = _eager(stepper, job, extras, repeats, wall_s)
+    return replace(found, warnings=(*found.warnings, _unmatched[choice]))
 
 
 def is_dense(job: Job) -> bool:
@@ -102,8 +113,8 @@ def _graphed(stepper: Stepper, job: Job, extras: list[Extra]) -> Profiled:
     return Profiled(trace, usual_steps(steps[:REPLAYS]), steps[REPLAYS + 1 :], power_w, graph_ms)
 
 
-def _replayed(stepper: Stepper, job: Job, repeats: int) -> Profiled | None:
-    """None if the graph's kernels are not the eager step's. The trace keeps only that step, which has the labels."""
+def _replayed(stepper: Stepper, job: Job, repeats: int) -> Profiled:
+    """The trace keeps only the eager step, which has the labels."""
     power_w = None
     try:
         replay = graphs.capture(stepper)
@@ -115,11 +126,9 @@ def _replayed(stepper: Stepper, job: Job, repeats: int) -> Profiled | None:
         graphs.replay_ms(replay, job.pace.settle_s)
         power_w = gpu.power_w()
 
-    with suppress(LayersimError, torch.OutOfMemoryError):
-        trace, steps = record_steps(stepper, job, [Extra(job.values, {})], lead_in, (replay,) * repeats)
-        eager = [record for record in trace["traceEvents"] if record.get("name") != step_label("graph")]
-        return Profiled({**trace, "traceEvents": eager}, usual_steps(steps[:repeats]), [], power_w, notes=(REPLAYED,))
-    return None
+    trace, steps = record_steps(stepper, job, [Extra(job.values, {})], lead_in, (replay,) * repeats)
+    eager = [record for record in trace["traceEvents"] if record.get("name") != step_label("graph")]
+    return Profiled({**trace, "traceEvents": eager}, usual_steps(steps[:repeats]), [], power_w, notes=(REPLAYED,))
 
 
 def back_to_back(steps: list[Recorded]) -> list[Recorded]:

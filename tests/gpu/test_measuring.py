@@ -77,7 +77,7 @@ def test_a_step_that_a_slow_host_would_cool_is_timed_at_full_load(backend, tmp_p
     """The kernel's pause makes any host slow."""
     backends = {"gdn": backend, "swiglu": "tests.kernels_under_test:slow_to_launch"}
     result = layersim.simulate("qwen35-122b", tp=4, seqlens=20_000, backends=backends, trace=tmp_path)
-    print(backend, f"{result.compute_ms:.2f} ms", result.load)
+    print(backend, f"{result.compute_ms:.2f} ms", result.load, result.warnings)
     assert any("CUDA graph" in note for note in result.notes)
     assert row(result, "unattributed").ms == 0
     (trace,) = tmp_path.iterdir()

@@ -35,8 +35,12 @@ def test_a_graph_with_other_kernels_gives_way_to_eager_steps(monkeypatch):
     monkeypatch.setattr(sustained, "_host_is_marginal", lambda *args: True)
     monkeypatch.setattr(sustained.graphs, "capture", lambda stepper: None)
     monkeypatch.setattr(sustained, "record_steps", other_kernels)
-    monkeypatch.setattr(sustained, "_eager", lambda *args: "eager")
-    assert sustained.profile_steps(SimpleNamespace(on_gpu=True), job_of("qwen35-4b"), [], 0.01) == "eager"
+    monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [], [], None))
+    monkeypatch.setattr(sustained, "_unmatched", {})
+    for _ in range(2):
+        (warning,) = sustained.profile_steps(SimpleNamespace(on_gpu=True), job_of("qwen35-4b"), [], 0.01).warnings
+        assert "the graph ran 3 kernels" in warning
+        monkeypatch.setattr(sustained, "record_steps", None)
 
 
 def test_a_failed_capture_costs_one_new_worker_and_no_result(monkeypatch):
