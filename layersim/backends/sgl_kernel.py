@@ -46,6 +46,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     "conv",
     "causal_conv1d_fwd_kernel",
     limits=(one_of("width", 2, 3, 4), offsets_fit(lambda s: s["channels"])),
+    caveat="sgl_kernel's conv wants each channel's tokens contiguous, so its time includes two transposing copies",
 )
 def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # The kernel works in place on rows of tokens, and on states with their columns contiguous.

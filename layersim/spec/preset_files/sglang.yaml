@@ -16,7 +16,7 @@ backends:
   kv_cache: vllm
   attention: vllm
   attention_gate: compile
-  swiglu: sgl_kernel
+  swiglu: [sgl_kernel, vllm]
   route: sgl_kernel
   moe: vllm
   moe_sum: vllm
