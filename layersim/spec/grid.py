@@ -53,6 +53,7 @@ class GridWorkload(Spec):
     models: _Models = ()
     tp: _Splits = ()
     """`models` replaces the grid's own list and `tp` narrows it. Neither holds against what the user gives."""
+    ep: bool = False
     chunk: _Amount | None = None
     others: Annotated[Literal["all", "mixers", "fp8", "none"], _WORD] = "none"
     values: bool = False

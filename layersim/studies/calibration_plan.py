@@ -80,7 +80,9 @@ def plan_points(
             )
             plan = plan_for(request, card, preset, overrides)
             usable = for_training(obstacle) if plan.training else obstacle
-            if (plan.resident_bytes if plan.training else plan.built.weight_bytes) > room_bytes / 3:
+            if (plan.resident_bytes if plan.training else plan.built.weight_bytes) > room_bytes / 3 or gpu_bytes(
+                plan
+            ) > room_bytes:
                 plan = lightest(plan)
             if gpu_bytes(plan) > room_bytes:
                 warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
@@ -113,7 +115,12 @@ def _request(workload: GridWorkload, rank: Rank) -> Request | None:
     unlisted = rank.config.name not in (workload.models or [rank.config.name]) or rank.tp not in (
         workload.tp or [rank.tp]
     )
-    if unlisted or robot != (workload.seqlens is None) or not fits_dtype(rank, check_dtype_name(workload.dtype)):
+    if (
+        unlisted
+        or rank.ep != workload.ep
+        or robot != (workload.seqlens is None)
+        or not fits_dtype(rank, check_dtype_name(workload.dtype))
+    ):
         return None
     if robot:  # every denoising step makes the same calls
         return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)

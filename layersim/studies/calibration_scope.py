@@ -1,6 +1,7 @@
 """The ranks and the workloads of a grid that one `calibrate` covers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from layersim.spec.errors import LayersimError
 from layersim.spec.grid import Grid, load_grid_model
@@ -34,4 +35,7 @@ def scope(
                 # A TP of the grid that a model cannot take is left out; one that was asked for is an error.
                 if tps and (models or not isinstance(config, VlaConfig)):
                     raise
+            if tp > 1 and any(each.ep for each in workloads):
+                with suppress(LayersimError):
+                    ranks.append(shard(config, tp, ep=True))
     return grid.model_copy(update={"workloads": tuple(workloads)}), ranks

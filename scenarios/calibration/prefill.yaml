@@ -45,12 +45,20 @@ workloads:
   - {dtype: fp8, others: fp8}
   - {seqlens: 8192, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}
   - {seqlens: 512, dtype: fp8, backends: {norm: triton, swiglu: triton}, models: *few, tp: [4], others: fp8}
+  - {seqlens: 8192, ep: true, models: [qwen35-35b, qwen35-122b, qwen35-397b], tp: [4], others: all}
+  - {seqlens: 8192, ep: true, models: [qwen35-122b], tp: [2, 8], others: all}
+  - {seqlens: 32768, ep: true, models: [qwen35-122b], tp: [4], others: all}
+  - {seqlens: 2048, ep: true, models: [qwen35-122b], tp: [4], others: all}
+  - {seqlens: 8192, ep: true, dtype: fp8, models: [qwen35-122b], tp: [4]}
+  - {seqlens: 8192, ep: true, dtype: fp8-row, models: [qwen35-122b], tp: [4]}
+  - {seqlens: 8192, ep: true, dtype: fp8-tensor, models: [qwen35-122b], tp: [4]}
   - seqlens: 8192
     models: &mixers [mamba2-2.7b, qwen35-9b+ssd, qwen35-9b+kda, qwen35-9b+comba, qwen35-9b+dplr]
     tp: [1]
     others: all
     rested: true
   - {seqlens: 8192, models: [nemotron-h-56b], tp: [1, 8], others: all}
+  - {seqlens: 8192, models: [mamba2-2.7b], tp: [4], others: all}
   - {seqlens: 32768, models: *mixers, tp: [1], others: all}
   - {seqlens: 32768, models: [nemotron-h-56b], tp: [8], others: all}
   - {seqlens: 2048, models: *mixers, tp: [1], others: all}

@@ -10,11 +10,14 @@ most_tokens: {ssd: {fla: 1}}
 workloads:
   - {mode: train, seqlens: 8192, preset: transformers, models: &small [qwen35-0.8b, qwen35-2b, qwen35-4b, qwen35-9b],
      tp: [1], others: mixers}
+  - {mode: train, seqlens: 2048, preset: transformers, models: [qwen35-0.8b], tp: [1], others: all, values: true}
   - {mode: train, seqlens: 2048, preset: transformers, models: *small, tp: [1], others: mixers}
   - {mode: train, seqlens: 8192, tp: [1, 4], others: all}
   - {mode: train, seqlens: 8192, tp: [1], others: all,
      models: &mixers [mamba2-2.7b, qwen35-9b+ssd, qwen35-9b+kda, qwen35-9b+comba, qwen35-9b+dplr]}
   - {mode: train, seqlens: 8192, models: [nemotron-h-56b], tp: [8], others: all}
+  - {mode: train, seqlens: 8192, models: [mamba2-2.7b], tp: [4]}
+  - {mode: train, seqlens: 8192, ep: true, models: [qwen35-122b], tp: [4]}
   - {mode: train, seqlens: 8x1024, preset: transformers, models: [qwen35-0.8b, qwen35-4b], tp: [1], others: mixers}
   # The optimizer and the sums of micro-batches depend on the weights alone, so a short step serves.
   - {mode: train, seqlens: 2048, accumulate: 2, optimizer_state: fp32, models: [qwen35-0.8b, qwen35-9b, qwen35-122b],
