@@ -1,16 +1,21 @@
 """Which op a kernel belongs to, in a trace without our labels. The first rule that fits decides.
 
-A rule needs evidence in a name. A kernel that several ops could have launched fits none, and stays unknown.
+A rule needs evidence in a name or an idiom. A kernel that several ops could have launched fits none, and stays unknown.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from layersim.spec.analysis import UNKNOWN
+from layersim.trace.idioms import IDIOMS
 
 COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"})
 OPTIMIZER_STEP = "Optimizer.step#"
+IDIOM = "idiom of "
+"""With an op's name, a caller of each operator in one of that op's idioms."""
+GRADIENT_SUM = "gradient sum"
+"""A caller of the add that autograd makes for a tensor that was read twice."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,13 @@ class Rule:
     """In the kernel before it on its stream."""
     beside: str = ""
     """In any kernel of the trace."""
+    without: str = ""
+    """In no kernel of the trace."""
+
+    def applies(self, kernels: Collection[str]) -> bool:
+        """To a trace with these kernels."""
+        barred = self.without and any(found(self.without, kernel) for kernel in kernels)
+        return not barred and any(found(self.beside, kernel) for kernel in kernels)
 
     def fits(self, kernel: str, callers: Sequence[str], previous: str) -> bool:
         return (
@@ -49,6 +61,24 @@ _ACTIVATION = r"act_and_mul|silu_and_mul|swiglu"
 _DELTA_RULE = r"gated_?delta_?rule|flashinfergdn|chunk_gdr|sigmoid_gating_delta_rule"
 _GDN_CORE = r"gdn_attention_core"
 _RMS = r"rms_norm|layer_norm|mean_\w*rsqrt"
+_SCANS = {
+    "gdn": rf"^(?!chunk_gated_delta_rule_(fwd_kernel_h|bwd_kernel_dhu)).*({_DELTA_RULE})|^chunk_scaled_dot_kkt",
+    "kda": r"(^|_)kda_",
+    "comba": r"_comba_",
+    "dplr": r"_dplr_",
+}
+"""The kernels that only one of fla's delta rules launches."""
+_SCAN_PARTS = (
+    r"^(chunk_(gated_delta_rule_(fwd_kernel_h|bwd_kernel_dhu)|(gla_)?fwd_kernel_o|bwd_kernel_d|local_cumsum"
+    r"|rwkv6_fwd_cumsum)|recompute_w_u|prepare_wy_repr|solve_tril|merge_16x16_to|wu_fwd_kernel|l2norm_(fwd|bwd))"
+)
+"""Those that they share."""
+_OTHER_SCANS = ("kda", "comba", "dplr")
+
+
+def _scans_but(op: str) -> str:
+    return "|".join(kernels for other, kernels in _SCANS.items() if other != op)
+
 
 RULES = (
     # NCCL's kernel names can show another collective than the one that ran, so its callers come first.
@@ -67,6 +97,16 @@ RULES = (
     Rule("optimizer", r"FusedAdam|FusedSgd|AdamFunctor"),
     Rule("loss", under=(r"^aten::(cross_entropy_loss|nll_loss)|CrossEntropy\w*Function",)),
     Rule("loss", r"cross_entropy|nll_loss"),
+    # As in `run`, a gradient sum is an op's own if that op read the tensor twice, which a projection never does.
+    Rule("autograd", under=(f"^{GRADIENT_SUM}$", rf"^aten::linear$|^{IDIOM}linear$")),
+    *(Rule(op, under=(f"^{IDIOM}{op}$",)) for op in dict.fromkeys(idiom.op for idiom in IDIOMS)),
+    Rule("autograd", under=(rf"^({GRADIENT_SUM}|torch::autograd::AccumulateGrad)$",)),
+    # A recurrence's function owns the norms and copies that it makes of its inputs.
+    Rule("gdn", under=(r"GatedDeltaRuleFunction",)),
+    Rule("kda", under=(r"KDAFunction",)),
+    Rule("comba", under=(r"CombaFunction",)),
+    Rule("dplr", under=(r"DPLRDeltaRuleFunction",)),
+    Rule("ssd", under=(r"^MambaChunkScanCombinedFn",)),
     # Inductor names a kernel for all that went into it, even for its inputs' makers, so no later rule may see one.
     Rule(UNKNOWN, _inductor(_RMS, "cat|cos|sin|neg|index|index_select|embedding|sigmoid|gelu")),
     Rule("gated_norm", _inductor(_RMS, "silu")),
@@ -75,12 +115,23 @@ RULES = (
     Rule("swiglu", _inductor("silu", "mul")),
     Rule("embedding", _inductor("embedding")),
     Rule(UNKNOWN, _inductor()),
+    # Ours. `layersim_activation` serves three ops, and the names of the others fit the rules below.
+    Rule("norm", r"^layersim_(add|adaptive)_norm"),
+    Rule("gated_norm", r"^layersim_gated_norm"),
+    Rule("conv", r"^layersim_conv"),
+    Rule("gdn_inputs", r"^layersim_gdn_inputs"),
+    Rule("moe", r"^layersim_(experts_(up|down)|(count|place)_rows)"),
     # Experts.
     Rule("route", r"topkGating|moeTopK|moeSoftmax|grouped_topk|moe_fused_gate"),
     Rule("moe_sum", r"moe_sum|finalizeMoeRouting"),
     Rule("moe", rf"{_EXPERT_GEMM}|moe_align_block_size|count_and_sort_expert_tokens"),
     Rule("moe", _ACTIVATION, after=_EXPERT_GEMM),
     Rule("moe", under=(r"^aten::_(scaled_)?grouped_mm|::(inplace_|outplace_)?fused_experts$",)),
+    # Other recurrences. The kernels that delta rules share are evidence only where the trace has one such rule.
+    Rule("ssd", r"^_(chunk_(cumsum|state|scan)|state_passing|bmm_chunk)_\w*kernel"),
+    *(Rule(op, _SCANS[op]) for op in _OTHER_SCANS),
+    *(Rule(op, _SCAN_PARTS, beside=_SCANS[op], without=_scans_but(op)) for op in _OTHER_SCANS),
+    Rule(UNKNOWN, _SCAN_PARTS, beside=_scans_but("gdn")),
     # Gated DeltaNet.
     Rule("conv", r"causal_conv1d"),
     Rule("conv", r"conv_depthwise", under=(r"^aten::conv1d$",)),
@@ -91,10 +142,10 @@ RULES = (
     Rule(
         "gdn",
         r"^(chunk_(fwd_kernel_o|bwd_kernel_d|local_cumsum|scaled_dot_kkt)|recompute_w_u|prepare_wy_repr|solve_tril"
-        r"|merge_16x16_to|tilelang_(chunk_local_cumsum|correct_h0|get_warmup_chunks|kkt_solve|prepare_d?h))",
+        r"|merge_16x16_to|tilelang_(chunk_local_cumsum|correct_h0|get_warmup_chunks|kkt_solve|prepare_d?h"
+        r"|group_reduce_vector))",
         beside=_DELTA_RULE,
     ),
-    Rule("gdn", under=(r"GatedDeltaRuleFunction",)),
     # vLLM gathers the states and zeroes the new ones; afterwards it scatters them and copies the output.
     Rule("state_load", under=(_GDN_CORE, r"^aten::(index|bitwise_not|masked_fill_)$")),
     Rule("state_store", under=(_GDN_CORE, r"^aten::index_put_$")),
@@ -115,6 +166,7 @@ RULES = (
     Rule("norm", r"rms_?norm|vectorized_layer_norm"),
     Rule("norm", under=(r"^aten::(_fused_rms|rms|layer|native_layer)_norm|^nn\.Module: \w*(RMS|Layer)Norm(_\d+)?$",)),
     Rule("swiglu", _ACTIVATION),
+    Rule("quantize", r"fp8_quant_kernel|per_(token|tensor)_(group_)?quant|per_tensor_absmax|segmented_max_reduction"),
     Rule("embedding", under=(r"^aten::embedding(_dense_backward|_backward)?$",)),
     # A GEMM is a linear layer's, unless it is batched or a convolution's.
     Rule("linear", under=(r"^aten::linear$",)),
@@ -122,4 +174,6 @@ RULES = (
     Rule(UNKNOWN, r"implicit_?(conv)?_?gemm|convolve|fprop|dgrad|wgrad|_bmm_"),
     Rule("linear", under=(r"^aten::(mm|addmm|_scaled_mm)$",)),
     Rule("linear", _GEMM),
+    # A gradient that has to be copied into the layout of a view between two ops.
+    Rule("autograd", under=(r"^ViewBackward0$",)),
 )

@@ -11,20 +11,16 @@ from typing import NamedTuple
 
 from layersim.spec.analysis import UNKNOWN
 from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
+from layersim.trace.callers import Callers, launch_callers
 from layersim.trace.labels import parse_op_label, parse_step_label
+from layersim.trace.matching import BACKWARD
 from layersim.trace.reading import Recording
-from layersim.trace.rules import COLLECTIVES, OPTIMIZER_STEP, RULES, found
-from layersim.trace.timeline import Record, StepRecords, correlation, enclosing, end, in_order
+from layersim.trace.rules import COLLECTIVES, RULES, found
+from layersim.trace.timeline import Record, StepRecords, correlation, end, in_order
 
 NO_BLOCK = "-"
-_BACKWARD = "autograd::engine::evaluate_function: "
-_NODE = "autograd node"
-"""Among callers, the end of those that a backward node brings."""
 _ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Z_]+ ")
 _PROFILER_STEP = re.compile(r"ProfilerStep#\d+")
-
-Callers = tuple[str, ...]
-"""Outermost first."""
 
 
 class Site(NamedTuple):
@@ -57,7 +53,7 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
     scopes, api_calls = in_order(recording.scopes), in_order(recording.api_calls)
     ran = set(map(correlation, gpu)) - {None}
     launches = [call for call in api_calls if correlation(call) in ran]
-    callers = _launch_callers(scopes, launches)
+    callers = launch_callers(scopes, launches)
     sites = list(_sites(gpu, callers))
 
     kernels: dict[Site, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
@@ -76,52 +72,13 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
     )
 
 
-def _launch_callers(scopes: list[Record], launches: list[Record]) -> dict[int | None, Callers]:
-    chains: dict[int, Callers] = {}
-    shared: dict[Callers, Callers] = {}
-    forward: dict[int | None, dict[str, Callers]] = defaultdict(dict)
-    has_closure = False
-    for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):
-        name, above = scope["name"], chains.get(id(outer), ())
-        if name.startswith(_BACKWARD):
-            # Not the node's name: autograd's own adds run here too, and are no part of the op.
-            chain: Callers = (_BACKWARD,)
-        elif outer and outer["name"] == _BACKWARD + name:
-            # Each thread numbers its own nodes, so a number that two have used proves nothing.
-            causes = list(forward.get(outer.get("sequence"), {}).values())
-            chain = (_BACKWARD, *(causes[0] if len(causes) == 1 else ()), name, _NODE)
-        elif "sequence" in scope:
-            if _NODE in above:
-                # Checkpointing runs forward ops again inside whichever node first needs their outputs.
-                above = (_BACKWARD, *above[above.index(_NODE) + 1 :])
-            chain = (*above, name)
-            # Several ops can carry one number, and the last of them made the node.
-            forward[scope["sequence"]][scope["tid"]] = shared.setdefault(chain, chain)
-            has_closure = has_closure or any(caller.startswith(OPTIMIZER_STEP) for caller in above)
-        else:
-            chain = (*above, name)
-        chains[id(scope)] = shared.setdefault(chain, chain)
-
-    callers = {}
-    for launch, scope_around in zip(launches, enclosing(scopes, launches), strict=True):
-        chain = chains.get(id(scope_around), ())
-        if "GraphLaunch" in launch["name"]:
-            # A graph's kernels come from many ops, and the scope around its replay is none of them.
-            chain = (_BACKWARD,) if _BACKWARD in chain else ()
-        elif has_closure:
-            # An optimizer that is given a closure runs the whole model inside its step.
-            chain = tuple(caller for caller in chain if not caller.startswith(OPTIMIZER_STEP))
-        callers[correlation(launch)] = shared.setdefault(chain, chain)
-    return callers
-
-
 def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Site]:
     names = {record["name"] for record in gpu}
-    rules = [rule for rule in RULES if any(found(rule.beside, name) for name in names)]
+    rules = [rule for rule in RULES if rule.applies(names)]
 
     @cache
     def site(kernel: str, chain: Callers, previous: str) -> Site:
-        phase = "backward" if _BACKWARD in chain else "forward"
+        phase = "backward" if BACKWARD in chain else "forward"
         if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
             return Site(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
         op = next((rule.op for rule in rules if rule.fits(kernel, chain, previous)), UNKNOWN)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import layersim
+from layersim.backends import backends_for
 from layersim.ops import OPS
 from layersim.trace.rules import COLLECTIVES, RULES
 
@@ -29,8 +31,8 @@ def sites(tmp_path, events):
     return found
 
 
-def test_rules_name_only_our_ops():
-    assert {rule.op for rule in RULES} <= {*OPS, *COLLECTIVES, "loss", "optimizer", "unknown"}
+def test_rules_name_ops_as_results_do():
+    assert {rule.op for rule in RULES} <= {*(op.family for op in OPS.values()), *COLLECTIVES, "unknown"}
 
 
 @pytest.mark.parametrize(
@@ -53,11 +55,54 @@ def test_rules_name_only_our_ops():
         ("ncclDevKernel_AllReduce_Sum_bf16_RING_LL", [], "all_reduce"),
         ("ncclDevKernel_SendRecv", ["nccl:all_to_all"], "all_to_all"),
         ("vllm::cross_device_reduce_2stage", [], "all_reduce"),
+        ("layersim_activation", [], "unknown"),
+        ("layersim_place_rows", [], "moe"),
+        ("layersim_experts_down", [], "moe"),
+        ("vllm::segmented_max_reduction_strided", [], "quantize"),
+        ("vllm::dynamic_per_token_scaled_fp8_quant_kernel_strided", [], "quantize"),
+        ("vllm::rms_norm_static_fp8_quant_kernel", [], "norm"),
+        ("per_token_group_quant_8bit_kernel", ["vllm::outplace_fused_experts"], "moe"),
+        ("_bmm_chunk_fwd_kernel", [], "ssd"),
+        ("_state_passing_bwd_kernel", ["MambaChunkScanCombinedFn"], "ssd"),
+        ("kernel_kernel", ["ChunkCombaFunction"], "comba"),
+        ("chunk_gated_delta_rule_fwd_kernel_h_blockdim64", ["ChunkKDAFunction"], "kda"),
+        ("triton_per_fused_add_mul_rsqrt_sum_0", ["ChunkGatedDeltaRuleFunction"], "gdn"),
     ],
 )
 def test_a_kernel_needs_evidence(tmp_path, kernel, callers, op):
     scopes = [{"cat": "cpu_op", "name": name, "tid": 1, "ts": i, "dur": 99 - 2 * i} for i, name in enumerate(callers)]
     assert sites(tmp_path, scopes + launch(1, kernel, 50)) == {kernel: {(op, "forward")}}
+
+
+def test_no_backends_own_kernel_goes_to_another_op(tmp_path):
+    wrong, unknown = {}, set()
+    for name, op in OPS.items():
+        for kernel in {kernel for backend in backends_for(name).values() for kernel in backend.kernels}:
+            # The scans that tell whose `l2norm` it is run in every model that has one.
+            events = launch(1, kernel, 0) + (launch(2, "chunk_gdr_fwd", 1) if name == "gdn_inputs" else [])
+            [(found, _)] = sites(tmp_path, events)[kernel]
+            if found == "unknown":
+                unknown.add(kernel)
+            elif found != op.family:
+                wrong[kernel] = found
+    assert wrong == {}
+    assert {kernel for kernel in unknown if kernel.startswith("layersim")} == {"layersim_activation"}
+    assert not [kernel for kernel in unknown if re.search("quant|gemm|scan|kda|comba|dplr", kernel)]
+
+
+@pytest.mark.parametrize(
+    ("beside", "op"),
+    [
+        (["chunk_gated_delta_rule_fwd_kernel_inter_solve"], "gdn"),
+        (["chunk_kda_fwd_kernel_inter_solve_fused"], "kda"),
+        (["chunk_scaled_dot_comba_pkt_fwd_kernel"], "comba"),
+        (["chunk_kda_fwd_kernel_inter_solve_fused", "chunk_gated_delta_rule_fwd_kernel_inter_solve"], "unknown"),
+    ],
+)
+def test_kernels_that_delta_rules_share_go_to_the_only_one_there(tmp_path, beside, op):
+    shared = ["chunk_gated_delta_rule_fwd_kernel_h_blockdim64", "chunk_local_cumsum_scalar_kernel"]
+    found = sites(tmp_path, [event for n, name in enumerate(shared + beside, start=1) for event in launch(n, name, n)])
+    assert [found[name] for name in shared] == [{(op, "forward")}] * 2
 
 
 def test_the_scope_around_a_graph_replay_does_not_own_its_kernels(tmp_path):
@@ -78,7 +123,7 @@ def test_backward_goes_to_the_op_that_caused_it(tmp_path, style):
     def step():
         x = functional.embedding(tokens, table)
         x = checkpoint(layer, x, use_reentrant=False) if style == "checkpoint" else layer(x)
-        functional.cross_entropy(x, tokens).backward()
+        functional.cross_entropy(x.sin(), tokens).backward()
 
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         optimizer.step(step) if style == "closure" else (step(), optimizer.step())
@@ -92,4 +137,5 @@ def test_backward_goes_to_the_op_that_caused_it(tmp_path, style):
     assert found["aten::_log_softmax_backward_data"] == {("loss", "backward")}
     assert found["aten::embedding_dense_backward"] == {("embedding", "backward")}
     assert {op for op, _ in found["aten::tanh"] | found["aten::tanh_backward"]} == {"unknown"}
+    assert ("autograd", "backward") in found["aten::add"] | found.get("aten::add_", set())
     assert found["aten::_foreach_add_"] == {("unknown", "forward") if style == "closure" else ("optimizer",) * 2}
