@@ -2,7 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from io import StringIO
 from pathlib import Path
 
@@ -12,10 +12,12 @@ from rich.console import Console
 
 from layersim import LayersimError, analyze, simulate
 from layersim.report.analysis import print_analysis
+from layersim.report.text import kernel_name
 
 DATA = Path(__file__).parents[1] / "data"
 VLLM = DATA / "vllm-prefill.pt.trace.json.gz"
 OURS = DATA / "qwen35-122b-tp4.0.pt.trace.json.gz"
+TRAINING = DATA / "transformers-train.pt.trace.json.gz"
 
 
 def op_ms(analysis):
@@ -62,6 +64,47 @@ def test_a_vllm_trace():
     assert 0 < times["unknown"] < 0.05 * analysis.compute_ms
     assert (analysis.launches, analysis.steps, analysis.warnings) == (679, None, ())
     assert "triton_per_fused_1" in report(analysis)
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """The path of layersim's own result for the traced training step, but with 24 layers where the trace has 4."""
+    path = tmp_path / "result.json"
+    path.write_bytes(gzip.decompress((DATA / "transformers-train.result.json.gz").read_bytes()))
+    return path
+
+
+def test_a_training_trace_of_transformers_agrees_with_our_measurement(measured):
+    truth = defaultdict(Counter)
+    for row in json.loads(measured.read_text())["ops"]:
+        scale = 1 if row["block"] in ("embedding", "head") else 4 / 24
+        for each in row["kernels"]:
+            truth[row["op"], row["phase"]][kernel_name(each["name"])] += each["ms"] * scale
+    analysis = analyze(TRAINING)
+    assert analysis.unknown_ms < 0.001 * analysis.total_ms
+    assert analysis.warnings == ()
+    for row in (row for row in analysis.ops if row.op not in ("unknown", "optimizer")):
+        kernels = truth[row.op, row.phase]
+        # transformers spends 0.03 ms a step on its rotary table, which layersim makes beforehand.
+        assert row.ms == approx(kernels.total(), rel=0.04, abs=0.04), row.op
+        assert sum(each.ms for each in row.kernels if kernel_name(each.name) not in kernels) < 0.02, row.op
+
+
+def test_against_a_training_result_every_op_has_a_partner(measured):
+    pairs = analyze(TRAINING, against=measured).against.ops
+    assert {pair.op for pair in pairs if None in (pair.trace_ms, pair.simulated_ms)} == {"unknown", "unattributed"}
+
+
+def test_steps_of_a_training_trace_are_sorted_alike(trace):
+    def later(event, step):
+        numbers = {
+            key: n + step * 10**6 for key, n in event["args"].items() if key in ("correlation", "Sequence number")
+        }
+        return {**event, "ts": event["ts"] + step * 1e6, "args": numbers}
+
+    events = json.loads(gzip.decompress(TRAINING.read_bytes()))["traceEvents"]
+    steps = trace(*(later(event, step) for step in range(2) for event in events if "args" in event))
+    assert op_ms(analyze(steps, steps=2)) == approx(op_ms(analyze(TRAINING)), abs=1e-3)
 
 
 def test_our_export_goes_by_its_labels_and_is_divided_only_on_request():
