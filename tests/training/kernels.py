@@ -2,6 +2,7 @@
 
 import torch
 
+from layersim.backends.gradients import refuse_gradients
 from layersim.ops.gdn import Gdn
 
 
@@ -14,3 +15,8 @@ def gdn_that_fails_under_strong_decay(q, k, v, log_decay, beta, state, batch):
         log_decay = log_decay.clone()
         log_decay.register_hook(lambda gradient: torch.where(log_decay < -4, 100 * gradient, gradient))
     return Gdn.reference(q, k, v, log_decay, beta, state, batch)
+
+
+def gdn_that_refuses_a_backward_pass(*args):
+    refuse_gradients("this version has no backward pass", *args)
+    return Gdn.reference(*args)

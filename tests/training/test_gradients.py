@@ -5,9 +5,11 @@ import torch
 
 from layersim.backends.trained_experts import swiglu_experts
 from layersim.blocks.optimizer import AdamW
+from layersim.measure.training.checking import check_training
 from layersim.measure.training.stepper import checkpointed
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
+from layersim.spec.cards import CPU
 from layersim.spec.mixers import with_mixer
 from layersim.spec.sharding import shard
 from tests.blocks.small import HYBRID, random_sequences, randomised
@@ -78,3 +80,9 @@ def test_the_update_is_pytorchs_adamw(state, dtype):
         theirs.step()
     for copy, weight in zip(copies, model.parameters(), strict=True):
         assert error(weight.detach(), copy.to(weight.dtype)) < 1e-3
+
+
+def test_a_backward_pass_that_the_library_refuses_is_skipped_with_its_reason():
+    shape = Shape.of(8, key_heads=1, value_heads=1, key_dim=8, value_dim=8)
+    verdict = check_training("gdn", "tests.training.kernels:gdn_that_refuses_a_backward_pass", [shape], CPU)
+    assert (verdict.status, verdict.reason) == ("skipped", "this version has no backward pass")

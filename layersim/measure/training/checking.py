@@ -16,6 +16,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.verdict import Verdict
+from layersim.trace.attribute import IncompleteTrace
 
 EVEN = (130,) * 3
 LONG_FAMILIES = ("gdn", "attention", "conv", "ssd")
@@ -53,6 +54,15 @@ def training_trials(op: Op, like: Shape) -> list[Shape]:
 
 
 def check_training(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
+    try:
+        return _check_both_passes(op_name, name, shapes, card)
+    except (WorkerFault, IncompleteTrace):
+        raise
+    except LayersimError as refusal:  # these versions of the libraries have no such backward pass
+        return Verdict(op_name, name, "skipped", reason=str(refusal))
+
+
+def _check_both_passes(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
     verdict = check(op_name, name, shapes, card, training=True)
     if verdict.status != "passed":
         return verdict
@@ -63,6 +73,4 @@ def check_training(op_name: str, name: str, shapes: list[Shape], card: Card) -> 
                 errors.append(check_gradients(op_name, name, shape, card, run, redraw))
             except WorkerFault as fault:
                 return Verdict(op_name, name, "failed", reason=f"{fault}{', under strong decay' if redraw else ''}")
-            except LayersimError as refusal:  # these versions of the libraries have no such backward pass
-                return Verdict(op_name, name, "skipped", reason=str(refusal))
     return Verdict(op_name, name, "passed", error=max(errors))
