@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import layersim
 from layersim.backends import backends_for
 from layersim.spec.catalog import model_names
+from layersim.spec.model import DTYPES
 from scripts import check_held_out, check_reference
 
 DATA = Path(__file__).parent.parent / "data"
@@ -36,22 +37,9 @@ def test_whole_model_runs_are_met_within_4_percent_and_10_at_worst(gpu):
     assert max(errors) < 0.10
 
 
-# The whole-model runs drew a slower one of the tiles that tie in vLLM's autotuner: see docs/accuracy.md.
-OTHER_TILES = pytest.mark.xfail(strict=True, reason="off by 0.043 to 0.047")
-
-
 @pytest.mark.parametrize(
     ("with_vllm", "with_flashinfer"),
-    [
-        pytest.param("20", "16", marks=OTHER_TILES),
-        ("21", "17"),
-        ("22", "18"),
-        pytest.param("23", "19", marks=OTHER_TILES),
-        pytest.param("28", "5", marks=OTHER_TILES),
-        ("29", "6"),
-        ("30", "7"),
-        ("31", "8"),
-    ],
+    [("20", "16"), ("21", "17"), ("22", "18"), ("23", "19"), ("28", "5"), ("29", "6"), ("30", "7"), ("31", "8")],
 )
 def test_the_speedup_of_flashinfer_over_vllms_gdn_is_that_of_the_whole_model_runs(with_vllm, with_flashinfer):
     runs = {row["run"]: row for row in check_reference.reference_rows()}
@@ -59,6 +47,34 @@ def test_the_speedup_of_flashinfer_over_vllms_gdn_is_that_of_the_whole_model_run
     options = {"gpu": slow["gpu"], "seqlens": slow["seqlens"], "chunk": slow["chunk"] or None}
     found = layersim.compare(slow["model"], backends={"gdn": ["vllm", "flashinfer"]}, **options)
     assert found.variants[1].speedup == pytest.approx(float(slow["compute_ms"]) / float(fast["compute_ms"]), abs=0.04)
+
+
+@pytest.mark.parametrize("run", check_reference.reference_rows(dtype="fp8-row"), ids=lambda run: run["run"])
+def test_fp8_row_runs_are_met_within_8_percent(run):
+    assert check_reference.replay(run, True).compute_ms == pytest.approx(float(run["compute_ms"]), rel=0.08)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_fp8_is_covered_and_beats_bf16_on_a_large_dense_model(gpu):
+    _, *variants = layersim.compare("qwen35-27b", dtype=list(DTYPES), gpu=gpu).variants
+    assert [row.op for variant in variants for row in variant.result.ops if row.source != "interpolated"] == []
+    assert all(1.1 < variant.speedup < 2 for variant in variants)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("model", ["groot-n1.5", "groot-n1.6", "groot-n1.7", "pi0", "pi0.5", "lingbot-vla"])
+def test_every_robot_model_is_covered_in_every_dtype(gpu, model):
+    for dtype in DTYPES:
+        result = layersim.simulate(model, dtype=dtype, gpu=gpu)
+        assert [row.op for row in result.ops if row.source != "interpolated"] == []
+        assert result.compute_ms < result.control.graph_ms < 1.2 * result.compute_ms
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_whole_experts_on_each_rank_are_covered(gpu):
+    for dtype in DTYPES:
+        result = layersim.simulate("qwen35-122b", tp=4, ep=True, dtype=dtype, gpu=gpu)
+        assert {row.source for row in result.ops if row.op == "moe"} == {"interpolated"}
 
 
 def test_points_that_calibration_never_saw_are_met():
@@ -91,10 +107,9 @@ def test_every_size_and_split_is_covered_by_every_gdn_and_attention_backend(gpu,
 def test_every_backend_has_data(gpu):
     tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
     assert len(tuning.ranking) == 18
-    (warning,) = tuning.comparison.variants[1].result.warnings
-    assert warning.startswith("left out, with no measurements on this card: triton for norm")
+    assert tuning.comparison.variants[1].result.warnings == ()
     for entry in tuning.ranking:
-        assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"triton", "transformers"}
+        assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"transformers"}
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
