@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Commands import their studies late, so `--help` needs no torch."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -35,6 +37,9 @@ for _command in (
 
 
 def main() -> None:
+    # Torch's modules and the store stay to the end, so collecting among them, then or at exit, only costs time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         if launch := launch_of(os.environ):
             names = [command.callback.__name__ for command in app.registered_commands if command.callback]

@@ -38,11 +38,16 @@ class Demand:
     @staticmethod
     def of(calls: Iterable[tuple[str, Shape, float, float]]) -> "Demand":
         """From each call's op, shape, time and count."""
-        rows = (
-            np.array([ms, (flops := OPS[op].flops(shape)), OPS[op].bytes(shape), 1, flops * OPS[op].fp8_math]) * count
-            for op, shape, ms, count in calls
-        )
-        return Demand(*sum(rows, np.zeros(5)).tolist())
+        busy_ms = flops = moved_bytes = total = fp8_flops = 0.0
+        for name, shape, ms, count in calls:
+            op = OPS[name]
+            own_flops = op.flops(shape) * count
+            busy_ms += ms * count
+            flops += own_flops
+            moved_bytes += op.bytes(shape) * count
+            total += count
+            fp8_flops += own_flops * op.fp8_math
+        return Demand(busy_ms, flops, moved_bytes, total, fp8_flops)
 
 
 class Sensitivities:
