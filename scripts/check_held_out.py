@@ -17,6 +17,7 @@ from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
 from layersim.spec.calls import Call
 from layersim.spec.folders import write_whole
+from layersim.spec.catalog import model_names
 from layersim.spec.values import Values
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
@@ -83,12 +84,14 @@ def report(path: Path) -> bool:
 
 
 def report_models_left_out(gpu: str) -> bool:
-    """Estimates each size's calibration points from a store without that size."""
+    """Estimates each Qwen3.5 size's calibration points from a store without that size."""
     contents, errors = store.read(gpu), []
     assert contents.card
-    for model in {point.subject.split(",")[0] for point in contents.points}:
-        unseen = [point for point in contents.points if point.subject.startswith(f"{model},")]
-        estimator = Estimator(contents.card, [point for point in contents.points if point not in unseen])
+    for model in (name for name in model_names() if name.startswith("qwen35")):
+        unseen = [point for point in contents.points if point.subject.startswith(f"{model},") and not point.training]
+        estimator = Estimator(
+            contents.card, [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
+        )
         for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
             calls = [Call("", sample.series.op, sample.shape) for sample in own for _ in range(sample.calls)]
             step = estimator.step(calls, {"": 1}, {("", s.series.op): s.series.backend for s in own}, Values())

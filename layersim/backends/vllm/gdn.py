@@ -75,7 +75,8 @@ def _break_tie() -> None:
     slow_compile=True,
     tunes_alone=True,
     revision=1,
-    caveat="vllm's gdn keeps whichever tiles win a near tie at start-up, so its time varies by 15% between installs",
+    caveat="vllm's gdn keeps the tiles that win a near tie at its first call; tuned on a busy host, it can take twice "
+    "as long (see docs/method.md)",
 )
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
