@@ -16,8 +16,8 @@ import layersim
 from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
 from layersim.spec.calls import Call
-from layersim.spec.folders import write_whole
 from layersim.spec.catalog import model_names
+from layersim.spec.folders import write_whole
 from layersim.spec.values import Values
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
@@ -85,7 +85,7 @@ def report(path: Path) -> bool:
 
 def report_models_left_out(gpu: str) -> bool:
     """Estimates each Qwen3.5 size's calibration points from a store without that size."""
-    contents, errors = store.read(gpu), []
+    contents, errors = store.read(gpu), dict[str, list[float]](bf16=[], FP8=[])
     assert contents.card
     for model in (name for name in model_names() if name.startswith("qwen35")):
         unseen = [point for point in contents.points if point.subject.startswith(f"{model},") and not point.training]
@@ -95,8 +95,11 @@ def report_models_left_out(gpu: str) -> bool:
         for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
             calls = [Call("", sample.series.op, sample.shape) for sample in own for _ in range(sample.calls)]
             step = estimator.step(calls, {"": 1}, {("", s.series.op): s.series.backend for s in own}, Values())
-            errors.append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
-    return summarise(f"{gpu}, each size left out in turn", errors)
+            kind = "bf16" if all(sample.series.dtype == "bf16" for sample in own) else "FP8"
+            errors[kind].append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
+    for kind, each in errors.items():
+        summarise(f"{gpu}, each size left out in turn, {kind} alone", each)
+    return summarise(f"{gpu}, each size left out in turn", [*errors["bf16"], *errors["FP8"]])
 
 
 def summarise(subject: str, errors: list[float]) -> bool:

@@ -33,6 +33,8 @@ REACH = 1.0
 REPEAT_ERROR = 0.05
 """The most that is expected of a shape that was itself measured."""
 LEAST_ERROR, LONE_ERROR, ERROR_PER_DOUBLING = 0.005, 0.3, 0.03
+ERROR_PER_HALVING = 0.15
+"""Below every sample's tokens, where fixed costs rule that longer samples cannot show."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ class _Patch:
         if kind >= 0 and beyond <= SLACK:
             # Leaving a sample out opens a gap of two steps of the grid, and a query lies within half a step.
             error *= min(1.0, math.sqrt(distances[nearest[0]] + 0.1))
-        error = max(LEAST_ERROR, math.hypot(error, ERROR_PER_DOUBLING * max(0.0, beyond)))
+        shorter = max(0.0, float(self.points[:, len(shape.dims)].min() - point[len(shape.dims)]))
+        error = max(LEAST_ERROR, math.hypot(error, ERROR_PER_DOUBLING * max(0.0, beyond), ERROR_PER_HALVING * shorter))
         ms = float(np.dot(self.surface.drivers(shape), self.trend)) * math.exp(residual)
         return Prediction(ms, error, kind < 0 or beyond > SLACK, self.samples[nearest[0]])
 

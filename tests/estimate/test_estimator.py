@@ -59,6 +59,11 @@ def test_the_error_follows_how_well_samples_predict_each_other():
     assert rough.error_ms > 0.1 * rough.ms
 
 
+def test_fewer_tokens_than_any_sample_are_less_sure_than_as_many_more():
+    fewer, more = (estimate(gemms(), linear(tokens)) for tokens in (128 // 8, 32768 * 8))
+    assert fewer.error_ms / fewer.ms > 0.3 > more.error_ms / more.ms
+
+
 def test_attention_follows_the_sum_of_squares_and_the_prefix():
     def shape(lengths, prefix=0):
         return Shape.of(sum(lengths), lengths, (prefix, *[0] * (len(lengths) - 1)), heads=8, kv_heads=1, head_dim=256)
