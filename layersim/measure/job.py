@@ -1,11 +1,13 @@
 """What a worker is asked to time, and what it answers."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from layersim.backends.selection import Choice
 from layersim.blocks.plan import Plan
 from layersim.measure.runners import Shadows
+from layersim.ops import OPS
 from layersim.spec.cards import Card
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.values import Values
@@ -46,6 +48,14 @@ class Job:
     """The lock file of workers that take turns on the GPU."""
     may_replay: bool = False
     """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotCapturable`."""
+
+    @property
+    def roofline_ms(self) -> float:
+        """Of the calls that are run, unscaled."""
+        return sum(OPS[call.op].roofline_ms(call.shape, self.card) for call in self.plan.calls)
+
+    def profiled_steps(self, step_s: float) -> int:
+        return max(1, min(math.ceil(self.pace.profile_s / step_s), self.pace.most_calls // len(self.plan.calls)))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Profiles a step under the load that it would put on the card for as long as it ran."""
 
-import math
 import time
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,6 @@ from layersim.measure.faults import NotCapturable
 from layersim.measure.job import Extra, Job
 from layersim.measure.recording import Recorded, record_steps
 from layersim.measure.stepper import Stepper
-from layersim.ops import OPS
 from layersim.spec.errors import LayersimError
 from layersim.trace.labels import step_label
 from layersim.trace.timeline import Trace
@@ -51,7 +49,7 @@ def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float
     """`wall_s` is the time of an eager step, which has just been looped."""
     if stepper.on_gpu and job.plan.graphed:
         return _graphed(stepper, job, extras)
-    repeats = max(1, min(math.ceil(job.pace.profile_s / wall_s), job.pace.most_calls // len(job.plan.calls)))
+    repeats = job.profiled_steps(wall_s)
     if not (job.may_replay and not extras and is_dense(job) and _host_is_marginal(stepper, wall_s)):
         return _eager(stepper, job, extras, repeats, wall_s)
     if (choice := frozenset(job.choice.items())) not in _unmatched:
@@ -69,8 +67,7 @@ def is_dense(job: Job) -> bool:
     """Told from the plan and not from a clock, so that repeats never fall on different sides."""
     if job.card.is_cpu or job.plan.training:
         return False
-    roofline_ms = sum(OPS[call.op].roofline_ms(call.shape, job.card) for call in job.plan.calls)
-    return DENSE_CALL_MS[0] < roofline_ms / len(job.plan.calls) < DENSE_CALL_MS[1]
+    return DENSE_CALL_MS[0] < job.roofline_ms / len(job.plan.calls) < DENSE_CALL_MS[1]
 
 
 def _host_is_marginal(stepper: Stepper, wall_s: float) -> bool:

@@ -80,9 +80,8 @@ def plan_points(
             )
             plan = plan_for(request, card, preset, overrides)
             usable = for_training(obstacle) if plan.training else obstacle
-            if (plan.resident_bytes if plan.training else plan.built.weight_bytes) > room_bytes / 3 or gpu_bytes(
-                plan
-            ) > room_bytes:
+            held_bytes = plan.resident_bytes if plan.training else plan.built.weight_bytes
+            if held_bytes > room_bytes / 3 or gpu_bytes(plan) > room_bytes:
                 plan = lightest(plan)
             if gpu_bytes(plan) > room_bytes:
                 warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
@@ -167,7 +166,7 @@ def _shadows(
 
 
 def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
-    roofline_ms = sum(OPS[call.op].roofline_ms(call.shape, job.card) for call in job.plan.calls)
+    roofline_ms = job.roofline_ms
     busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
     # A training step is warmed with a smaller head and experts.
     pace = Pace(

@@ -81,7 +81,7 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     settling = math.ceil(pace.settle_s / agreed_s) if on_gpu else 0
     if settling:
         agreed_s = max(team.gather(wall_s := step_s(settling), announce))
-    repeats = max(1, min(math.ceil(pace.profile_s / agreed_s), pace.most_calls // len(calls)))
+    repeats = job.profiled_steps(agreed_s)
     power_w: list[float | None] = [None]
 
     def lead_in() -> None:
