@@ -125,7 +125,7 @@ def _replayed(stepper: Stepper, job: Job, repeats: int) -> Profiled:
 
     trace, steps = record_steps(stepper, job, [Extra(job.values, {})], lead_in, (replay,) * repeats)
     eager = [record for record in trace["traceEvents"] if record.get("name") != step_label("graph")]
-    return Profiled({**trace, "traceEvents": eager}, usual_steps(steps[:repeats]), [], power_w, notes=(REPLAYED,))
+    return Profiled({**trace, "traceEvents": eager}, usual_replays(steps[:repeats]), [], power_w, notes=(REPLAYED,))
 
 
 def back_to_back(steps: list[Recorded]) -> list[Recorded]:
@@ -142,3 +142,9 @@ def usual_steps(steps: list[Recorded]) -> list[Recorded]:
     """
     ranked = sorted(back_to_back(steps) or steps, key=lambda step: step.ms)
     return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
+
+
+def usual_replays(steps: list[Recorded]) -> list[Recorded]:
+    """The third that ends at the median. No host stalls a graph, but a dip in the clock can last half the profile."""
+    ranked = sorted(steps, key=lambda step: step.ms)
+    return ranked[len(ranked) // 6 : (len(ranked) + 1) // 2]

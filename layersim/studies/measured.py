@@ -9,13 +9,14 @@ from layersim.estimate import store
 from layersim.measure.faults import LESS_MEMORY, NotCapturable
 from layersim.measure.job import Extra, Job, Measurement
 from layersim.measure.timing import measure
-from layersim.measure.worker import SHARED, Progress
+from layersim.measure.worker import SHARED, Progress, Worker
 from layersim.spec.calls import Footprint
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import OpRow, Result
 from layersim.studies import rows
 from layersim.studies.keeping import point_of
+from layersim.studies.mistuning import why_mistuned
 from layersim.studies.setup import Setup
 from layersim.studies.verify import require_correct
 from layersim.trace.export import check_folder
@@ -38,14 +39,16 @@ def check_before_measuring(
     return require_correct(plan, used, card, request.timeout_s, progress)
 
 
-def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) -> tuple[Measurement, list[str]]:
+def run_job(
+    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = (), worker: Worker = SHARED
+) -> tuple[Measurement, list[str]]:
     """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
     request, plan, card = setup.request, setup.plan, setup.card
     plugin_codes = check_before_measuring(setup, progress, extras)
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
     job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
-    found = _measure(job, request.timeout_s, progress)
-    if fault := card.why_unhealthy(found.load.clock_mhz):
+    found = _measure(job, request.timeout_s, progress, worker)
+    if fault := card.why_unhealthy(found.load.clock_mhz) or why_mistuned(job, found):
         return found, [f"{fault}. These times are not kept", *found.warnings]
     try:
         if not card.is_cpu:
@@ -55,18 +58,18 @@ def run_job(setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()) ->
     return found, list(found.warnings)
 
 
-def _measure(job: Job, timeout_s: float, progress: Progress) -> Measurement:
+def _measure(job: Job, timeout_s: float, progress: Progress, worker: Worker) -> Measurement:
     if (choice := frozenset(job.choice.items())) not in _NOT_CAPTURABLE:
         try:
-            return SHARED.call(measure, replace(job, may_replay=True), timeout_s=timeout_s, progress=progress)
+            return worker.call(measure, replace(job, may_replay=True), timeout_s=timeout_s, progress=progress)
         except NotCapturable:
             _NOT_CAPTURABLE.add(choice)
-            SHARED.stop()
-    return SHARED.call(measure, job, timeout_s=timeout_s, progress=progress)
+            worker.stop()
+    return worker.call(measure, job, timeout_s=timeout_s, progress=progress)
 
 
-def measured(setup: Setup, progress: Progress) -> Result:
-    return result_of(setup, *run_job(setup, progress))
+def measured(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:
+    return result_of(setup, *run_job(setup, progress, worker=worker))
 
 
 def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives: Sequence[OpRow] = ()) -> Result:

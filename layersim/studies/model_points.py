@@ -19,6 +19,7 @@ from layersim.spec.sweep import Figures
 from layersim.studies import what_if
 from layersim.studies.estimated import NOTABLE_SHARE
 from layersim.studies.evaluating import evaluate, prepare
+from layersim.studies.measured import measured
 from layersim.studies.setup import Setup
 from layersim.studies.sweep_work import Stage, code_of
 from layersim.studies.warming import compile_task, warm_task
@@ -50,6 +51,14 @@ class ModelWork:
     def card(self) -> Card | None:
         return None if self.setup.estimator else self.setup.card
 
+    @property
+    def _on_gpu(self) -> bool:
+        return not (self.setup.estimator or self.setup.card.is_cpu)
+
+    @property
+    def family(self) -> Hashable:
+        return self.setup.plan.rank.config.name, self.setup.plan.rank.tp
+
     def identity(self) -> str | None:
         setup, training = self.setup, self.setup.plan.training
         if setup.estimator or not (code := code_of(self._backends(), training is not None)):
@@ -67,7 +76,7 @@ class ModelWork:
 
     def stages(self) -> tuple[Stage, ...]:
         setup, plan = self.setup, self.setup.plan
-        if setup.estimator or setup.card.is_cpu:
+        if not self._on_gpu:
             return ()
         job = Job(plan, setup.request.values, setup.card, setup.choice)
         slow: dict[Hashable, Task] = {}
@@ -75,16 +84,21 @@ class ModelWork:
             backend = find_backend(call.op, setup.choice[call.block, call.op])
             if backend.slow_compile and (family := (call.op, backend.name, call.shape.dims)) not in slow:
                 slow[family] = compile_task(job, call.block, backend, family)
-        rest = warm_task(job, (plan.rank.config.name, plan.rank.tp))
-        return slow, {(plan.calls, *setup.choice.items()): rest}
+        return slow, {(plan.calls, *setup.choice.items()): warm_task(job, self.family)}
 
     def accept(self, outcome: object) -> None:
         """Warming only fills the caches. What fails there is reported when the point is timed."""
 
     def run(self, pool: Pool, progress: Progress) -> Figures:
         request = self.setup.request
-        setup = prepare(request, self.card, progress) if request.fastest else self.setup
-        return _figures(what_if.apply(evaluate(setup, progress), request.what_if))
+        if request.fastest:
+            result = evaluate(prepare(request, self.card, progress), progress)
+        elif self._on_gpu:
+            # Another process would have to trace every compiled op again.
+            result = measured(self.setup, progress, pool.worker_of(self.family))
+        else:
+            result = evaluate(self.setup, progress)
+        return _figures(what_if.apply(result, request.what_if))
 
 
 def _figures(result: Result) -> Figures:

@@ -52,8 +52,8 @@ def test_a_failed_capture_costs_one_new_worker_and_no_result(monkeypatch):
             raise NotCapturable("a kernel waits for the GPU")
         return "measured"
 
-    monkeypatch.setattr(measuring, "SHARED", SimpleNamespace(call=call, stop=lambda: events.append("stop")))
+    worker = SimpleNamespace(call=call, stop=lambda: events.append("stop"))
     monkeypatch.setattr(measuring, "_NOT_CAPTURABLE", set())
     job = job_of("qwen35-4b", may_replay=False)
-    assert [measuring._measure(job, 60, quiet) for _ in range(2)] == ["measured"] * 2
+    assert [measuring._measure(job, 60, quiet, worker) for _ in range(2)] == ["measured"] * 2
     assert events == ["replay", "stop", "eager", "eager"]

@@ -4,7 +4,7 @@ from layersim.backends import find_backend
 from layersim.measure.faults import WorkerFault
 from layersim.measure.profiling import require_kernels
 from layersim.measure.recording import Recorded
-from layersim.measure.sustained import back_to_back, usual_steps
+from layersim.measure.sustained import back_to_back, usual_replays, usual_steps
 from layersim.trace.attribute import Event
 
 
@@ -35,6 +35,16 @@ def test_a_launch_bound_run_is_not_represented_by_its_few_unbroken_steps():
 @pytest.mark.parametrize(("given", "kept"), [([7], [7]), ([8, 7], [7, 8]), ([9, 7, 8], [8]), ([4, 1, 3, 2], [2, 3])])
 def test_few_steps(given, kept):
     assert times(usual_steps([step(ms) for ms in given])) == kept
+
+
+@pytest.mark.parametrize("dipped", range(7))
+def test_replays_give_one_time_however_much_of_a_dip_they_catch(dipped):
+    steps = [step(ms) for ms in (9, *[10] * (11 - dipped), *[13] * dipped)]
+    assert times(usual_replays(steps)) == [10] * 4
+
+
+def test_a_single_replay_is_kept():
+    assert times(usual_replays([step(7)])) == [7]
 
 
 def test_one_of_a_backends_own_kernels_proves_that_it_ran():
