@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from layersim.report.terminal import MAX_WIDTH
+from layersim.report.tables import MAX_WIDTH
 from layersim.report.text import printable
 from layersim.spec.launch import launch_of
 

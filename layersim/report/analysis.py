@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
+from layersim.report.facts import describe_gains
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import clip, counted, format_count, format_ms, format_share, kernel_name, printable
 from layersim.spec.analysis import UNKNOWN, Against, Analysis
@@ -46,9 +47,8 @@ def _facts(analysis: Analysis) -> Iterator[str]:
     how = "layersim's labels" if analysis.labelled else "callers and kernel names"
     yield f"sorted by {how}; {format_share(analysis.unknown_ms, busy_ms)} unknown"
     if what_if:
-        assumed = ", ".join(f"{op}={gain}" for op, gain in what_if.ops.items())
         yield (
-            f"what if {assumed}: upper bound of {what_if.speedup:.3f}x on the busy time, "
+            f"what if {describe_gains(what_if)}: upper bound of {what_if.speedup:.3f}x on the busy time, "
             f"down to the {format_ms(analysis.total_ms)} ms below"
         )
     if any(row.collective for row in analysis.ops):

@@ -2,50 +2,31 @@
 
 from rich.console import Console
 
+from layersim.report.facts import compared_ops, launch_bound, left_out, named_warnings, remarks
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import LAUNCH_BOUND, left_out
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.describing import describe_work
 from layersim.spec.result import Result
 
-NOTABLE_SHARE = 0.02
-
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
-    results = [variant.result for variant in comparison.variants if variant.result]
+    runs = [(variant.name, variant.result) for variant in comparison.variants if variant.result]
+    results = [result for _, result in runs]
     _print_headline(comparison, results, console)
-    ops = "+".join(comparison.ops) if len(comparison.ops) < 3 else "ops"
-    headers: tuple[str, ...] = (
-        "variant",
-        f">{ops} ms",
-        ">share",
-        f">{ops} speedup",
-        ">model ms",
-        ">model speedup",
-        ">interval",
-        "",
-    )
-    rows = [_cells(variant, comparison) for variant in comparison.variants]
-    if any(variant.parameters for variant in comparison.variants):
-        headers = (headers[0], ">parameters", *headers[1:])
-        counts = (f"{variant.parameters:,}" if variant.parameters else "" for variant in comparison.variants)
-        rows = [(name, count, *rest) for (name, *rest), count in zip(rows, counts, strict=True)]
-    print_table(console, headers, rows)
+    ops = compared_ops(comparison)
+    of_op, of_model = (f">{ops} ms", ">share", f">{ops} speedup"), (">model ms", ">model speedup", ">interval")
+    rows = (_cells(variant, comparison) for variant in comparison.variants)
+    print_table(console, ("variant", ">parameters", *of_op, *of_model, ""), rows)
     console.print()
     for variant in comparison.variants:
         if variant.error:
             print_line(console, f"{variant.name} failed: {variant.error}", "yellow")
-    for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
-        names = [v.name for v in comparison.variants if v.result and warning in v.result.warnings]
-        whose = "" if len(names) == len(results) else f" ({', '.join(names)})"
-        print_line(console, f"warning{whose}: {warning}", "yellow")
+    for warning in named_warnings(runs):
+        print_line(console, f"warning: {warning}", "yellow")
     for note in dict.fromkeys(note for result in results for note in result.notes):
         print_line(console, f"note: {note}", "dim")
-    if any(
-        result.wall_ms and result.gpu != "cpu" and result.wall_ms > LAUNCH_BOUND * result.compute_ms
-        for result in results
-    ):
+    if any(map(launch_bound, results)):
         print_line(
             console, "Run eagerly this step is launch-bound; the speedups assume no gaps between launches.", "dim"
         )
@@ -78,27 +59,20 @@ def _print_headline(comparison: Comparison, results: list[Result], console: Cons
 
 
 def _cells(variant: Variant, comparison: Comparison) -> tuple[str, ...]:
-    result = variant.result
+    result, parameters = variant.result, f"{variant.parameters:,}" if variant.parameters else ""
     if result is None:
-        return variant.name, *[""] * 6, "failed"
-    outside = [row for row in result.ops if row.source == "extrapolated"]
-    marks = {
-        "baseline": variant is next(v for v in comparison.variants if v.result),
-        "tie": variant.tie,
-        "upper bound": variant.upper_bound,
-        "extrapolated": not variant.upper_bound
-        and any(row.op in comparison.ops or row.ms > NOTABLE_SHARE * result.total_ms for row in outside),
-        "does not fit": result.fits is False,
-    }
+        return variant.name, parameters, *[""] * 6, "failed"
+    baseline = next(each for each in comparison.variants if each.result)
     return (
         variant.name,
+        parameters,
         format_ms(variant.op_ms) if variant.op_ms else "",
         f"{variant.op_share:.1%}" if variant.op_share else "",
         f"{variant.op_speedup:.2f}x" if variant.op_speedup else "",
         format_ms(result.total_ms),
         f"{variant.speedup:.3f}x",
         "{:.3f}-{:.3f}".format(*variant.interval) if variant.interval else "",
-        ", ".join(mark for mark, applies in marks.items() if applies),
+        remarks(result, variant is baseline, variant.tie, comparison.ops),
     )
 
 

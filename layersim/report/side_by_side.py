@@ -1,13 +1,10 @@
 """Several saved runs in the terminal."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-
 from rich.console import Console
 
+from layersim.report.facts import left_out, named_warnings, op_times, remarks
 from layersim.report.subject import subject
 from layersim.report.tables import print_line, print_table
-from layersim.report.terminal import left_out
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.result import Result
 from layersim.spec.side_by_side import SideBySide
@@ -37,26 +34,7 @@ def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
     print_line(console, f"left out: {left_out(results[0])}", "dim")
 
 
-def op_times(results: Sequence[Result]) -> dict[str, list[float | None]]:
-    """Each op's time in each result, longest first; None where a result has no such op."""
-    times: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(results))
-    for index, result in enumerate(results):
-        for row in result.ops:
-            times[row.op][index] = (times[row.op][index] or 0) + row.ms
-    return dict(sorted(times.items(), key=lambda item: -max(ms or 0 for ms in item[1])))
-
-
-def named_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
-    """Each warning once, with the names of its runs unless all have it."""
-    owners: dict[str, list[str]] = {}
-    for name, result in runs:
-        for warning in dict.fromkeys(result.warnings):
-            owners.setdefault(warning, []).append(name)
-    return [text if len(names) == len(runs) else f"{text} ({', '.join(names)})" for text, names in owners.items()]
-
-
 def _cells(number: int, name: str, result: Result, side_by_side: SideBySide) -> tuple[str, ...]:
-    marks = {"baseline": number == 1, "upper bound": result.what_if, "does not fit": result.fits is False}
     return (
         str(number),
         name,
@@ -66,5 +44,5 @@ def _cells(number: int, name: str, result: Result, side_by_side: SideBySide) -> 
         format_ms(result.total_ms),
         f"{result.tokens_per_s:,.0f}",
         f"{side_by_side.speedup(result):.3f}x",
-        ", ".join(mark for mark, applies in marks.items() if applies),
+        remarks(result, number == 1),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from layersim.report.facts import describe_split
 from layersim.spec.describing import describe_workload
 from layersim.spec.result import Result
 
@@ -15,7 +16,7 @@ def subject(results: Sequence[Result]) -> str:
 
 def _parts(result: Result) -> tuple[str, ...]:
     return (
-        f"TP {result.tp}" + (" with EP" if result.ep else ""),
+        describe_split(result),
         result.dtype,
         describe_workload(result),
     )

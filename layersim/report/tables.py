@@ -6,8 +6,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from layersim.report.terminal import MAX_WIDTH
 from layersim.report.text import printable
+
+MAX_WIDTH = 100
 
 
 def print_line(console: Console, text: str, style: str = "") -> None:

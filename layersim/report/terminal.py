@@ -6,7 +6,18 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from layersim.report.facts import (
+    comm_source,
+    describe_gains,
+    describe_load,
+    describe_phases,
+    describe_ranks,
+    describe_split,
+    launch_bound,
+    left_out,
+)
 from layersim.report.phases import by_op
+from layersim.report.tables import MAX_WIDTH
 from layersim.report.text import (
     clip,
     counted,
@@ -20,15 +31,8 @@ from layersim.report.text import (
     printable,
 )
 from layersim.spec.describing import describe_work
-from layersim.spec.result import OpRow, Ranks, Result
+from layersim.spec.result import OpRow, Result
 from layersim.spec.training import PHASES
-
-MAX_WIDTH = 100
-LAUNCH_BOUND = 1.15
-"""Eager wall time over busy time above which the host, not the GPU, sets the pace."""
-LEFT_OUT = "decode, scheduling, sampling, trained weights"
-TRAINING_LEFT_OUT = "data loading, gradient clipping, auxiliary losses, the allocator's fragmentation, trained weights"
-ROBOT_LEFT_OUT = "image preprocessing, position embeddings, the sampler's update, trained weights"
 
 _KEY_WIDTH = 10
 _MIN_NAME_WIDTH = 7
@@ -50,16 +54,11 @@ def print_result(result: Result, console: Console, kernels: bool = False) -> Non
         console.print(line, soft_wrap=True)
 
 
-def left_out(result: Result) -> str:
-    return ROBOT_LEFT_OUT if result.control else TRAINING_LEFT_OUT if result.training else LEFT_OUT
-
-
 def _headline(result: Result) -> Iterator[Text]:
     parts = [result.dtype, describe_work(result)]
     if not result.control:
-        split = f"TP {result.tp}" + (" with EP" if result.ep else "")
         chunks = f"chunks of {result.chunk:,}" if result.chunk else "unchunked"
-        parts = [split, *parts, *([] if result.training else [chunks])]
+        parts = [describe_split(result), *parts, *([] if result.training else [chunks])]
     yield Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(parts)))
     rate = f", {result.tokens_per_s:,.0f} tokens/s" if result.total_ms else ""
     if control := result.control:
@@ -70,8 +69,7 @@ def _headline(result: Result) -> Iterator[Text]:
 
 def _facts(result: Result) -> Iterator[tuple[str, str]]:
     if what_if := result.what_if:
-        assumed = ", ".join(f"{op}={gain}" for op, gain in what_if.ops.items())
-        baseline = format_ms(what_if.baseline_total_ms)
+        assumed, baseline = describe_gains(what_if), format_ms(what_if.baseline_total_ms)
         yield "what if", f"{assumed}: upper bound of {what_if.speedup:.3f}x on the model, from {baseline} ms"
     yield "compute", _compute(result)
     if control := result.control:
@@ -92,25 +90,6 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
 
 
-def comm_source(result: Result) -> str:
-    return "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
-
-
-def describe_ranks(ranks: Ranks) -> str:
-    if len(ranks.compute_ms) < 2:
-        return "1, under torchrun"
-    low, high, waiting = map(format_ms, (min(ranks.compute_ms), max(ranks.compute_ms), ranks.waiting_ms))
-    return (
-        f"{len(ranks.compute_ms)} ran, with {low} to {high} ms of compute; this is the slowest, rank {ranks.slowest}, "
-        f"which also waited {waiting} ms for others"
-    )
-
-
-def describe_phases(result: Result) -> str:
-    phases = ", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in result.phases_ms.items())
-    return phases if result.mfu is None else f"{phases}; MFU {result.mfu:.1%}"
-
-
 def _compute(result: Result) -> str:
     text = f"{format_ms(result.compute_ms)} ms {result.source}"
     if result.source == "estimated":
@@ -122,8 +101,7 @@ def _compute(result: Result) -> str:
         text += f": {result.layers_built} of {result.layers} layers run and scaled"
     else:
         text += f": all {result.layers} layers run" if result.layers > 1 else ": its one layer run"
-    load = {"MHz": result.load.clock_mhz, "W": result.load.power_w}
-    readings = ", ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value)
+    readings = describe_load(result.load)
     return f"{text} ({readings})" if readings else text
 
 
@@ -136,7 +114,7 @@ def _eager(result: Result) -> str:
     if result.gpu == "cpu":
         return text
     text += f", {counted(result.launches, 'launch', 'launches')}"
-    if result.wall_ms > LAUNCH_BOUND * result.compute_ms:
+    if launch_bound(result):
         text += ": launch-bound (the total omits gaps)"
     return text
 

@@ -1,6 +1,6 @@
 """The sentence at the top of a page."""
 
-from layersim.report.side_by_side import op_times
+from layersim.report.facts import compared_ops, op_times
 from layersim.report.text import format_ms, format_share, gpu_name
 from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.errors import listing
@@ -34,7 +34,7 @@ def comparison_answer(comparison: Comparison) -> str:
     assert baseline.result
     if not (best and best.result and best.speedup):
         return f"Only {baseline.name} could run: {format_ms(baseline.result.total_ms)} ms, {_how(baseline.result)}."
-    ops = "+".join(comparison.ops) if len(comparison.ops) < 3 else "the compared ops"
+    ops = compared_ops(comparison, "the compared ops")
     kernel = f"{ops} {best.op_speedup:.2f}x as fast and " if best.op_speedup else ""
     times = f"{format_ms(baseline.result.total_ms)} to {format_ms(best.result.total_ms)} ms"
     model = f"the whole step {'at best ' * best.upper_bound}{best.speedup:.3f}x as fast ({times})"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from layersim.report.facts import op_times
 from layersim.report.html.markup import Markup, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.table import Cell, Row, number, table
-from layersim.report.side_by_side import op_times
 from layersim.report.text import format_count, format_ms, format_ratio, format_share, kernel_name
 from layersim.spec.result import KernelRow, OpRow, Result
 

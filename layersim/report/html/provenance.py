@@ -3,9 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
+from layersim.report.facts import (
+    comm_source,
+    describe_gains,
+    describe_load,
+    describe_phases,
+    describe_ranks,
+    launch_bound,
+    left_out,
+)
 from layersim.report.html.document import section
 from layersim.report.html.markup import Content, Markup, tag
-from layersim.report.terminal import LAUNCH_BOUND, comm_source, describe_phases, describe_ranks, left_out
 from layersim.report.text import counted, format_gib, format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS
 from layersim.spec.result import Result, RowSource
@@ -37,18 +45,10 @@ def gpu_title(gpu: str) -> str:
     return CARDS[gpu].name if gpu in CARDS else gpu_name(gpu)
 
 
-def launch_bound(result: Result) -> bool:
-    return result.gpu != "cpu" and (result.wall_ms or 0) > LAUNCH_BOUND * result.compute_ms
-
-
 def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
-    load = {"MHz": result.load.clock_mhz, "W": result.load.power_w}
     yield "Source", _source(result)
     yield "Device", gpu_title(result.gpu)
-    yield (
-        "Load" if result.source == "measured" else "Expected load",
-        ", ".join(f"{value:,.0f} {unit}" for unit, value in load.items() if value),
-    )
+    yield "Load" if result.source == "measured" else "Expected load", describe_load(result.load)
     yield "Share of the time", _shares(result)
     if result.compute_range_ms:
         low, high = map(format_ms, result.compute_range_ms)
@@ -58,8 +58,7 @@ def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
     if result.ranks:
         yield "Ranks", describe_ranks(result.ranks)
     if result.what_if:
-        assumed = ", ".join(f"{op}={gain}" for op, gain in result.what_if.ops.items())
-        yield "Assumed", f"{assumed}; all else is kept as it was, so the gain is an upper bound"
+        yield "Assumed", f"{describe_gains(result.what_if)}; all else is kept as it was, so the gain is an upper bound"
     if result.training:
         yield "Phases", describe_phases(result)
     yield "Launches", _launches(result)

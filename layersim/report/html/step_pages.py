@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from layersim.report.facts import launch_bound, named_warnings, op_times
 from layersim.report.html.answers import best_rival, comparison_answer, result_answer, side_by_side_answer
 from layersim.report.html.document import document, note, section, tabs
 from layersim.report.html.markup import Content
 from layersim.report.html.op_tables import op_by_op, op_table
 from layersim.report.html.palette import Palette
-from layersim.report.html.provenance import launch_bound, provenance
+from layersim.report.html.provenance import provenance
 from layersim.report.html.roofline import roofline
 from layersim.report.html.stacks import stacks
 from layersim.report.html.variant_tables import control_table, ranking_table, run_table, variant_table
-from layersim.report.side_by_side import named_warnings, op_times
 from layersim.report.subject import subject
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.result import Result

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
+from layersim.report.facts import LEFT_OUT
 from layersim.report.html.curves import curves
 from layersim.report.html.document import document, note, section
 from layersim.report.html.markup import Markup, tag
@@ -11,7 +12,6 @@ from layersim.report.html.palette import Palette
 from layersim.report.html.provenance import fact_list, gpu_title
 from layersim.report.html.sweep_names import Unit, axis_name, time_unit
 from layersim.report.html.table import Cell, Row, number, table
-from layersim.report.terminal import LEFT_OUT
 from layersim.report.text import counted, format_gib, format_ratio, gpu_name, kernel_name
 from layersim.spec.errors import listing
 from layersim.spec.settings import text_of

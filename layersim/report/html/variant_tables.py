@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from layersim.report.comparison import NOTABLE_SHARE
+from layersim.report.facts import compared_ops, remarks
 from layersim.report.html.markup import Markup
 from layersim.report.html.table import Cell, Row, number, table
 from layersim.report.text import format_ms, gpu_name
@@ -24,11 +24,11 @@ def variant_table(comparison: Comparison) -> Markup:
             number(variant.op_ms, format_ms),
             number(variant.op_share, "{:.1%}".format),
             Cell("{:.3f} to {:.3f}".format(*interval), interval[0]) if interval else "",
-            _remarks(result, variant is baseline, variant.tie, comparison.ops) if result else "failed",
+            remarks(result, variant is baseline, variant.tie, comparison.ops) if result else "failed",
         )
         return Row(cells, style=None if result else "failed")
 
-    ops = "+".join(comparison.ops) if len(comparison.ops) < 3 else "ops"
+    ops = compared_ops(comparison)
     speedups = (">model speedup", f">{ops} speedup")
     headers = ("variant", *speedups, ">model ms", f">{ops} ms", ">share", ">model interval", "remarks")
     return table(headers, [row(variant) for variant in comparison.variants])
@@ -45,7 +45,7 @@ def run_table(side_by_side: SideBySide) -> Markup:
                 number(result.tp, str),
                 result.dtype,
                 f"{result.source}, {gpu_name(result.gpu)}",
-                _remarks(result, result is side_by_side.baseline),
+                remarks(result, result is side_by_side.baseline),
             ]
         )
         for name, result in side_by_side.runs.items()
@@ -82,16 +82,3 @@ def control_table(runs: Sequence[tuple[str, Result]]) -> Markup:
     ]
     rates = (">Hz with CUDA graphs", ">Hz eager", ">graph ms")
     return table(("run", *rates, *(f">{stage} ms" for stage in stages), ">views", ">steps"), rows)
-
-
-def _remarks(result: Result, baseline: bool, tie: bool = False, compared: tuple[str, ...] = ()) -> str:
-    outside = (row for row in result.ops if row.source == "extrapolated")
-    marks = {
-        "baseline": baseline,
-        "tie": tie,
-        "upper bound": result.what_if,
-        "extrapolated": not result.what_if
-        and any(row.op in compared or row.ms > NOTABLE_SHARE * result.total_ms for row in outside),
-        "does not fit": result.fits is False,
-    }
-    return ", ".join(mark for mark, applies in marks.items() if applies)
