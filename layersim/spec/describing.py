@@ -1,6 +1,7 @@
 """The work that a result timed, in words."""
 
 from layersim.spec.result import Result
+from layersim.spec.training import Training
 from layersim.spec.workload import describe_seqlens
 
 
@@ -12,8 +13,9 @@ def describe_work(result: Result) -> str:
 def describe_workload(result: Result) -> str:
     """All that two steps must share to have done the same work."""
     chunks = f" in chunks of {result.chunk:,}" if result.chunk else ""
-    batches = result.training.options.accumulate if result.training else 1
-    return _inputs(result) + chunks + (f", {batches:,} micro-batches" if batches > 1 else "")
+    options = result.training.options if result.training else Training()
+    counts = {"micro-batches": options.accumulate, "replicas": options.dp}
+    return _inputs(result) + chunks + "".join(f", {count:,} {of}" for of, count in counts.items() if count > 1)
 
 
 def _inputs(result: Result) -> str:

@@ -79,6 +79,16 @@ def test_runs_of_one_workload_get_a_speedup(command):
     assert "after.json is 2.000x as fast (45.57 to 22.79 ms)" in Path("page.html").read_text()
 
 
+def test_a_step_on_more_replicas_does_more_work_and_gets_no_speedup(command):
+    alone = read_result(FORMATS / "result-train-schema-1.json")
+    for dp in (1, 4):
+        options = replace(alone.training.options, dp=dp)
+        save(f"dp{dp}.json", replace(alone, training=replace(alone.training, options=options)))
+    printed = " ".join(command("report", "dp1.json", "dp4.json")[1].split())
+    assert "time ratio" in printed
+    assert "4 replicas (dp4.json)" in printed
+
+
 def test_files_of_one_name_keep_their_folders(command):
     for folder in ("old", "new"):
         os.mkdir(folder)
