@@ -19,4 +19,5 @@ def _parts(result: Result) -> tuple[str, ...]:
         describe_split(result),
         result.dtype,
         describe_workload(result),
+        "checkpointed" if result.training and result.training.options.checkpoint else "",
     )

@@ -10,6 +10,7 @@ from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.result import Control, KernelRow, OpRow
 from layersim.spec.saved import read_saved
 from layersim.spec.side_by_side import SideBySide
+from layersim.spec.training import Training
 from tests.report.browser import HOSTILE
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
@@ -163,6 +164,21 @@ def test_the_provenance_is_stated(show):
     assert "H100" in facts["Device"]
     assert "decode" in facts["Left out"]
     assert page.texts(".warnings li") == ["Warning: hot"]
+
+
+def test_a_training_page_says_how_the_step_was_organised(show):
+    result = read_saved(FORMATS / "result-train-schema-1.json")
+    options = Training(checkpoint=True, optimizer_state="fp32", dp=8, fsdp=True)
+    page = show(replace(result, training=replace(result.training, options=options)))
+    assert page.texts(".subject")[0].endswith("8 replicas, checkpointed")
+    facts = dict(zip(page.texts("dt"), page.texts("dd"), strict=True))
+    assert facts["Training"] == "checkpointed, fp32 AdamW state, FSDP 8"
+
+
+def test_compared_mixers_show_their_parameters(show):
+    variants = Variant("a", OLD, speedup=1.0, parameters=1200), Variant("b", error="no", parameters=3400)
+    cells = show(Comparison((), "a", 0, variants)).texts(".variants td")
+    assert {"1,200", "3,400"} < set(cells)
 
 
 def test_names_stay_text(show):

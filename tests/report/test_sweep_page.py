@@ -56,6 +56,15 @@ def test_entries_that_are_no_quantity_are_not_joined(show):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.parametrize(
+    ("settings", "first"),
+    [({"model": "tiny"}, "decode"), ({"model": "tiny", "mode": "train"}, "data loading"), ({"model": "pi0"}, "image")],
+)
+def test_what_is_left_out_suits_the_kind_of_step(show, settings, first):
+    page = show(replace(SWEEP, kind="model", rows=tuple(replace(row, settings=settings) for row in ROWS)))
+    assert page.texts("dd")[-1].startswith(first)
+
+
 def test_the_table_sorts_opens_and_keeps_a_failed_point(show):
     page = show(SWEEP)
     page.click(".points th button", "ms")

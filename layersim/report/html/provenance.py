@@ -60,6 +60,7 @@ def _facts(result: Result) -> Iterator[tuple[str, str | None]]:
     if result.what_if:
         yield "Assumed", f"{describe_gains(result.what_if)}; all else is kept as it was, so the gain is an upper bound"
     if result.training:
+        yield "Training", ", ".join(result.training.options.describe())
         yield "Phases", describe_phases(result)
     yield "Launches", _launches(result)
     yield "Memory", _memory(result)

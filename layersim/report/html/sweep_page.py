@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
-from layersim.report.facts import LEFT_OUT
+from layersim.report.facts import LEFT_OUT, ROBOT_LEFT_OUT, TRAINING_LEFT_OUT
 from layersim.report.html.curves import curves
 from layersim.report.html.document import document, note, section
 from layersim.report.html.markup import Markup, tag
@@ -13,9 +13,11 @@ from layersim.report.html.provenance import fact_list, gpu_title
 from layersim.report.html.sweep_names import Unit, axis_name, time_unit
 from layersim.report.html.table import Cell, Row, number, table
 from layersim.report.text import counted, format_gib, format_ratio, gpu_name, kernel_name
+from layersim.spec.catalog import load_model, model_names
 from layersim.spec.errors import listing
 from layersim.spec.settings import text_of
 from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.vla import VlaConfig
 
 
 def sweep_page(sweep: Sweep) -> str:
@@ -144,6 +146,19 @@ def _provenance(sweep: Sweep) -> Markup:
             ("Environment", " ".join(f"{name}={value}" for name, value in sweep.environment.items())),
             ("Versions", [tag("p", f"{name} {version}") for name, version in sweep.versions.items()]),
             ("Notes", [tag("p", text) for text in sweep.notes]),
-            ("Left out", LEFT_OUT if sweep.kind == "model" else "the rest of the model, and the load that it adds"),
+            ("Left out", [tag("p", text) for text in _left_out(sweep)]),
         ]
     )
+
+
+def _left_out(sweep: Sweep) -> list[str]:
+    if sweep.kind == "op":
+        return ["the rest of the model, and the load that it adds"]
+    # A row keeps only its model's name or path, and a saved sweep's files may be gone.
+    named = [str(row.settings.get("model")).lower() for row in sweep.rows]
+    robots = {name for name in model_names() if name in named and isinstance(load_model(name), VlaConfig)}
+    texts = (
+        ROBOT_LEFT_OUT if name in robots else TRAINING_LEFT_OUT if row.settings.get("mode") == "train" else LEFT_OUT
+        for name, row in zip(named, sweep.rows, strict=True)
+    )
+    return list(dict.fromkeys(texts))

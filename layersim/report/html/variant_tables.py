@@ -18,6 +18,7 @@ def variant_table(comparison: Comparison) -> Markup:
         result, interval = variant.result, variant.interval
         cells = (
             variant.name,
+            number(variant.parameters, "{:,.0f}".format),
             number(variant.speedup, "{:.3f}x".format),
             number(variant.op_speedup, "{:.2f}x".format),
             number(result.total_ms if result else None, format_ms),
@@ -30,7 +31,7 @@ def variant_table(comparison: Comparison) -> Markup:
 
     ops = compared_ops(comparison)
     speedups = (">model speedup", f">{ops} speedup")
-    headers = ("variant", *speedups, ">model ms", f">{ops} ms", ">share", ">model interval", "remarks")
+    headers = ("variant", ">parameters", *speedups, ">model ms", f">{ops} ms", ">share", ">model interval", "remarks")
     return table(headers, [row(variant) for variant in comparison.variants])
 
 
