@@ -26,6 +26,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def print_written(path: str | os.PathLike[str]) -> None:
+    print(f"wrote {printable(os.fspath(path))}", file=sys.stderr)
+
+
 def print_error(error: Exception | str, file: TextIO | None = None) -> None:
     print("error:", "\n".join(map(printable, str(error).splitlines())), file=file or sys.stderr, flush=True)
 

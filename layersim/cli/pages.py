@@ -2,7 +2,6 @@
 
 import os
 import stat
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Annotated
 
 from typer import Option
 
+from layersim.cli.output import print_written
 from layersim.report.html import Reportable, render_page
-from layersim.report.text import printable
 from layersim.spec.errors import LayersimError
 from layersim.spec.folders import make_writable, write_whole
 from layersim.spec.launch import launch_of
@@ -68,4 +67,4 @@ def with_page(path: Path | None, answer: Reportable) -> Iterator[None]:
                 write_whole(path, render_page(answer).encode())
             except OSError as error:
                 raise LayersimError(f"--html: cannot write {path} ({error.strerror}); try another place") from None
-            print(f"wrote {printable(str(path))}", file=sys.stderr)
+            print_written(path)

@@ -27,8 +27,9 @@ def compare(
 ) -> None:
     """Set a kernel's speedup beside the model's.
 
-    Give a list, as in --backend gdn=fla,flashinfer, for --backend, --tp, --dtype, --mixer, --ssd-chunk, --preset,
-    --gates, --routing or --what-if. The first variant is the baseline.
+    Give a list, as in --backend gdn=fla,flashinfer. The first variant is the baseline.
+
+    Lists also go with --tp, --dtype, --mixer, --ssd-chunk, --preset, --gates, --routing and --what-if.
     """
     page = page_path(html, inputs=[model])
     listable = ("dtype", "mixer", "ssd_chunk", "preset", "gates", "routing")

@@ -1,12 +1,14 @@
 """Commands that run one thing: `run` and `verify`."""
 
+import glob
+import os
 from typing import Annotated, Any
 
 import typer
 
 import layersim
 from layersim.cli import options as o
-from layersim.cli.output import print_json, progress, stdout
+from layersim.cli.output import print_json, print_written, progress, stdout
 from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.listings import print_verdicts
 from layersim.report.terminal import print_result
@@ -27,6 +29,7 @@ def run(
     """Time one step, and say where the time goes."""
     page = page_path(html, inputs=[model])
     backends, gains = o.pairs("--backend", backend, "gdn=fla"), o.pairs("--what-if", what_if, "gdn=2.5x")
+    earlier = _traces_in(trace)
     with progress() as update:
         result = layersim.simulate(model, backends=backends, what_if=gains, trace=trace, progress=update, **step)
     with with_page(page, result):
@@ -34,6 +37,15 @@ def run(
             print_json(result.to_dict())
         else:
             print_result(result, stdout(), kernels)
+        for path in sorted(_traces_in(trace) - earlier):
+            print_written(path)
+
+
+def _traces_in(folder: str | None) -> set[str]:
+    """A trace takes its folder's first free number, so its name is known only afterwards."""
+    if folder is None:
+        return set()
+    return set(glob.glob(os.path.join(glob.escape(os.path.abspath(os.path.expanduser(folder))), "*.pt.trace.json.gz")))
 
 
 def verify(

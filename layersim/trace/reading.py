@@ -13,6 +13,7 @@ from sys import intern
 from typing import Any, TextIO
 
 from layersim.spec.errors import LayersimError
+from layersim.trace.labels import is_label
 from layersim.trace.timeline import API, GPU, HOST, Record
 
 CHUNK = 1 << 20
@@ -55,6 +56,10 @@ def read_trace(path: Path) -> Recording:
     except OSError as error:
         raise LayersimError(f"cannot read {path}: {error.strerror or error}") from None
     if not any(record["dur"] for record in recording.gpu):
+        if any(is_label(scope["name"]) for scope in recording.scopes):
+            raise LayersimError(
+                f"{path} is of a run on the CPU, and analyze reads GPU time; open it in Perfetto, or trace on a GPU"
+            )
         raise LayersimError(f"{path} has no GPU events; profile on a GPU, with ProfilerActivity.CUDA")
     return recording
 

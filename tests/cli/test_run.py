@@ -87,6 +87,15 @@ def test_the_trace_has_a_label_for_every_row(printed, folder):
     assert {(span.block, span.op) for span in step.spans} == rows
 
 
+def test_only_the_new_trace_is_named(shell, tmp_path):
+    (traces := tmp_path / "[traces]").mkdir()
+    (traces / "earlier.0.pt.trace.json.gz").touch()
+    done = shell("run", "tiny", "--device", "cpu", "--seqlens", 8, "--trace", traces)
+    assert [line for line in done.stderr.splitlines() if line.startswith("wrote")] == [
+        f"wrote {traces / 'tiny-tp1.1.pt.trace.json.gz'}"
+    ]
+
+
 def test_the_report_fits_100_columns(run, monkeypatch):
     monkeypatch.setattr("layersim.studies.measured.Job", partial(Job, pace=Pace(profile_s=0)))
     code, out, _ = run("tiny", "--seqlens", 8, "--kernels")

@@ -27,9 +27,10 @@ def test_the_slowest_rank_is_reported_once_and_each_leaves_a_trace(tmp_path):
     assert {(row.op, row.source) for row in collectives} == {("all_reduce", "measured"), ("all_gather", "measured")}
     assert sum(row.calls for row in collectives) == 2 * 8 + 2
     assert "measured between the ranks" in page.read_text()
-    assert done.stderr.count("wrote ") == 1
+    assert done.stderr.count("wrote ") == 3
     for rank in (0, 1):
         path = traces / f"tiny-tp2.{rank}.pt.trace.json.gz"
+        assert f"wrote {path}\n" in done.stderr
         trace = json.loads(gzip.decompress(path.read_bytes()))
         assert trace["distributedInfo"] == {"rank": rank, "world_size": 2}
         assert "layersim:moe/all_reduce" in {event["name"] for event in trace["traceEvents"]}

@@ -52,6 +52,7 @@ def test_every_truncation_is_refused(tmp_path):
         (json.dumps({"traceEvents": [KERNEL, KERNEL | {"dur": "2"}]}), "event 1"),
         (json.dumps({"traceEvents": [KERNEL | {"dur": float("nan")}]}), "event 0"),
         (json.dumps({"traceEvents": [KERNEL | {"cat": "cpu_op"}]}), "no GPU events"),
+        (json.dumps({"traceEvents": [KERNEL | {"cat": "cpu_op", "name": "layersim:moe/norm"}]}), "run on the CPU"),
     ],
 )
 def test_other_files_are_refused(tmp_path, content, message):
