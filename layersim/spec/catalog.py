@@ -7,9 +7,10 @@ from pathlib import Path
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.fields import lower_case
 from layersim.spec.files import read_json, read_yaml, shipped, validated
 from layersim.spec.huggingface import import_config
-from layersim.spec.model import ModelConfig, lower_case
+from layersim.spec.model import ModelConfig
 from layersim.spec.vla import VlaConfig
 
 Config = ModelConfig | VlaConfig

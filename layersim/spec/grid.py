@@ -9,9 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 from layersim.spec.catalog import Config, load_model
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, inside, unknown
+from layersim.spec.fields import Count, Name, Spec, as_list, lower_case, lower_case_keys
 from layersim.spec.files import read_yaml, shipped, validated
 from layersim.spec.mixers import MIXERS, with_mixer
-from layersim.spec.model import Count, Dtype, Name, Spec, as_list, lower_case, lower_case_keys
+from layersim.spec.model import Dtype
 from layersim.spec.request import ModelSource
 from layersim.spec.scenario import check_size
 from layersim.spec.sharding import MAX_TP

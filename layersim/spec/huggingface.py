@@ -10,21 +10,10 @@ from pydantic import ConfigDict, Field
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
+from layersim.spec.fields import Count, Factor, Name, Real, Size, SmallSize, Spec, lower_case
 from layersim.spec.files import validated
 from layersim.spec.mamba_configs import READERS, mamba_type
-from layersim.spec.model import (
-    Count,
-    Factor,
-    ModelConfig,
-    Name,
-    Positions,
-    Real,
-    Size,
-    SmallSize,
-    Spec,
-    lower_case,
-    repeating_unit,
-)
+from layersim.spec.model import ModelConfig, Positions, repeating_unit
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from pydantic import ConfigDict
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, listing
+from layersim.spec.fields import Count, Name, Real, Size, SmallSize, Spec, lower_case
 from layersim.spec.files import validated
-from layersim.spec.model import Count, Name, Real, Size, SmallSize, Spec, lower_case, repeating_unit
+from layersim.spec.model import repeating_unit
 
 Settings = Mapping[str, Any]
 Sizes = dict[str, Any]

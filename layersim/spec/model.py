@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from layersim.spec.counts import real_number, shown, whole_number
+from layersim.spec.counts import shown
 from layersim.spec.errors import listing, unknown
+from layersim.spec.fields import Count, Factor, Name, Real, Size, SmallSize, Spec, Text, lower_case_keys, tagged
 
 DTYPES = ("bf16", "fp8", "fp8-row", "fp8-tensor")
 RESERVED_BLOCKS = ("embedding", "head")
@@ -17,31 +18,6 @@ MIN_PERIOD = 4
 MAX_PERIOD = 8
 
 Layer = tuple[str, ...]
-
-
-def lower_case(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def lower_case_keys(data: Any) -> Any:
-    if not isinstance(data, Mapping):
-        return data
-    folded: dict[Any, Any] = {}
-    for key, value in data.items():
-        if lower_case(key) in folded:
-            raise ValueError(f"duplicate key {shown(key)}; letter case is ignored")
-        folded[lower_case(key)] = value
-    return folded
-
-
-def as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def tagged(data: Any) -> Any:
-    """Pydantic reads the tag of a union before any validator of its members runs."""
-    data = lower_case_keys(data)
-    return {**data, "type": lower_case(data["type"])} if isinstance(data, dict) and "type" in data else data
 
 
 def _block_name(name: str) -> str:
@@ -64,36 +40,15 @@ def _dtype(name: str) -> str:
     return name
 
 
-Count = Annotated[int, BeforeValidator(whole_number)]
-Size = Annotated[Count, Field(gt=0, le=2**20)]
-SmallSize = Annotated[Count, Field(gt=0, le=2**12)]
 ConvWidth = Annotated[Count, Field(ge=2, le=64)]
 Positions = Annotated[Count, Field(gt=0, le=2**30)]
-Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
-Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
-Name = Annotated[str, BeforeValidator(lower_case)]
 Dtype = Annotated[Name, AfterValidator(_dtype)]
-Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 BlockName = Annotated[str, AfterValidator(_block_name)]
 Pattern = Annotated[
     tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
     Field(min_length=1),
 ]
 """Each layer's block names. The pattern repeats until there are `layers` layers."""
-
-
-class Spec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read(cls, data: Any) -> Any:
-        return cls._with_defaults(lower_case_keys(data)) if isinstance(data, Mapping) else data
-
-    @classmethod
-    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Fill in the keys whose default is another key's value."""
-        return data
 
 
 class DeltaSpec(Spec):

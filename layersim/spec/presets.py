@@ -12,9 +12,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.files import read_yaml, validated
 from layersim.spec.folders import write_whole
-from layersim.spec.model import Count, Name, Spec, Text, as_list, lower_case_keys
 
 SCHEMA = 1
 

@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, inside, listing, unknown
+from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.files import read_yaml, shipped, validated
-from layersim.spec.model import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.scenario import Entry, Scenario, check_size
 from layersim.spec.settings import GROUPS, MODEL_KEYS, OP_KEYS, Settings, cleaned, text_of
 from layersim.spec.workload import parse_seqlens

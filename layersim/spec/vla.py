@@ -5,23 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from layersim.spec.model import (
-    AttentionSpec,
-    BlockName,
-    Count,
-    Described,
-    Layer,
-    MlpSpec,
-    Pattern,
-    Real,
-    Size,
-    SmallSize,
-    Spec,
-    check_pattern,
-    lower_case,
-    lower_case_keys,
-    tagged,
-)
+from layersim.spec.fields import Count, Real, Size, SmallSize, Spec, lower_case, lower_case_keys, tagged
+from layersim.spec.model import AttentionSpec, BlockName, Described, Layer, MlpSpec, Pattern, check_pattern
 
 MAX_VIEWS = 64
 MAX_STEPS = 100
