@@ -5,7 +5,8 @@ import copy
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -95,6 +96,14 @@ def validated(model_class: type[Model], data: Any, origin: str) -> Model:
         cause = _cause(dict(error))
     where = ".".join(keys).replace(".[", "[")
     raise LayersimError(": ".join(part for part in (origin, where, cause) if part))
+
+
+def check_spelling(given: Iterable[str], keys: BaseModel) -> None:
+    """For a file that may hold other keys than the model's: a misspelt one would be ignored, and its default used."""
+    known = type(keys).model_fields.keys()
+    for key in given:
+        if key not in known and (close := get_close_matches(key, known - keys.model_fields_set, n=1, cutoff=0.9)):
+            raise LayersimError(f"unknown key {key!r} (did you mean {close[0]}?)")
 
 
 def _read_text(path: str | os.PathLike[str], max_bytes: int) -> str:

@@ -3,15 +3,14 @@
 import math
 import re
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
 from layersim.spec.counts import shown
-from layersim.spec.errors import LayersimError, listing
+from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.fields import Count, Factor, Name, Real, Size, SmallSize, Spec, lower_case
-from layersim.spec.files import validated
+from layersim.spec.files import check_spelling, validated
 from layersim.spec.mamba_configs import READERS, mamba_type
 from layersim.spec.model import ModelConfig, Positions, repeating_unit
 
@@ -142,15 +141,13 @@ def import_config(data: Any, name: str, origin: str = "config.json") -> ModelCon
         return _import_mamba(kind, settings, name, origin)
     family = _family(settings, origin)
     keys = validated(_Keys, settings, origin)
-    try:
-        _check_spelling(settings, keys)
+    with inside(origin):
+        check_spelling(settings, keys)
         layers = list(zip(_mixers(keys, family), _feed_forwards(keys, family), strict=True))
         builders = {"gdn": _gdn, "attention": _attention, "mlp": _mlp, "moe": _moe}
         used = {block for layer in layers for block in layer}
         blocks = {block: build(keys, family) for block, build in builders.items() if block in used}
         dtype = _dtype(settings)
-    except LayersimError as error:
-        raise LayersimError(f"{origin}: {error}") from None
     config = {
         "name": name,
         "description": f"Hugging Face config of type {lower_case(settings['model_type'])}",
@@ -168,10 +165,8 @@ def import_config(data: Any, name: str, origin: str = "config.json") -> ModelCon
 
 def _import_mamba(kind: str, settings: dict[str, Any], name: str, origin: str) -> ModelConfig:
     sizes = READERS[kind](settings, origin)
-    try:
+    with inside(origin):
         dtype = _dtype(settings)
-    except LayersimError as error:
-        raise LayersimError(f"{origin}: {error}") from None
     config = {"name": name, "description": f"Hugging Face config of type {kind}", "dtype": dtype, **sizes}
     return validated(ModelConfig, config, f"{origin}, once imported")
 
@@ -209,14 +204,6 @@ def _family(settings: dict[str, Any], origin: str) -> _Family:
 
 def _not_modelled(feature: str, way_out: str = "") -> LayersimError:
     return LayersimError(f"layersim does not model {feature}" + (f"; {way_out}" if way_out else ""))
-
-
-def _check_spelling(settings: dict[str, Any], keys: _Keys) -> None:
-    """A misspelt key would otherwise be ignored, and its default used."""
-    unset = _Keys.model_fields.keys() - keys.model_fields_set
-    for key in settings:
-        if key not in _Keys.model_fields and (close := get_close_matches(key, unset, n=1, cutoff=0.9)):
-            raise LayersimError(f"unknown key {key!r} (did you mean {close[0]}?)")
 
 
 def _required(keys: _Keys, name: str) -> int:

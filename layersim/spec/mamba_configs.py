@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict
 
 from layersim.spec.counts import shown
-from layersim.spec.errors import LayersimError, listing
+from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.fields import Count, Name, Real, Size, SmallSize, Spec, lower_case
-from layersim.spec.files import validated
+from layersim.spec.files import check_spelling, validated
 from layersim.spec.model import repeating_unit
 
 Settings = Mapping[str, Any]
@@ -122,11 +121,8 @@ def _read(kind: type[K], settings: Settings, origin: str) -> K:
     if refused:
         raise LayersimError(f"{origin}: layersim does not model {listing(refused.values())}")
     keys = validated(kind, dict(settings), origin)
-    # A misspelt key would otherwise be ignored, and its default used.
-    unset = kind.model_fields.keys() - keys.model_fields_set
-    for key in sorted(settings.keys() - kind.model_fields.keys()):
-        if close := get_close_matches(key, unset, n=1, cutoff=0.9):
-            raise LayersimError(f"{origin}: unknown key {key!r} (did you mean {close[0]}?)")
+    with inside(origin):
+        check_spelling(settings, keys)
     return keys
 
 

@@ -36,7 +36,6 @@ class StageNorm(Spec):
 class StageAttention(AttentionSpec):
     """`keys` come from the stage's own rows, from the prefix (`cross`), or from both (`prefix`)."""
 
-    rotary_dim: Annotated[Count, Field(ge=0, le=2**12)] = 0
     causal: bool = False
     bias: Annotated[Literal["none", "qkv", "all"], _WORD] = "none"
     keys: Annotated[Literal["own", "cross", "prefix"], _WORD] = "own"
@@ -48,7 +47,6 @@ class StageAttention(AttentionSpec):
     def _check_kind(self) -> Self:
         rules = {
             "output_gate is not modelled in a stage": self.output_gate,
-            "qk_norm needs a rotary_dim above 0": self.qk_norm and not self.rotary_dim,
             "cross-attention needs rotary_dim: 0": self.keys == "cross" and self.rotary_dim,
             "mask only goes with keys: cross": self.mask != "none" and self.keys != "cross",
             "causal and window only go with keys: own": self.keys != "own" and (self.causal or self.window),

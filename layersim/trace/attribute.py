@@ -16,7 +16,6 @@ from layersim.trace.timeline import (
     correlation,
     enclosing,
     end,
-    gpu_records,
     in_order,
     split_steps,
 )
@@ -74,11 +73,6 @@ def kernel_ms(trace: Trace, substring: str) -> list[float]:
     """The whole duration of each kernel whose name holds `substring`, labelled or not, in time order."""
     kernels = (r for r in trace["traceEvents"] if r.get("cat") == "kernel" and substring in r["name"])
     return [record["dur"] / 1e3 for record in in_order(kernels)]
-
-
-def busy_ms(trace: Trace) -> float:
-    """The union of all GPU-busy intervals, labelled or not."""
-    return sum(exclusive_ms(gpu_records(trace)), 0.0)
 
 
 def exclusive_ms(records: list[Record]) -> Iterator[float]:

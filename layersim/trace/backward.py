@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from layersim.trace.attribute import Span
 from layersim.trace.labels import op_label
-from layersim.trace.timeline import HOST, Trace, enclosing, in_order
+from layersim.trace.timeline import HOST, RUNNING_NODE, Trace, enclosing, in_order
 
-_RUNNING_NODE = "autograd::engine::evaluate_function: "
 _NUMBER = "Sequence number"
 _NODE = ""
 """The block of a node's span, which no model's block can be named."""
@@ -30,7 +29,7 @@ class Cause:
 def with_node_labels(trace: Trace) -> Trace:
     """A copy in which `attribute` finds a span for each node. Calls that are recomputed inside one keep their own."""
     records = trace["traceEvents"]
-    nodes = in_order(r for r in records if r.get("cat") in HOST and r["name"].startswith(_RUNNING_NODE))
+    nodes = in_order(r for r in records if r.get("cat") in HOST and r["name"].startswith(RUNNING_NODE))
     labels = [
         {**node, "name": op_label(_NODE, _WEIGHT if _WEIGHT in node["name"] else str(node["args"].get(_NUMBER, -1)))}
         for node, outer in zip(nodes, enclosing(nodes, nodes), strict=True)

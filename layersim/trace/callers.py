@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from layersim.trace.matching import BACKWARD, find_idioms
+from layersim.trace.matching import find_idioms
 from layersim.trace.rules import GRADIENT_SUM, IDIOM, OPTIMIZER_STEP
-from layersim.trace.timeline import Record, correlation, enclosing
+from layersim.trace.timeline import RUNNING_NODE, Record, correlation, enclosing
 
 _NODE = "autograd node"
 """Among callers, the end of those that a backward node brings."""
@@ -25,7 +25,7 @@ def launch_callers(scopes: list[Record], launches: list[Record]) -> dict[int | N
         chain = chains.get(id(scope_around), ())
         if "GraphLaunch" in launch["name"]:
             # A graph's kernels come from many ops, and the scope around its replay is none of them.
-            chain = (BACKWARD,) if BACKWARD in chain else ()
+            chain = (RUNNING_NODE,) if RUNNING_NODE in chain else ()
         elif has_closure:
             # An optimizer that is given a closure runs the whole model inside its step.
             chain = tuple(caller for caller in chain if not caller.startswith(OPTIMIZER_STEP))
@@ -44,26 +44,26 @@ def _chains(scopes: list[Record], shared: dict[Callers, Callers]) -> tuple[dict[
     for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):
         name, above = scope["name"], chains.get(id(outer), ())
         own = (IDIOM + idioms[id(scope)], name) if id(scope) in idioms else (name,)
-        if name.startswith(BACKWARD):
+        if name.startswith(RUNNING_NODE):
             # Checkpointing numbers its ops on autograd's thread, and their nodes run, if at all, inside another node.
             # Apart from that, each thread numbers its own nodes, so a number that two have used proves nothing.
-            makers = list(forward.get((BACKWARD in above, scope.get("sequence")), {}).values())
+            makers = list(forward.get((RUNNING_NODE in above, scope.get("sequence")), {}).values())
             causes[id(scope)] = makers[0] if len(makers) == 1 else ()
             # Not the cause: hooks run here too, and are no part of the op.
-            chain: Callers = (BACKWARD,)
-        elif outer and outer["name"] == BACKWARD + name:
-            chain = (BACKWARD, *causes[id(outer)], name, _NODE)
+            chain: Callers = (RUNNING_NODE,)
+        elif outer and outer["name"] == RUNNING_NODE + name:
+            chain = (RUNNING_NODE, *causes[id(outer)], name, _NODE)
         elif id(outer) in causes and name in _SUMS:
-            chain = (BACKWARD, *causes[id(outer)], GRADIENT_SUM)
+            chain = (RUNNING_NODE, *causes[id(outer)], GRADIENT_SUM)
         elif id(outer) in causes and name in _FITTINGS:
-            chain = (BACKWARD, *causes[id(outer)], name)
+            chain = (RUNNING_NODE, *causes[id(outer)], name)
         elif "sequence" in scope:
             if _NODE in above:
                 # Checkpointing runs forward ops again inside whichever node first needs their outputs.
-                above = (BACKWARD, *above[above.index(_NODE) + 1 :])
+                above = (RUNNING_NODE, *above[above.index(_NODE) + 1 :])
             chain = (*above, *own)
             # Several ops can carry one number, and the last of them made the node.
-            forward[BACKWARD in above, scope["sequence"]][scope["tid"]] = shared.setdefault(chain, chain)
+            forward[RUNNING_NODE in above, scope["sequence"]][scope["tid"]] = shared.setdefault(chain, chain)
             has_closure = has_closure or any(caller.startswith(OPTIMIZER_STEP) for caller in above)
         else:
             chain = (*above, *own)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from layersim.trace.idioms import CASTS, IDIOMS, SLICED_MUL, SYNONYMS, VIEWS
-from layersim.trace.timeline import Record, enclosing
+from layersim.trace.timeline import RUNNING_NODE, Record, enclosing
 
-BACKWARD = "autograd::engine::evaluate_function: "
 _ATEN = "aten::"
 _CHECKPOINT = "CheckpointFunction"
 _WORD = re.compile(r"[A-Za-z]\w*")
@@ -106,5 +105,5 @@ def _streams(scopes: list[Record]) -> Iterable[list[Record]]:
         if "sequence" in scope or not in_backward:
             streams[stream].append(scope)
         if not name.startswith(_ATEN):
-            inside[id(scope)] = id(scope), in_backward or name.startswith(BACKWARD)
+            inside[id(scope)] = id(scope), in_backward or name.startswith(RUNNING_NODE)
     return streams.values()

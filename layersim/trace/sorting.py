@@ -13,10 +13,9 @@ from layersim.spec.analysis import UNKNOWN
 from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
 from layersim.trace.callers import Callers, launch_callers
 from layersim.trace.labels import parse_op_label, parse_step_label
-from layersim.trace.matching import BACKWARD
 from layersim.trace.reading import Recording
 from layersim.trace.rules import COLLECTIVES, RULES, found
-from layersim.trace.timeline import Record, StepRecords, correlation, end, in_order
+from layersim.trace.timeline import RUNNING_NODE, Record, StepRecords, correlation, end, in_order
 
 NO_BLOCK = "-"
 _ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Z_]+ ")
@@ -78,7 +77,7 @@ def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Si
 
     @cache
     def site(kernel: str, chain: Callers, previous: str) -> Site:
-        phase = "backward" if BACKWARD in chain else "forward"
+        phase = "backward" if RUNNING_NODE in chain else "forward"
         if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
             return Site(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
         op = next((rule.op for rule in rules if rule.fits(kernel, chain, previous)), UNKNOWN)

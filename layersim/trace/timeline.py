@@ -17,6 +17,8 @@ GPU = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 # `runtime`, and labels that are `cpu_op`, are how an exported trace spells them.
 API = frozenset({"cuda_runtime", "cuda_driver", "runtime"})
 HOST = frozenset({"user_annotation", "cpu_op"})
+RUNNING_NODE = "autograd::engine::evaluate_function: "
+"""With a node's name, the scope in which autograd runs it."""
 
 _START = itemgetter("ts")
 _DURATION = itemgetter("dur")
@@ -49,10 +51,6 @@ def in_order(records: Iterable[Record]) -> list[Record]:
     """By start, and the outer of two that start together first."""
     # Two stable sorts, because a key tuple for each record sets off the garbage collector.
     return sorted(sorted(records, key=_DURATION, reverse=True), key=_START)
-
-
-def gpu_records(trace: Trace) -> list[Record]:
-    return in_order(record for record in trace["traceEvents"] if record.get("cat") in GPU)
 
 
 def enclosing(scopes: list[Record], records: list[Record]) -> Iterator[Record | None]:

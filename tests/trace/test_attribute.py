@@ -4,8 +4,9 @@ import time
 import pytest
 import torch
 
-from layersim.trace.attribute import Event, IncompleteTrace, Span, Step, attribute, busy_ms, kernel_ms
+from layersim.trace.attribute import Event, IncompleteTrace, Span, Step, attribute, kernel_ms
 from layersim.trace.labels import op_label, step_label
+from tests.trace.busy import busy_ms
 
 
 def names(events):

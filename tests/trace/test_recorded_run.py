@@ -10,9 +10,10 @@ import pytest
 from hta.trace_analysis import TraceAnalysis
 from torch_tb_profiler.profiler.data import RunProfileData
 
-from layersim.trace.attribute import attribute, busy_ms
+from layersim.trace.attribute import attribute
 from layersim.trace.export import write_trace
 from layersim.trace.labels import op_label
+from tests.trace.busy import busy_ms
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (copy|inplace) keyword")
 
