@@ -3,6 +3,8 @@
 layersim compare qwen35-9b --backend swiglu=compile,examples.my_kernels:swiglu
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -27,3 +29,23 @@ def swiglu(gate_up: Tensor) -> Tensor:
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
     my_swiglu_kernel[tokens, triton.cdiv(width, BLOCK)](gate_up, out, width, BLOCK)
     return out
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return swiglu(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        """In plain PyTorch; a backward kernel would be launched here."""
+        gate, up = ctx.saved_tensors[0].float().chunk(2, dim=1)
+        sigmoid = gate.sigmoid()
+        slopes = up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid
+        return torch.cat([gradient * slope for slope in slopes], dim=1).to(gradient.dtype)
+
+
+def trainable_swiglu(gate_up: Tensor) -> Tensor:
+    """For `--mode train`: autograd cannot see through a Triton kernel."""
+    return _Swiglu.apply(gate_up)
