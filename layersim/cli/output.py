@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from layersim.report.terminal import MAX_WIDTH
+from layersim.report.tables import MAX_WIDTH
 from layersim.report.text import printable
 from layersim.spec.launch import launch_of
 
@@ -24,6 +24,10 @@ def stdout() -> Console:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_written(path: str | os.PathLike[str]) -> None:
+    print(f"wrote {printable(os.fspath(path))}", file=sys.stderr)
 
 
 def print_error(error: Exception | str, file: TextIO | None = None) -> None:
