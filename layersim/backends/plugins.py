@@ -2,12 +2,12 @@
 
 import importlib
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +26,40 @@ class Target:
         self.path = path
 
     def __call__(self, *args: Any) -> Any:
-        return _resolve(self.path)(*args)
+        function = _resolve(self.path)
+        try:
+            return function(*args)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # raised inside it
+                raise
+            count = f"{len(args)} argument{'s' * (len(args) != 1)}"
+            raise LayersimError(f"{self.path} cannot take the op's {count}: {error}") from None
 
 
 @cache
 def _resolve(path: str) -> Callable[..., Any]:
     importlib.invalidate_caches()
     before = set(sys.modules)
+    module, _, name = path.partition(":")
     try:
-        return pkgutil.resolve_name(path)
+        return _find(module, name)
     finally:
         files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in set(sys.modules) - before)
         _imported.update((file, _stamp(file)) for file in files if isinstance(file, str))
+
+
+def _find(module_name: str, name: str) -> Callable[..., Any]:
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):  # one that the module itself imports
+            raise
+        way_out = "leave out .py" if module_name.endswith(".py") else "install it, or run from the folder that holds it"
+        raise LayersimError(f"there is no module {module_name}; {way_out}") from None
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise LayersimError(f"{module_name} has no {name}") from None
 
 
 def _stamp(file: str) -> int | None:

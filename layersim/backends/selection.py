@@ -109,14 +109,19 @@ def _require_used(overrides: Mapping[str, str], used: list[Op]) -> None:
             families = listing(dict.fromkeys(op.family for op in used), "and")
             raise LayersimError(f"this model has no {key} op to choose a backend for; it has {families}")
         if not any(_among(op, key, [name]) for op in kin):
-            has, needs = (
-                listing(names, "and") for names in ((b.op for b in find_in_family(key, name)), (op.name for op in kin))
-            )
-            others = listing(dict.fromkeys(other for op in kin for other in backends_for(op.name)))
-            raise LayersimError(
-                f"{key} backend {name} is for {has}, but with this model and --dtype the calls are {needs}; "
-                f"--backend {key}= can be {others}"
-            )
+            raise for_other_variants(find_in_family(key, name), kin)
+
+
+def for_other_variants(backends: tuple[Backend, ...], called: list[Op]) -> LayersimError:
+    """For the `backends` of one name, none of which is for the variants of its op that are `called`."""
+    name, family = backends[0].name, called[0].family
+    has, needs = listing((backend.op for backend in backends), "and"), listing((op.name for op in called), "and")
+    others = listing(dict.fromkeys(other for op in called for other in backends_for(op.name)))
+    own = f", or write yours for that variant and give --backend {called[0].name}={name}" if ":" in name else ""
+    return LayersimError(
+        f"{family} backend {name} is for {has}, but with this model, --dtype, --mode and --preset the calls are "
+        f"{needs}; --backend {family}= can be {others}{own}"
+    )
 
 
 def select(

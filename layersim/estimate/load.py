@@ -123,13 +123,14 @@ class LoadModel:
         uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
         bound, alone = waiting > LAUNCH_BOUND, np.array([not point.by_turns for point, _ in steps], dtype=bool)
         fp8 = uses[:, 2] > 0
-        # Quantisers and scaled GEMMs take longer to launch. Points that were timed by turns share one host.
+        # Quantisers and scaled GEMMs take longer to launch. Only points that were timed by turns are compared.
         costs = per_call[bound & ~alone & fp8], per_call[bound & ~alone & ~fp8]
         self._fp8_host = (
             float(np.median(costs[0]) / np.median(costs[1])) if min(map(len, costs)) >= FEWEST_POINTS else 1
         )
         per_call = per_call / np.where(fp8, self._fp8_host, 1)
-        self._host_ms = _spread(per_call[bound & alone if (bound & alone).sum() >= FEWEST_POINTS else bound])
+        # Hosts differ by a factor of two, so every calibration's host counts, not only an idle one's.
+        self._host_ms = _spread(per_call[bound])
 
         busy = waiting < GPU_BOUND
         if busy.sum() >= FEWEST_POINTS:

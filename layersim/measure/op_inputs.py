@@ -58,7 +58,7 @@ def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int
         raise unknown(f"{op_name} size", stray[0], names)
     if asked.missing:
         needed = listing(asked.missing, "and")
-        raise LayersimError(f"{op_name} needs the sizes {needed}; give them as dims, or take them from a --model")
+        raise LayersimError(f"{op_name} needs the sizes {needed}; give them by --dim or dims, or take a --model")
     if shape and (changed := [name for name, size in dims if shape[name] != size]):
         problem = problem or f"{changed[0]} would be {shape[changed[0]]}"
     if problem or not shape:

@@ -20,6 +20,7 @@ from layersim.measure.turns import Turns
 from layersim.spec.calls import Footprint
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.training import BACKWARD
+from layersim.spec.values import Values
 from layersim.trace.attribute import Event
 from layersim.trace.export import write_trace
 
@@ -91,18 +92,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         write_trace(profiled.trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
 
     def timing(some: Sequence[Recorded], answer: Answer, extra: Extra = plain) -> Timing:
-        position, shadow = answer
-        call = job.plan.calls[position]
-        backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
-        kernels = per_step([step.events[answer] for step in some])
-        if on_gpu and call.phase != BACKWARD:  # the forward call has proved whose nodes those are
-            require_kernels(backend, (kernel.name for kernel in kernels))
-        clocks = [step.clocks_mhz[answer if shadow else None] for step in some if step.clocks_mhz]
-        clock_mhz = statistics.fmean(clocks) if clocks else None
-        took = guard.footprints.get(answer, Footprint())
-        return Timing(
-            position, backend.name, extra.values, kernels, took.scratch_bytes, clock_mhz, took.saved_bytes, took.keeps
-        )
+        return timing_of(job, guard, some, answer, extra.values)
 
     shadows, failures = [], list(guard.failures.values())
     for step, extra in zip(profiled.extras, extras, strict=True):
@@ -126,6 +116,20 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         warnings=profiled.warnings,
         graph_ms=profiled.graph_ms,
     )
+
+
+def timing_of(job: Job, guard: Guard, steps: Sequence[Recorded], answer: Answer, values: Values) -> Timing:
+    """The mean over `steps`."""
+    position, shadow = answer
+    call = job.plan.calls[position]
+    backend = find_backend(call.op, shadow or job.choice[call.block, call.op])
+    kernels = per_step([step.events[answer] for step in steps])
+    if not job.card.is_cpu and call.phase != BACKWARD:  # the forward call has proved whose nodes those are
+        require_kernels(backend, (kernel.name for kernel in kernels))
+    clocks = [step.clocks_mhz[answer if shadow else None] for step in steps if step.clocks_mhz]
+    clock_mhz = statistics.fmean(clocks) if clocks else None
+    took = guard.footprints.get(answer, Footprint())
+    return Timing(position, backend.name, values, kernels, took.scratch_bytes, clock_mhz, took.saved_bytes, took.keeps)
 
 
 def backend_notes(job: Job) -> Iterable[str]:

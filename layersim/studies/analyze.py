@@ -13,6 +13,7 @@ from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.request import parse_what_if
 from layersim.spec.result import KernelRow, OpRow, Result, WhatIf
 from layersim.spec.saved import read_result
+from layersim.spec.training import BACKWARD, RECOMPUTE
 from layersim.spec.workload import parse_count
 from layersim.trace.reading import Recording, read_trace
 from layersim.trace.rules import COLLECTIVES
@@ -161,8 +162,8 @@ def _pair(analysis: Analysis, result: Result) -> Against:
 
 
 def _op_ms(rows: Iterable[OpRow]) -> dict[tuple[str, str], float]:
-    """By op and phase."""
+    """By op and phase. A trace shows recomputing as part of the backward pass."""
     found: dict[tuple[str, str], float] = defaultdict(float)
     for row in rows:
-        found[row.op, row.phase] += row.ms
+        found[row.op, BACKWARD if row.phase == RECOMPUTE else row.phase] += row.ms
     return dict(found)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from layersim.backends import Backend, backends_for, find_in_family, plugins
-from layersim.backends.selection import NO_BACKWARD, not_installed
+from layersim.backends.selection import NO_BACKWARD, for_other_variants, not_installed
 from layersim.blocks.plan import Plan, make_plan
 from layersim.measure.checking import check, trial_shapes
 from layersim.measure.pool import Pool, Task
@@ -60,11 +60,10 @@ def verify(
     """
     request = make_request(model or CPU_MODEL[0], device=device, timeout=timeout)
     training = check_mode_name(mode) == "train"
-    named = [
-        backend
+    kinds = [
+        find_in_family(op, name)
         for op, names in (backends or {}).items()
         for name in ([names] if isinstance(names, str) else names)
-        for backend in find_in_family(op, name)
     ]
     asked = [find_op(op).name for op in ops]
     wanted_ops = [*asked, *(find_op(op).name for op in backends or {})]
@@ -73,8 +72,7 @@ def verify(
     requests = [make_request(model, **given)] if model else _default_requests(card, given, training)
     calls = _with_wanted([call for each in requests for call in _calls(each)], wanted_ops, not model, card, mode)
     used = _used_ops(calls, wanted_ops, requests[0].config.name)
-    if named and not (named := [backend for backend in named if OPS[backend.op] in used]):
-        raise LayersimError("those backends are for ops that this model does not have in this --dtype")
+    named = [backend for kin in kinds for backend in _called(kin, used)]
     chosen = [op for op in used if op.name in asked or op.family in asked] if asked or named else used
     every = [backend for op in chosen for backend in backends_for(op.name, with_plugins=True).values()]
     verdicts, tasks = _planned([*every, *named], named, calls, card, training)
@@ -113,6 +111,13 @@ def _used_ops(calls: list[Call], wanted_ops: list[str], model_name: str) -> list
             families = listing(dict.fromkeys(each.family for each in used), "and")
             raise LayersimError(f"{model_name} has no {wanted} op; it has {families}")
     return used
+
+
+def _called(kin: tuple[Backend, ...], used: list[Op]) -> list[Backend]:
+    """`kin` are the backends that one `--backend OP=NAME` stands for."""
+    if found := [backend for backend in kin if OPS[backend.op] in used]:
+        return found
+    raise for_other_variants(kin, [op for op in used if op.family == OPS[kin[0].op].family])
 
 
 def _planned(

@@ -55,7 +55,7 @@ def test_the_sglang_preset_takes_sgl_kernel_wherever_it_has_the_op():
     [
         ("qwen35-9b", "bf16", {"linear": "deep_gemm"}, "is for linear_fp8, but .* can be torch"),
         ("qwen35-9b", "fp8-row", {"linear": "deep_gemm"}, "it needs --dtype fp8; --backend linear= can be vllm"),
-        ("qwen35-35b", "fp8", {"moe": "triton"}, "is for moe, but with this model and --dtype the calls are moe_fp8"),
+        ("qwen35-35b", "fp8", {"moe": "triton"}, "is for moe, but .* the calls are moe_fp8"),
         ("pi0", "bf16", {"attention": "vllm"}, "the calls are open_attention"),
     ],
 )

@@ -95,6 +95,14 @@ def test_against_a_training_result_every_op_has_a_partner(measured):
     assert {pair.op for pair in pairs if None in (pair.trace_ms, pair.simulated_ms)} == {"unknown", "unattributed"}
 
 
+def test_what_a_result_recomputes_stands_beside_the_traces_backward_pass():
+    result = simulate("qwen35-0.8b", mode="train", preset="transformers", checkpoint=True, gpu="h200")
+    pairs = {(pair.op, pair.phase): pair for pair in analyze(TRAINING, against=result).against.ops}
+    behind = [row.ms for row in result.ops if row.op == "gdn" and row.phase in ("backward", "recompute")]
+    assert len(behind) == 2 and pairs["gdn", "backward"].simulated_ms == approx(sum(behind))
+    assert not any(phase == "recompute" for _, phase in pairs)
+
+
 def test_steps_of_a_training_trace_are_sorted_alike(trace):
     def later(event, step):
         numbers = {

@@ -56,6 +56,25 @@ def test_an_op_that_the_model_lacks_is_refused():
         layersim.verify("qwen35-4b", ops=["moe"], device="cpu")
 
 
+def test_a_named_kernel_that_the_step_never_calls_is_refused_even_beside_another():
+    with pytest.raises(layersim.LayersimError, match="give --backend fresh_conv=mine:conv"):
+        layersim.verify("tiny", mode="train", backends={"swiglu": "torch", "conv": "mine:conv"}, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("no_such_module:swiglu", "there is no module no_such_module"),
+        ("tests.kernels_under_test.py:right_swiglu", "leave out .py"),
+        (KERNELS + "rigth_swiglu", "tests.kernels_under_test has no rigth_swiglu"),
+        (KERNELS + "right_gdn", "cannot take the op's 1 argument"),
+    ],
+)
+def test_a_slip_in_naming_a_kernel_is_explained(target, words):
+    (verdict,) = layersim.verify("tiny", backends={"swiglu": target}, device="cpu")
+    assert verdict.status == "failed" and words in verdict.reason
+
+
 def test_entry_points_are_checked_and_a_failure_exits_with_1(shell, tmp_path):
     package = tmp_path / "my_kernels-1.2.dist-info"
     package.mkdir()

@@ -2,14 +2,12 @@
 
 import gc
 import math
-import statistics
 import time
 from dataclasses import dataclass, replace
 
-from layersim.backends import find_backend
 from layersim.measure import device as gpu
-from layersim.measure.job import Extra, Job, Measurement, Timing
-from layersim.measure.profiling import Action, attach, require_kernels
+from layersim.measure.job import Extra, Job, Measurement
+from layersim.measure.profiling import Action, attach
 from layersim.measure.ranks.group import Meeting, process_group
 from layersim.measure.ranks.stepper import RankStepper
 from layersim.measure.ranks.team import Team
@@ -17,11 +15,10 @@ from layersim.measure.recording import Recorded, record_once
 from layersim.measure.status import announce
 from layersim.measure.stepper import Guard
 from layersim.measure.sustained import usual_steps
-from layersim.measure.timing import backend_notes, per_step, stepper_for
-from layersim.spec.calls import Call, Footprint
+from layersim.measure.timing import backend_notes, per_step, stepper_for, timing_of
+from layersim.spec.calls import Call
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.sharding import Rank
-from layersim.spec.training import BACKWARD
 from layersim.trace.attribute import IncompleteTrace
 from layersim.trace.export import write_trace
 from layersim.trace.timeline import Trace
@@ -92,28 +89,18 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     if job.trace:
         write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{team.size}", (team.rank, team.size))
     usual = usual_steps(steps)
-    clock_mhz = statistics.fmean(step.clocks_mhz[None] for step in usual) if on_gpu else None
-
-    def timing(position: int, call: Call) -> Timing:
-        backend = find_backend(call.op, job.choice[call.block, call.op])
-        kernels = per_step([step.events[position, None] for step in usual])
-        if on_gpu and call.phase != BACKWARD:
-            require_kernels(backend, (kernel.name for kernel in kernels))
-        took = guard.footprints.get((position, None), Footprint())
-        return Timing(
-            position, backend.name, job.values, kernels, took.scratch_bytes, clock_mhz, took.saved_bytes, took.keeps
-        )
+    timings = tuple(timing_of(job, guard, usual, (position, None), job.values) for position in range(len(calls)))
 
     def exchanged(position: int, call: Call) -> Exchanged:
         events = [step.events[position, None] for step in steps]
         return Exchanged(call, tuple(sum(event.ms for event in each) for each in events), per_step(events))
 
     own = Measurement(
-        calls=tuple(timing(position, call) for position, call in enumerate(calls)),
+        calls=timings,
         rested=(),
         shadows=(),
         unattributed=per_step([step.unattributed for step in usual]),
-        load=Load(clock_mhz, power_w[0]),
+        load=Load(timings[0].clock_mhz, power_w[0]),
         wall_ms=wall_s * 1e3,
         activation_bytes=guard.peak_bytes - resting_bytes if on_gpu else None,
         allocated_bytes=guard.peak_bytes if on_gpu else None,
