@@ -16,7 +16,7 @@ WRONG = [
     ("swiglu", "three_percent_high", r"result 0 is off by (2\.9|3\.0)\d%"),
     ("swiglu", "gives_nan", "off by nan"),
     ("swiglu", "overwrites_input", "it overwrote argument 0"),
-    ("swiglu", "no_such_function", "has no attribute 'no_such_function'"),
+    ("swiglu", "no_such_function", "has no no_such_function"),
 ]
 
 
@@ -66,8 +66,7 @@ def test_a_named_kernel_that_the_step_never_calls_is_refused_even_beside_another
     [
         ("no_such_module:swiglu", "there is no module no_such_module"),
         ("tests.kernels_under_test.py:right_swiglu", "leave out .py"),
-        (KERNELS + "rigth_swiglu", "tests.kernels_under_test has no rigth_swiglu"),
-        (KERNELS + "right_gdn", "cannot take the op's 1 argument"),
+        ("operator:add", "cannot take the op's 1 argument"),
     ],
 )
 def test_a_slip_in_naming_a_kernel_is_explained(target, words):
