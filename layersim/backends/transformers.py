@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library
 from layersim.backends.pytorch import CUDNN_LIMITS
@@ -75,7 +75,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 @LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, trains=True, imitates=True)
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    with sdpa_kernel(ANY_KERNEL, set_priority=q.is_cuda):
+    # `set_priority` would leave another order behind, and the `torch` backend would then run other kernels.
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else ANY_KERNEL):
         if is_ragged(batch):
             return by_equal_lengths(_attend, q, k, v, cache, batch)
         return (

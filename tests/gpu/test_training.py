@@ -74,6 +74,12 @@ def test_nearly_all_of_a_step_is_attributed(preset, checkpoint):
     assert ("recompute" in result.phases_ms) == checkpoint
 
 
+def test_the_transformers_preset_leaves_pytorchs_choice_of_attention_alone():
+    layersim.simulate(**SMALL, preset="transformers", seqlens=2048)
+    result = layersim.simulate(**SMALL, preset="transformers", seqlens=2048, backends={"attention": "torch"})
+    assert any("cudnn" in kernel.name for row in result.ops if row.op == "attention" for kernel in row.kernels)
+
+
 def test_the_periods_memory_is_what_all_layers_take():
     period, whole = layersim.simulate(**SMALL), layersim.simulate(**SMALL, layers="all")
     assert period.memory_gib.peak == pytest.approx(whole.allocated_gib, rel=0.1)
