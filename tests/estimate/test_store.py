@@ -93,3 +93,13 @@ def test_the_shipped_data_is_small_and_sound():
         contents = store.read(gpu)
         assert contents.points
         assert not contents.warnings
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+@pytest.mark.parametrize("op", ["attention", "open_attention"])
+def test_the_shipped_attention_of_the_torch_backend_ran_cudnn(gpu, op):
+    """PyTorch's choice of kernel is global state, which another backend in the same process can leave changed."""
+    samples = (sample for point in store.read(gpu).points for sample in point.samples)
+    own = [sample for sample in samples if (sample.series.op, sample.series.backend) == (op, "torch")]
+    assert own
+    assert [s.shape for s in own if not any(kernel.name.startswith("cudnn_generated") for kernel in s.kernels)] == []

@@ -77,6 +77,45 @@ def test_whole_experts_on_each_rank_are_covered(gpu):
         assert {row.source for row in result.ops if row.op == "moe"} == {"interpolated"}
 
 
+def test_training_runs_are_met_in_time_memory_and_speedup():
+    rows = check_reference.reference_rows(mode="train")
+    results = {row["run"]: check_reference.replay(row, True).to_dict() for row in rows}
+    assert list(check_reference.speedup_pairs(rows, dict.fromkeys(results, 1.0)))
+    assert list(check_reference.training_misses(rows, results)) == []
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("model", SIZES)
+def test_every_size_is_covered_in_training(gpu, model):
+    whole, split = (layersim.simulate(model, mode="train", tp=tp, seqlens=8192, gpu=gpu) for tp in (1, 4))
+    assert 0 < split.compute_ms < whole.compute_ms < math.inf
+    assert split.warnings == ()
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_122b_cannot_be_trained_on_four_cards(gpu):
+    result = layersim.simulate("qwen35-122b", mode="train", tp=4, gpu=gpu)
+    memory = result.memory_gib
+    assert result.fits is False
+    assert memory.weights == pytest.approx(layersim.show("qwen35-122b").parameters * 2 / 4 / 2**30, rel=0.01)
+    assert memory.peak > 4 * memory.weights  # with their gradients and AdamW's two moments
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("mode", ["prefill", "train"])
+def test_every_mixer_and_ssd_model_is_covered(gpu, mode):
+    cases = [(mixer, "qwen35-9b", {"mixer": mixer}) for mixer in ("gdn", "kda", "comba", "dplr", "ssd", "attention")]
+    for op, model, options in [*cases, ("ssd", "mamba2-2.7b", {}), ("ssd", "nemotron-h-56b", {"tp": 8})]:
+        result = layersim.simulate(model, mode=mode, gpu=gpu, **options)
+        assert {row.source for row in result.ops if row.op == op} == {"interpolated"}, (model, op)
+        assert result.warnings == (), (model, op)
+
+
+def test_an_op_that_was_never_measured_is_named():
+    with pytest.raises(layersim.LayersimError, match=r"no measurements of its route_sigmoid .*`layersim calibrate`"):
+        layersim.simulate(DATA / "hf_configs" / "Nemotron-3-Nano-30B-A3B.json", gpu="h200")
+
+
 def test_points_that_calibration_never_saw_are_met():
     files = sorted((DATA / "held_out").glob("*.json"))
     assert files

@@ -24,13 +24,14 @@ def test_parameters_are_those_counted_from_the_config_json(model, count):
 
 
 def test_mixers_are_compared_with_their_parameters_even_without_measurements(shell):
-    mixers = ["gdn", "kda", "attention"]
-    gdn, kda, attention = layersim.compare("qwen35-9b", mixer=mixers, backends={"kda": "torch"}, gpu="h200").variants
+    mixers, unseen = ["gdn", "kda", "attention"], "my.own:kernel"
+    gdn, kda, attention = layersim.compare("qwen35-9b", mixer=mixers, backends={"kda": unseen}, gpu="h200").variants
     assert (gdn.parameters, gdn.speedup) == (8_953_803_264, 1)
     assert kda.parameters == layersim.show("qwen35-9b", mixer="kda").parameters
     assert "no measurements" in kda.error
     assert "gdn" not in {row.op for row in attention.result.ops}
-    table = shell("compare", "qwen35-9b", "--mixer", ",".join(mixers), "--gpu", "h200").stdout
+    options = "--mixer", ",".join(mixers), "--backend", f"kda={unseen}", "--gpu", "h200"
+    table = shell("compare", "qwen35-9b", *options).stdout
     assert all(f"{variant.parameters:,}" in table for variant in (gdn, kda, attention))
 
 
