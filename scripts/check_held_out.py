@@ -9,6 +9,7 @@ import json
 import os
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -85,21 +86,20 @@ def report(path: Path) -> bool:
 
 def report_models_left_out(gpu: str) -> bool:
     """Estimates each Qwen3.5 size's calibration points from a store without that size."""
-    contents, errors = store.read(gpu), dict[str, list[float]](bf16=[], FP8=[])
+    contents, errors = store.read(gpu), dict[str, list[float]](bf16=[], FP8=[], training=[])
     assert contents.card
-    for model in (name for name in model_names() if name.startswith("qwen35")):
-        unseen = [point for point in contents.points if point.subject.startswith(f"{model},") and not point.training]
-        estimator = Estimator(
-            contents.card, [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
-        )
+    for model, training in product((name for name in model_names() if name.startswith("qwen35")), (False, True)):
+        unseen = [p for p in contents.points if p.subject.startswith(f"{model},") and p.training == training]
+        others = [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
+        estimator = Estimator(contents.card, others, training)
         for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
-            calls = [Call("", sample.series.op, sample.shape) for sample in own for _ in range(sample.calls)]
+            calls = [Call("", s.series.op, s.shape, s.series.phase) for s in own for _ in range(s.calls)]
             step = estimator.step(calls, {"": 1}, {("", s.series.op): s.series.backend for s in own}, Values())
-            kind = "bf16" if all(sample.series.dtype == "bf16" for sample in own) else "FP8"
+            kind = "training" if training else "bf16" if all(s.series.dtype == "bf16" for s in own) else "FP8"
             errors[kind].append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
     for kind, each in errors.items():
         summarise(f"{gpu}, each size left out in turn, {kind} alone", each)
-    return summarise(f"{gpu}, each size left out in turn", [*errors["bf16"], *errors["FP8"]])
+    return summarise(f"{gpu}, each size left out in turn, prefill", [*errors["bf16"], *errors["FP8"]])
 
 
 def summarise(subject: str, errors: list[float]) -> bool:

@@ -53,6 +53,8 @@ class Backend:
     """Whether autograd can go through `run`, or the function that takes its place in a training step."""
     imitates: bool = False
     """Whether it repeats another stack's needless work, and so is timed only when it is chosen."""
+    early_gradients: bool = False
+    """Whether its forward pass does the backward pass's work too."""
 
     def runner(self, training: bool) -> Callable[..., Any]:
         return self.trains if training and callable(self.trains) else self.run

@@ -73,6 +73,7 @@ def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
     "cross_entropy_fwd_kernel",
     "cross_entropy_bwd_kernel",
     caveat="fla's loss makes its gradients in the forward pass, and is set to sum the weight's in bf16",
+    early_gradients=True,
     trains=True,
 )
 def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -49,7 +49,11 @@ def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @LIBRARY.backend(
-    "loss", "liger_cross_entropy_kernel", caveat="liger's loss makes its gradients in the forward pass", trains=True
+    "loss",
+    "liger_cross_entropy_kernel",
+    caveat="liger's loss makes its gradients in the forward pass",
+    early_gradients=True,
+    trains=True,
 )
 def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction

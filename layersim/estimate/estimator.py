@@ -114,6 +114,9 @@ class Estimator:
             tuple(estimates[c] for c in calls), throttle, clock_mhz or None, exposed_ms * throttle_error
         )
 
+    def throttle_at(self, clock_mhz: float | None) -> float:
+        return self._sensitivities.throttle(clock_mhz or 0)
+
     def call(self, surface: Surface, call: Call, throttle: float) -> CallEstimate:
         op, prediction = OPS[call.op], surface.predict(call.shape)
         nearest, ms = prediction.nearest, prediction.ms

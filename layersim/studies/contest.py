@@ -63,7 +63,8 @@ def contest(
         for e in entrants
     ]
     for name, gain in (gains or {}).items():
-        variants.append(_against(baseline.middle, name, what_if.apply(baseline.middle, gain), ops, None))
+        assert baseline.setup
+        variants.append(_against(baseline.middle, name, baseline.setup.with_what_if(baseline.middle, gain), ops, None))
     return Comparison(ops, baseline.name, rounds, tuple(variants))
 
 

@@ -9,7 +9,7 @@ from layersim.measure.job import Job, Measurement
 from layersim.spec.errors import LayersimError
 
 SLOWER = 1.4
-"""Beyond what a throttled clock and an estimate's error add together. Bad tiles have cost 2 to 3 times."""
+"""Well beyond an estimate's error. Bad tiles have cost 2 to 3 times."""
 
 
 def why_mistuned(job: Job, found: Measurement) -> str | None:
@@ -19,12 +19,12 @@ def why_mistuned(job: Job, found: Measurement) -> str | None:
         if not backend.tunes_alone or not (estimator := _shipped(job.card.key)):
             continue
         calls = [(job.plan.calls[timing.position], timing.ms) for timing in found.calls]
-        own = [(call.shape, ms) for call, ms in calls if (call.block, call.op) == (block, op)]
+        own = [(call, ms) for call, ms in calls if (call.block, call.op) == (block, op)]
         try:
-            surface = estimator.surface(backend, job.values, {shape for shape, _ in own})
+            surface = estimator.surface(backend, job.values, {call.shape for call, _ in own})
         except LayersimError:
             continue
-        expected = [surface.predict(shape) for shape, _ in own]
+        expected = [estimator.call(surface, call, estimator.throttle_at(found.load.clock_mhz)) for call, _ in own]
         same_version = backend.library.installed == (surface.series.library, surface.series.version)
         ratio = sum(ms for _, ms in own) / sum(each.ms for each in expected)
         if ratio > SLOWER and same_version and not any(each.extrapolated for each in expected):

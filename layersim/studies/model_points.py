@@ -16,7 +16,6 @@ from layersim.spec.request import DEFAULT_TIMEOUT_S, Request, make_request
 from layersim.spec.result import Result, RowSource
 from layersim.spec.settings import GROUPS, Settings, group_of, lengths_of
 from layersim.spec.sweep import Figures
-from layersim.studies import what_if
 from layersim.studies.estimated import NOTABLE_SHARE
 from layersim.studies.evaluating import evaluate, prepare
 from layersim.studies.measured import measured
@@ -98,7 +97,7 @@ class ModelWork:
             result = measured(self.setup, progress, pool.worker_of(self.family))
         else:
             result = evaluate(self.setup, progress)
-        return _figures(what_if.apply(result, request.what_if))
+        return _figures(self.setup.with_what_if(result, request.what_if))
 
 
 def _figures(result: Result) -> Figures:

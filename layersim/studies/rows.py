@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from layersim.backends import find_backend
 from layersim.backends.selection import Choice
 from layersim.blocks.plan import Plan
 from layersim.blocks.tape import Tape
@@ -34,13 +35,12 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
         key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
         groups.setdefault(key, []).append((call, cost))
     rows = []
-    for (block, family, backend, dtype, phase), calls in groups.items():
+    for (block, family, backend, dtype, _), calls in groups.items():
         scale = plan.repeats(calls[0][0])
         # Autograd's row alone can hold calls that the step repeats unequally often.
         shares = [plan.repeats(call) / scale for call, _ in calls]
         calls = [(call, _times(cost, share)) for (call, cost), share in zip(calls, shares, strict=True)]
-        # A backward call makes two products for each one of the forward call.
-        work = scale * (2 if phase == BACKWARD and family != "autograd" else 1)
+        work = scale * _passes(calls[0][0], backend)
         sized = [(OPS[call.op], call.shape, share) for (call, _), share in zip(calls, shares, strict=True)]
         row = replace(
             _row(block, family, backend, calls, scale),
@@ -52,6 +52,15 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
         )
         rows.append(row)
     return rows
+
+
+def _passes(call: Call, backend: str) -> int:
+    """Its work in forward calls. A backward call makes two products for each one of the forward call."""
+    if not call.phase or OPS[call.op].family == "autograd":
+        return 1
+    if find_backend(call.op, backend).early_gradients:
+        return 0 if call.phase == BACKWARD else 3
+    return 2 if call.phase == BACKWARD else 1
 
 
 def _times(cost: CallCost, share: float) -> CallCost:

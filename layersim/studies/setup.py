@@ -52,6 +52,11 @@ class Setup:
     def obstacle(self) -> Obstacle:
         return obstacle_for(self.request, self.estimator)
 
+    def with_what_if(self, result: Result, gains: what_if.Gains) -> Result:
+        """Shorter passes hide less of the traffic between replicas."""
+        link = self.request.inter_node_bytes_per_s
+        return what_if.apply(result, gains, lambda ops: replicas.replica_rows(self.plan, self.card, ops, link)[0])
+
     def result(
         self,
         compute: Iterable[OpRow],

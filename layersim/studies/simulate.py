@@ -18,6 +18,7 @@ def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpac
         return simulate_together(request, team.current(), progress)
     local = where(request, progress)
     # Imported late, so that bad input is refused at once and the worker loads torch while this process does.
-    from layersim.studies import evaluating, what_if
+    from layersim.studies import evaluating
 
-    return what_if.apply(evaluating.evaluate(evaluating.prepare(request, local, progress), progress), request.what_if)
+    setup = evaluating.prepare(request, local, progress)
+    return setup.with_what_if(evaluating.evaluate(setup, progress), request.what_if)

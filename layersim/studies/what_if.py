@@ -1,6 +1,6 @@
 """What a kernel that is not yet written would be worth."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from layersim.blocks.plan import Plan
@@ -9,8 +9,11 @@ from layersim.ops import OPS
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.result import OpRow, Result, WhatIf
+from layersim.studies import replicas
 
 Gains = Mapping[str, float | None]
+Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
+"""From the compute rows to the rows of the traffic between replicas that they do not hide."""
 
 
 def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
@@ -29,7 +32,7 @@ def describe(gain: float | None) -> str:
     return "roofline" if gain is None else f"{gain:g}x"
 
 
-def apply(result: Result, gains: Gains) -> Result:
+def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Result:
     """The other kernels keep their times, though a faster one would raise the power draw and slow them."""
     if not gains:
         return result
@@ -43,8 +46,12 @@ def apply(result: Result, gains: Gains) -> Result:
         backend = f"{row.backend} at {describe(gain)}"
         return replace(row, backend=backend, ms=ms, source="extrapolated", kernels=(), error_ms=error_ms)
 
-    after = replace(result, ops=tuple(sorted(map(assumed, result.ops), key=lambda row: -row.ms)))
-    beyond = {row.op for row in after.ops if gains.get(row.op) and row.ms < (row.roofline_ms or 0)}
+    ops = [assumed(row) for row in result.ops]
+    others = [row for row in ops if not (row.block == replicas.BLOCK and row.collective)]
+    if exposed and len(others) < len(ops):
+        ops = [*others, *map(assumed, exposed([row for row in others if not row.collective]))]
+    after = replace(result, ops=tuple(sorted(ops, key=lambda row: -row.ms)))
+    beyond = [op for op, gain in gains.items() if gain and _is_below_roofline([row for row in ops if row.op == op])]
     shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
     return replace(
         after,
@@ -57,3 +64,11 @@ def apply(result: Result, gains: Gains) -> Result:
             {op: describe(gain) for op, gain in gains.items()}, result.total_ms, result.total_ms / after.total_ms
         ),
     )
+
+
+def _is_below_roofline(rows: Sequence[OpRow]) -> bool:
+    """In any block. Its phases count together, because a backward pass's roofline is only a rule of thumb."""
+    slack_ms: dict[str, float] = {}
+    for row in rows:
+        slack_ms[row.block] = slack_ms.get(row.block, 0.0) + row.ms - (row.roofline_ms or 0)
+    return any(ms < 0 for ms in slack_ms.values())

@@ -52,3 +52,10 @@ def test_other_backends_versions_and_unseen_shapes_are_not_judged(installed):
     assert why_mistuned(*run(3, seqlens=16)[1:]) is None
     installed("0.27.0")
     assert why_mistuned(*run(3)[1:]) is None
+
+
+def test_a_throttled_clock_is_allowed_for():
+    _, job, found = run(1.5)
+    assert why_mistuned(job, found)
+    found.load.clock_mhz = 1400
+    assert why_mistuned(job, found) is None
