@@ -1,4 +1,7 @@
-"""A sweep's times as pictures: a curve for each entry of the last axis, and a panel for each choice of the others."""
+"""A sweep's times as pictures: a curve for each entry of the last axis, and a panel for each choice of the others.
+
+With no other axis to run along, the last one's entries are bars, or one curve if they are lengths.
+"""
 
 import io
 import math
@@ -15,8 +18,9 @@ from layersim.report.sweep import heading
 from layersim.report.text import clip, printable
 from layersim.spec.sweep import Sweep, SweepRow
 
-PANELS_PER_PAGE, MOST_PAGES, MOST_TICKS = 18, 8, 24
+PANELS_PER_PAGE, MOST_PAGES, MOST_TICKS, MOST_NAMED_BARS = 18, 8, 24, 48
 MARKERS = "osD^vPX"
+LENGTHS = ("seqlens", "batch")
 
 
 def pages(sweep: Sweep, image_format: str) -> Iterator[bytes]:
@@ -51,34 +55,68 @@ def _style(index: int) -> dict[str, str]:
 
 def _page(sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series: list[str]) -> Figure:
     columns = min(len(panels), 3 if len(panels) in (3, 5, 6, 9) else 4 if len(panels) > 4 else 2)
-    lines = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(7.5, 4.4 * columns), 3.4 * lines + 0.9), layout="constrained")
+    lines, last = math.ceil(len(panels) / columns), sweep.axes[-1]
+    unit = "ms per call" if sweep.kind == "op" else "ms per step"
+    height = max(3.4, 0.18 * min(len(series), MOST_NAMED_BARS)) if x == last else 3.4
+    figure = Figure(figsize=(max(7.5, 4.4 * columns), height * lines + 0.9), layout="constrained")
     for number, (title, rows) in enumerate(panels, 1):
         axes = figure.add_subplot(lines, columns, number)
-        _panel(axes, rows, x, sweep.axes[-1], series)
         axes.set_title(_text(title, 56))
-        axes.set_ylabel("ms per call" if sweep.kind == "op" else "ms per step")
+        if x != last:
+            _curves(axes, [[row for row in rows if row.labels[last] == name] for name in series], rows, x, unit)
+        elif _scales(rows, x, rows):
+            _curves(axes, [rows], rows, x, unit)
+        else:
+            _bars(axes, rows, x, unit)
     figure.suptitle(_text(heading(sweep), 100), fontsize=11)
-    handles = [Line2D([], [], **_style(index)) for index in range(len(series))]  # type: ignore[arg-type]
-    names = [_text(name, 32) for name in series]
-    figure.legend(handles[:18], names[:18], loc="outside lower center", ncols=min(6, len(series)), frameon=False)
+    if x != last:
+        handles = [Line2D([], [], **_style(index)) for index in range(len(series))]  # type: ignore[arg-type]
+        names = [_text(name, 32) for name in series[:18]]
+        widths = [0.7 + 0.07 * len(name) for name in names]  # inches, with the marker
+        across = len(names) if sum(widths) < figure.get_figwidth() else int(figure.get_figwidth() / max(widths))
+        figure.legend(handles[:18], names, loc="outside lower center", ncols=across, frameon=False)
     return figure
 
 
-def _panel(axes: Axes, rows: list[SweepRow], x: str, last: str, series: list[str]) -> None:
-    """Along the token count where that tells the entries of `x` apart; otherwise they stand side by side."""
+def _scales(rows: list[SweepRow], x: str, curve: list[SweepRow]) -> bool:
+    """Whether the entries of `x` are one thing at different token counts, so that a line between them has a meaning."""
+    tokens = {row.labels[x]: row.tokens for row in rows}
+    others = [{name: value for name, value in row.settings.items() if name not in LENGTHS} for row in curve]
+    distinct = len(set(tokens.values())) == len(tokens) > 1 and all(tokens.values())
+    return distinct and all(other == others[0] for other in others)
+
+
+def _spread_ms(rows: list[SweepRow]) -> tuple[list[float], list[float]]:
+    return [row.p20_ms or row.ms or 0 for row in rows], [row.p80_ms or row.ms or 0 for row in rows]
+
+
+def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
+    places, step = range(len(rows)), math.ceil(len(rows) / MOST_NAMED_BARS)
+    axes.barh(places, [row.ms or 0 for row in rows], height=0.7)
+    axes.hlines(places, *_spread_ms(rows), color="black", linewidth=1)
+    for place, row, end_ms in list(zip(places, rows, _spread_ms(rows)[1], strict=True))[::step]:
+        axes.annotate(f"{row.ms:.3g}", (end_ms, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.set_yticks(places[::step], [_text(row.labels[x], 32) for row in rows[::step]])
+    axes.set_ylim(len(rows) - 0.3, -0.7)
+    axes.margins(x=0.15)
+    axes.set_xlabel(unit)
+
+
+def _curves(axes: Axes, curves: list[list[SweepRow]], rows: list[SweepRow], x: str, unit: str) -> None:
+    """Along the token count where only that changes; otherwise the entries of `x` stand side by side."""
     tokens = {row.labels[x]: row.tokens or 0 for row in rows}
-    scaling = len(set(tokens.values())) == len(tokens) > 1 and all(tokens.values())
+    scaling = all(_scales(rows, x, curve) for curve in curves)
     places = tokens if scaling else {label: index for index, label in enumerate(tokens)}
-    for index, name in enumerate(series):
-        own = sorted((row for row in rows if row.labels[last] == name), key=lambda row: places[row.labels[x]])
-        along, times_ms = [places[row.labels[x]] for row in own], [row.ms or 0 for row in own]
+    for index, curve in enumerate(curves):
+        own = sorted(curve, key=lambda row: places[row.labels[x]])
+        # Without lines, a marker would hide another of the same time.
+        aside = 0 if scaling else 0.5 * ((index + 0.5) / len(curves) - 0.5)
+        along, times_ms = [places[row.labels[x]] + aside for row in own], [row.ms or 0 for row in own]
         axes.plot(along, times_ms, linestyle="-" if scaling else "", markersize=4, **_style(index))  # type: ignore[arg-type]
-        spread_ms = [row.p20_ms or row.ms or 0 for row in own], [row.p80_ms or row.ms or 0 for row in own]
-        axes.vlines(along, *spread_ms, color=_style(index)["color"])
+        axes.vlines(along, *_spread_ms(own), color=_style(index)["color"])
     axes.set_yscale("log")
     low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else "all"))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 9 * low else "all"))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda ms, _: f"{ms:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     if scaling:
@@ -87,6 +125,8 @@ def _panel(axes: Axes, rows: list[SweepRow], x: str, last: str, series: list[str
     ticks = list(places)[:: math.ceil(len(places) / MOST_TICKS)]
     names = [_text(label, 24) for label in ticks]
     slanted = sum(map(len, names)) > 40
-    axes.set_xticks([places[t] for t in ticks], names, rotation=60 * slanted, ha="right" if slanted else "center")
+    ticked = [places[tick] for tick in ticks]
+    axes.set_xticks(ticked, names, rotation=60 * slanted, ha="right" if slanted else "center", rotation_mode="anchor")
     axes.set_xlabel(_text(x, 40))
+    axes.set_ylabel(unit)
     axes.grid(alpha=0.25)
