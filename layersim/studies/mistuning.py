@@ -1,10 +1,8 @@
 """Notices a kernel whose autotuner kept bad tiles, by holding its time against the shipped measurements."""
 
-from functools import cache
-
 from layersim.backends import find_backend
 from layersim.estimate import store
-from layersim.estimate.estimator import Estimator
+from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.measure.job import Job, Measurement
 from layersim.spec.errors import LayersimError
 
@@ -35,7 +33,6 @@ def why_mistuned(job: Job, found: Measurement) -> str | None:
     return None
 
 
-@cache
 def _shipped(card_key: str) -> Estimator | None:
     contents = store.read(card_key, store.SHIPPED, shipped=False)
-    return Estimator(contents.card, contents.points) if contents.card else None
+    return estimator_of(contents) if contents.card else None
