@@ -59,8 +59,10 @@ class Plan:
             return scale
         if call.phase == OPTIMIZER:
             return scale / self.training.shards
-        # The first micro-batch's gradients have none to be added to.
-        return scale * (self.training.accumulate - (call.op == "accumulate"))
+        if call.op == "accumulate":
+            # The first micro-batch's gradients have none to be added to. FSDP adds after it has split them.
+            return scale * (self.training.accumulate - 1) / self.training.shards
+        return scale * self.training.accumulate
 
     @property
     def block_calls(self) -> tuple[Call, ...]:

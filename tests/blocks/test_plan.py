@@ -11,6 +11,7 @@ from layersim.ops import COLLECTIVES, OPS
 from layersim.spec.calls import Call
 from layersim.spec.catalog import load_model
 from layersim.spec.sharding import shard
+from layersim.spec.training import Training
 from tests.blocks.small import HYBRID, build, run
 
 # Counted from Qwen's configs: the text model, without vision tower and multi-token prediction.
@@ -105,6 +106,7 @@ import sys
 from layersim.blocks.plan import make_plan
 from layersim.spec.catalog import load_model
 from layersim.spec.sharding import shard
+from layersim.spec.training import Training
 
 for config in map(load_model, ["qwen35-122b", "qwen35-4b"]):
     make_plan(shard(config, 4), config.period(), (100, 30), 64)
@@ -123,3 +125,15 @@ def test_planning_16m_tokens_is_as_quick_as_planning_128():
 
     short, long = (min(cpu_seconds(tokens) for _ in range(3)) for tokens in (128, 2**24))
     assert long < 2 * short + 0.02
+
+
+@pytest.mark.parametrize(("fsdp", "shards"), [(False, 1), (True, 8)])
+def test_a_replica_accumulates_and_updates_only_the_gradients_that_it_keeps(fsdp, shards):
+    config = load_model("qwen35-9b")
+    plan = make_plan(shard(config), config.period(), (8,), training=Training(accumulate=4, dp=8, fsdp=fsdp))
+    added, updated = (
+        sum(plan.repeats(call) * call.shape.tokens for call in plan.calls if call.op == op)
+        for op in ("accumulate", "optimizer")
+    )
+    assert updated == PARAMETERS["qwen35-9b"] / shards
+    assert added == 3 * updated
