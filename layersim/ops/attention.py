@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
@@ -141,6 +141,7 @@ class Attention(Op):
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         keys_and_cache = _keys_and_cache(shape, make)
         KvCache.reference(*keys_and_cache)
+        require_multiple(shape, "heads", "kv_heads")
         # Sharp weights, so that a mask that is off by one shows in long sequences too.
         return make.normal(shape.tokens, shape["heads"], shape["head_dim"], std=3), *keys_and_cache
 

@@ -103,13 +103,26 @@ class Op:
         return (shape.tokens, len(shape.lengths)) if shape.lengths else (shape.tokens,)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        """Arguments laid out as the block passes them, with values that expose mistakes."""
+        """Arguments laid out as the block passes them, with values that expose mistakes.
+
+        Raises ValueError for sizes that do not go together, which `bench` can be given.
+        """
         raise NotImplementedError
 
     def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
         """The results in a form on which all correct backends agree."""
         results = result if isinstance(result, tuple | list) else (result,)
         return (*results, *(args[position] for position in self.updates))
+
+
+def require_multiple(shape: Shape, dim: str, of: str) -> None:
+    if shape[dim] % shape[of]:
+        raise ValueError(f"{dim} {shape[dim]} is no multiple of {of} {shape[of]}")
+
+
+def require_at_most(shape: Shape, dim: str, most: str) -> None:
+    if shape[dim] > shape[most]:
+        raise ValueError(f"{dim} {shape[dim]} is more than {most} {shape[most]}")
 
 
 def empty(like: Tensor, *size: int, dtype: torch.dtype | None = None) -> Tensor:

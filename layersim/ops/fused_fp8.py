@@ -9,7 +9,7 @@ from layersim.ops.attention import AttentionGate
 from layersim.ops.base import BF16, Op, Sampler
 from layersim.ops.dense import Swiglu
 from layersim.ops.norm import GatedNorm, Norm, rms_normed
-from layersim.ops.quantize import Quantize, Quantizer, sample_scale, scaling_dims, scaling_of
+from layersim.ops.quantize import Quantize, Quantizer, require_whole_blocks, sample_scale, scaling_dims, scaling_of
 from layersim.spec.calls import Shape
 from layersim.spec.precision import Scaling
 
@@ -33,8 +33,9 @@ class Fused(Quantizer):
         return self.plain.bytes(shape) - shape.tokens * self.width(shape) * (BF16 - 1)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        scaling = scaling_of(shape)
-        return *self.plain.sample(shape, make), sample_scale(make, scaling), scaling
+        own, scaling = self.plain.sample(shape, make), scaling_of(shape)
+        require_whole_blocks(scaling, self.width(shape))
+        return *own, sample_scale(make, scaling), scaling
 
 
 class NormFp8(Fused):

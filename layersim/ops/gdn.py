@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.occupancy import makespan
 from layersim.spec.calls import Shape
@@ -141,6 +141,7 @@ class Gdn(Op):
         log_decay = -make.uniform(tokens, heads) * torch.logspace(-3.5, 0, heads, device=make.device)
         state = make.normal(len(batch.pieces), heads, shape["value_dim"], shape["key_dim"], dtype=torch.float32)
         v = make.normal(tokens, heads, shape["value_dim"])
+        require_multiple(shape, "value_heads", "key_heads")
         return q, k, v, log_decay, make.uniform(tokens, heads), state, batch
 
 

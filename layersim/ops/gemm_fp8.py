@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Sampler, empty
+from layersim.ops.base import BF16, Sampler, empty, require_at_most
 from layersim.ops.dense import Linear, Swiglu
 from layersim.ops.moe import Moe, Route, distinct_logits
 from layersim.ops.quantize import (
@@ -116,6 +116,7 @@ class MoeFp8(Fp8Op):
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         scaling, held, hidden, width = scaling_of(shape), shape["held"], shape["hidden"], shape["width"]
+        require_at_most(shape, "held", "experts")
         return (
             *_sample_input(shape, hidden, make),
             *sample_weight(make, scaling, held, 2 * width, hidden),

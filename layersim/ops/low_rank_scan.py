@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import Gdn
 from layersim.spec.calls import Shape
@@ -93,6 +93,7 @@ class DeltaRule(Op):
         tokens, heads, batch = shape.tokens, shape["value_heads"], make.batch(shape)
         q, k = (make.normal(tokens, shape["key_heads"], shape["key_dim"]) for _ in range(2))
         state = make.normal(len(batch.pieces), heads, shape["value_dim"], shape["key_dim"], dtype=torch.float32)
+        require_multiple(shape, "value_heads", "key_heads")
         return q, k, make.normal(tokens, heads, shape["value_dim"]), *self.sample_gates(k, heads, make), state, batch
 
     def sample_gates(self, k: Tensor, heads: int, make: Sampler) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_at_most
 from layersim.ops.dense import Swiglu
 from layersim.spec.calls import Shape
 from layersim.spec.values import Values
@@ -106,6 +106,7 @@ class Moe(Op):
         gate_up = make.normal(held, 2 * width, hidden, std=hidden**-0.5)
         down = make.normal(held, hidden, width, std=width**-0.5)
         x = make.normal(shape.tokens, hidden)
+        require_at_most(shape, "held", "experts")
         return x, gate_up, down, weights, ids, shape["experts"] - held, shape["experts"]
 
 

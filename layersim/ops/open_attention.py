@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from layersim.ops.attention import ANY_KERNEL
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Op, Sampler, empty, require_multiple
 from layersim.spec.calls import Shape
 
 MASK_ALIGNMENT = 16
@@ -68,6 +68,7 @@ class OpenAttention(Op):
         batch, dim, keys = shape["batch"], shape["head_dim"], shape.tokens if shape["causal"] else shape["keys"]
         q = make.normal(batch, shape.tokens, shape["heads"], dim, std=3)
         k, v = make.normal(batch, keys, 2 * shape["kv_heads"], dim).chunk(2, dim=2)
+        require_multiple(shape, "heads", "kv_heads")
         return q, k, v, key_mask(q, keys, slice(keys // 2, None)) if shape["masked"] else None, bool(shape["causal"])
 
 

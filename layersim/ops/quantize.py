@@ -43,8 +43,15 @@ def weight_scales_size(size: tuple[int, ...], scaling: Scaling) -> tuple[int, ..
     return *experts, *{"tensor": (1, 1), "row": (outputs, 1), "block": (outputs // BLOCK, inputs // BLOCK)}[scaling]
 
 
+def require_whole_blocks(scaling: Scaling, *widths: int) -> None:
+    for width in widths:
+        if scaling == "block" and width % BLOCK:
+            raise ValueError(f"block scales need widths in multiples of {BLOCK}, not {width}")
+
+
 def sample_weight(make: Sampler, scaling: Scaling, *size: int) -> tuple[Tensor, Tensor]:
     """e4m3 values and scales that differ enough to show a misplaced one."""
+    require_whole_blocks(scaling, *size[-2:])
     scales = make.uniform(*weight_scales_size(size, scaling), low=0.5, high=1.5) * size[-1] ** -0.5 / 100
     return to_e4m3(make.normal(*size, std=100)), scales
 
@@ -104,5 +111,6 @@ class Quantize(Quantizer):
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         scaling = scaling_of(shape)
+        require_whole_blocks(scaling, shape["width"])
         x = make.normal(shape.tokens, shape["width"], std=2) * make.uniform(shape.tokens, 1, low=0.3).to(make.dtype)
         return x, sample_scale(make, scaling), scaling

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Op, Sampler, empty, require_at_most
 from layersim.ops.norm import norm_scale, rms_normed
 from layersim.spec.calls import Shape
 
@@ -97,4 +97,5 @@ class Rotary(Op):
         weights = (make.normal(dim, std=0.5) if shape["normed"] else None for _ in range(2))
         positions = make.uniform(shape.tokens, high=4095).long()
         q_gate, k = q_gate.unflatten(1, (heads, -1)), k.unflatten(1, (kv_heads, -1))
+        require_at_most(shape, "rotary_dim", "head_dim")
         return q_gate, k, positions, table, *weights, 1e-6, bool(shape["zero_centered"])

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import Op, Sampler, empty
+from layersim.ops.base import Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
 from layersim.ops.fresh import FreshConv
@@ -80,6 +80,7 @@ class RowGdnInputs(Op):
         heads = shape["value_heads"]
         qkv = make.normal(1, qkv_channels(shape), shape.tokens).mT
         b, a = (make.normal(1, shape.tokens, heads) for _ in range(2))
+        require_multiple(shape, "value_heads", "key_heads")
         return qkv, b, a, make.normal(heads), make.normal(heads), shape["key_heads"], shape["key_dim"]
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import Gdn
 from layersim.ops.low_rank_scan import decay_rates, for_each_value_head
@@ -81,8 +81,7 @@ class Ssd(Op):
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         tokens, heads, groups, batch = shape.tokens, shape["heads"], shape["groups"], make.batch(shape)
-        if heads % groups:
-            raise ValueError("heads must be a multiple of groups")
+        require_multiple(shape, "heads", "groups")
         widths = [heads * shape["head_dim"], *[groups * shape["state_dim"]] * 2]
         x, b, c = make.normal(tokens, sum(widths), std=0.5).split(widths, dim=1)
         x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from layersim.measure.op_inputs import shape_of
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError
@@ -138,6 +139,31 @@ def test_the_reference_changes_exactly_the_arguments_that_it_declares(name, dims
 def test_flops_and_bytes_counted_by_hand(name, shape, flops, size_bytes):
     assert OPS[name].flops(shape) == flops
     assert OPS[name].bytes(shape) == pytest.approx(size_bytes)
+
+
+@pytest.mark.parametrize(
+    ("names", "wrong", "reason"),
+    [
+        (
+            "gdn gdn_l2 kda comba row_gdn row_gdn_inputs",
+            {"key_heads": 3},
+            "value_heads 4 is no multiple of key_heads 3",
+        ),
+        ("attention open_attention", {"kv_heads": 4}, "heads 6 is no multiple of kv_heads 4"),
+        ("ssd", {"groups": 3}, "heads 4 is no multiple of groups 3"),
+        ("moe moe_fp8 moe_relu2", {"held": 16}, "held 16 is more than experts [48]"),
+        ("rotary", {"rotary_dim": 32}, "rotary_dim 32 is more than head_dim 16"),
+        ("quantize swiglu_fp8 moe_fp8", {"width": 192}, "multiples of 128, not 192"),
+        ("linear_fp8", {"outputs": 192}, "multiples of 128, not 192"),
+        ("gated_norm_fp8 attention_gate_fp8", {"heads": 3}, "multiples of 128, not 192"),
+    ],
+)
+def test_sizes_that_do_not_go_together_are_refused(names, wrong, reason):
+    for name in names.split():
+        dims = dict(CASES)[name]  # the last case of an FP8 op has block scales
+        shape_of(name, tuple(dims.items()), (23,))
+        with pytest.raises(LayersimError, match=f"{name} cannot have the sizes .*{reason}"):
+            shape_of(name, tuple((dims | wrong).items()), (23,))
 
 
 def test_an_unknown_op_is_refused_with_the_valid_ones():
