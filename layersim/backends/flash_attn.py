@@ -6,10 +6,10 @@ from types import ModuleType
 
 from torch import Tensor
 
-from layersim.backends.base import Library, at_most, multiple_of
+from layersim.backends.attention_limits import FUSED_HEADS, no_mask
+from layersim.backends.base import Library
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch
-from layersim.spec.calls import Shape
 
 MODULES = {
     "flash-attn-4": "flash_attn.cute",
@@ -24,7 +24,7 @@ LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
     "FlashAttentionForward",
     "FlashAttnFwd",
     "flash_fwd",
-    limits=(at_most("head_dim", 256), multiple_of("head_dim", 8)),
+    limits=FUSED_HEADS,
     trains=True,
 )
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -55,16 +55,12 @@ def _installed_module() -> ModuleType:
     return import_module(f"flash_attn_3.{name}" if name == "flash_attn_interface" and not find_spec(name) else name)
 
 
-def _no_mask(shape: Shape) -> str | None:
-    return "it takes no mask" if shape["masked"] else None
-
-
 @LIBRARY.backend(
     "open_attention",
     "FlashAttentionForward",
     "FlashAttnFwd",
     "flash_fwd",
-    limits=(at_most("head_dim", 256), multiple_of("head_dim", 8), _no_mask),
+    limits=(*FUSED_HEADS, no_mask),
     check_first=True,
 )
 def open_attention(q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from layersim.backends.attention_limits import FUSED_HEADS, no_mask
 from layersim.backends.base import Library, at_most, multiple_of
 from layersim.backends.trained_experts import relu2_experts, swiglu_experts
 from layersim.ops import OPS, open_attention
@@ -19,7 +20,6 @@ from layersim.spec.calls import Shape
 from layersim.spec.precision import BLOCK, Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
-FUSED_HEADS = at_most("head_dim", 256), multiple_of("head_dim", 8)
 AMPERE_ON = (8, 9, 10, 11, 12)
 
 
@@ -75,12 +75,8 @@ def grouped_experts(
     return outputs[order.argsort()].unflatten(0, (-1, top_k))
 
 
-def _no_mask(shape: Shape) -> str | None:
-    return "it takes no mask" if shape["masked"] else None
-
-
 @LIBRARY.backend(
-    "open_attention", "flash_fwd", limits=(*FUSED_HEADS, _no_mask), generations=AMPERE_ON, name="sdpa_flash"
+    "open_attention", "flash_fwd", limits=(*FUSED_HEADS, no_mask), generations=AMPERE_ON, name="sdpa_flash"
 )
 def open_flash(*args: Any) -> Tensor:
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

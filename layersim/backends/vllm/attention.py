@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import at_most, multiple_of, offsets_fit
+from layersim.backends.attention_limits import FUSED_HEADS
+from layersim.backends.base import offsets_fit
 from layersim.backends.shared import norm_then_rotate
 from layersim.backends.vllm.dense import norm
 from layersim.backends.vllm.library import LIBRARY
@@ -69,7 +70,7 @@ def kv_cache(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
 @LIBRARY.backend(
     "attention",
     "FlashAttnFwdSm90",
-    limits=(at_most("head_dim", 256), multiple_of("head_dim", 8)),
+    limits=FUSED_HEADS,
     generations=(9,),
 )
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
