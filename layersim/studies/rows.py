@@ -107,6 +107,10 @@ def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
     return OpRow(UNATTRIBUTED, "-", "-", FORWARD, calls, ms, "measured", kernels=merged)
 
 
+def stages_ms(stages: Iterable[str], ops: Sequence[OpRow]) -> dict[str, float]:
+    return {stage: sum(row.ms for row in ops if row.block.startswith(f"{stage}.")) for stage in stages}
+
+
 def memory(plan: Plan, activation_bytes: float) -> Memory:
     parts = plan.total.weight_bytes, plan.total.state_bytes, plan.total.kv_bytes, activation_bytes
     return Memory(*(size / GIB for size in (*parts, sum(parts))))

@@ -130,7 +130,7 @@ def _trained(plan: Plan, card: Card, traffic_ms: float) -> Trained | None:
 def _control(request: Request, ops: list[OpRow], wall_ms: float | None, graph_ms: float | None) -> Control | None:
     if not isinstance(config := request.config, VlaConfig):
         return None
-    stages_ms = {of: sum(row.ms for row in ops if row.block.startswith(f"{of}.")) for of, _ in config.stages.items()}
+    stages_ms = rows.stages_ms((stage for stage, _ in config.stages.items()), ops)
     hz, eager_hz = (1e3 / ms if ms else None for ms in (graph_ms, wall_ms))
     return Control(config.views, config.steps, stages_ms, graph_ms, hz, eager_hz)
 

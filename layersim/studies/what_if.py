@@ -8,8 +8,9 @@ from layersim.estimate import links
 from layersim.ops import OPS
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.result import OpRow, Result, WhatIf
+from layersim.spec.result import Control, OpRow, Result, WhatIf
 from layersim.studies import replicas
+from layersim.studies.rows import stages_ms
 
 Gains = Mapping[str, float | None]
 Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
@@ -60,10 +61,18 @@ def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Resul
             *(f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond),
         ),
         compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
+        control=result.control and _control(result.control, result.compute_ms, after),
         what_if=WhatIf(
             {op: describe(gain) for op, gain in gains.items()}, result.total_ms, result.total_ms / after.total_ms
         ),
     )
+
+
+def _control(control: Control, before_ms: float, after: Result) -> Control:
+    """A graph keeps its gaps between kernels. The eager rate is the host's, and stays."""
+    graph_ms = control.graph_ms and after.compute_ms + max(0.0, control.graph_ms - before_ms)
+    hz = 1e3 / graph_ms if graph_ms else None
+    return replace(control, stages_ms=stages_ms(control.stages_ms, after.ops), graph_ms=graph_ms, hz=hz)
 
 
 def _is_below_roofline(rows: Sequence[OpRow]) -> bool:

@@ -28,3 +28,11 @@ def test_only_a_gain_past_the_roofline_is_warned_about():
         return any("below its roofline" in warning for warning in result.warnings)
 
     assert not warned("1.1x") and warned("3x")
+
+
+def test_a_robot_models_stages_and_control_rate_follow_the_gain():
+    before, after = (layersim.simulate("pi0", gpu="h200", what_if=gains) for gains in ({}, {"linear": "2x"}))
+    saved_ms = sum(row.ms for row in before.ops if row.op == "linear") / 2
+    assert sum(after.control.stages_ms.values()) == pytest.approx(before.compute_ms - saved_ms)
+    assert after.control.graph_ms == pytest.approx(before.control.graph_ms - saved_ms)
+    assert after.control.hz == pytest.approx(1e3 / after.control.graph_ms)
