@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from layersim.measure import status
-from layersim.measure.faults import WorkerFault, explain
+from layersim.measure.faults import NotCapturable, WorkerFault, explain
 
 
 def _end_with_parent() -> None:
@@ -52,6 +52,9 @@ def main() -> None:
             traceback.print_exc()
             explained = explain(error)
             reply = "failed", type(explained)(*explained.args)
+            # Its traceback holds the whole model. A half-captured graph stays until the parent ends this process.
+            if not isinstance(explained, NotCapturable):
+                del explained
         if not _release_gpu():
             reply = (
                 "broken",

@@ -36,6 +36,16 @@ compiler = subprocess.Popen(["sleep", "120"])
 pathlib.Path({path!r}).write_text(f"{{os.getpid()}} {{compiler.pid}}\\n")
 time.sleep(120)
 """
+FAILING_JOB = """
+import sys, torch, weakref
+from layersim.measure.faults import WorkerFault
+
+def job(weights):
+    sys.failed_weights = weakref.ref(weights)
+    raise WorkerFault("not finite")
+
+job(torch.zeros(8))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +97,12 @@ def test_a_hang_or_a_crash_is_explained_and_a_new_worker_does_the_next_run(kerne
     assert cause in failure(kernel, **options)
     assert not alive(pid)
     assert layersim.simulate("tiny", **OPTIONS).compute_ms > 0
+
+
+def test_a_failed_job_leaves_no_tensors_in_the_worker():
+    with pytest.raises(layersim.LayersimError, match="not finite"):
+        SHARED.call(exec, FAILING_JOB, {})
+    assert SHARED.call(eval, "__import__('sys').failed_weights() is None")
 
 
 def test_a_plugin_that_was_edited_is_imported_again(tmp_path, monkeypatch):
