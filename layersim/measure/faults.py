@@ -13,7 +13,11 @@ class WorkerFault(LayersimError):
     """A job crashed, hung or ran out of memory."""
 
 
-class NotCapturable(WorkerFault):
+class NotReplayable(WorkerFault):
+    """A CUDA graph cannot stand in for the eager calls."""
+
+
+class NotCapturable(NotReplayable):
     """The process is left in the middle of a capture, and must not be used again."""
 
 

@@ -47,7 +47,7 @@ class Job:
     turns: Path | None = None
     """The lock file of workers that take turns on the GPU."""
     may_replay: bool = False
-    """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotCapturable`."""
+    """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotReplayable`."""
 
     @property
     def roofline_ms(self) -> float:

@@ -1,13 +1,13 @@
 """Profiles a step under the load that it would put on the card for as long as it ran."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from layersim.measure import device as gpu
 from layersim.measure import graphs
-from layersim.measure.faults import NotCapturable
+from layersim.measure.faults import NotCapturable, NotReplayable
 from layersim.measure.job import Extra, Job
 from layersim.measure.recording import Recorded, record_steps
 from layersim.measure.stepper import Stepper
@@ -28,10 +28,6 @@ UNDERLOADED = (
     "a few percent low"
 )
 REPLAYED = "timed in a CUDA graph, because this host may not launch the step fast enough to keep the GPU at full load"
-NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
-
-_unmatched: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
-"""The choices of backends whose graph could not be attributed, each with its warning."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +48,12 @@ def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float
     repeats = job.profiled_steps(wall_s)
     if not (job.may_replay and not extras and is_dense(job) and _host_is_marginal(stepper, wall_s)):
         return _eager(stepper, job, extras, repeats, wall_s)
-    if (choice := frozenset(job.choice.items())) not in _unmatched:
-        try:
-            return _replayed(stepper, job, repeats)
-        except NotCapturable:
-            raise
-        except (LayersimError, torch.OutOfMemoryError) as error:
-            _unmatched[choice] = NOT_REPLAYED.format(str(error).splitlines()[0][:200])
-    found = _eager(stepper, job, extras, repeats, wall_s)
-    return replace(found, warnings=(*found.warnings, _unmatched[choice]))
+    try:
+        return _replayed(stepper, job, repeats)
+    except NotCapturable:
+        raise
+    except (LayersimError, torch.OutOfMemoryError) as error:
+        raise NotReplayable(str(error)) from None
 
 
 def is_dense(job: Job) -> bool:

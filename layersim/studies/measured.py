@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from layersim.backends import find_backend, pytorch
 from layersim.estimate import store
-from layersim.measure.faults import LESS_MEMORY, NotCapturable
+from layersim.measure.faults import LESS_MEMORY, NotCapturable, NotReplayable
 from layersim.measure.job import Extra, Job, Measurement
+from layersim.measure.sustained import is_dense
 from layersim.measure.timing import measure
 from layersim.measure.worker import SHARED, Progress, Worker
 from layersim.spec.calls import Footprint
@@ -22,8 +23,9 @@ from layersim.studies.verify import require_correct
 from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
-_NOT_CAPTURABLE: set[frozenset[tuple[tuple[str, str], str]]] = set()
-"""Choices of backends. Each failed capture costs a new worker, so none is tried twice."""
+NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
+_why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
+"""By choice of backends. A failed graph costs a second build, or a new worker, so none is tried twice."""
 
 
 def check_before_measuring(
@@ -59,13 +61,17 @@ def run_job(
 
 
 def _measure(job: Job, timeout_s: float, progress: Progress, worker: Worker) -> Measurement:
-    if (choice := frozenset(job.choice.items())) not in _NOT_CAPTURABLE:
+    if (choice := frozenset(job.choice.items())) not in _why_no_graph:
         try:
             return worker.call(measure, replace(job, may_replay=True), timeout_s=timeout_s, progress=progress)
-        except NotCapturable:
-            _NOT_CAPTURABLE.add(choice)
-            worker.stop()
-    return worker.call(measure, job, timeout_s=timeout_s, progress=progress)
+        except NotReplayable as error:
+            _why_no_graph[choice] = str(error).partition("\n")[0][:200]
+            if isinstance(error, NotCapturable):
+                worker.stop()
+    found = worker.call(measure, job, timeout_s=timeout_s, progress=progress)
+    if job.extras or not is_dense(job):
+        return found
+    return replace(found, warnings=(*found.warnings, NOT_REPLAYED.format(_why_no_graph[choice])))
 
 
 def measured(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:

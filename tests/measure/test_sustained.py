@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from layersim.measure import sustained
-from layersim.measure.faults import NotCapturable
 from layersim.measure.job import Job
 from layersim.measure.worker import quiet
 from layersim.spec.request import make_request
@@ -16,9 +15,9 @@ from layersim.trace.attribute import IncompleteTrace
 measuring = importlib.import_module("layersim.studies.measured")
 
 
-def job_of(model, may_replay=True, **options):
+def job_of(model, **options):
     setup = make_setup(make_request(model, gpu="h200", **options), None)
-    return Job(setup.plan, setup.request.values, setup.card, setup.choice, may_replay=may_replay)
+    return Job(setup.plan, setup.request.values, setup.card, setup.choice)
 
 
 @pytest.mark.parametrize(
@@ -28,32 +27,33 @@ def test_only_a_step_whose_load_depends_on_the_host_is_dense(model, tokens, dens
     assert sustained.is_dense(job_of(model, seqlens=tokens)) is dense
 
 
-def test_a_graph_with_other_kernels_gives_way_to_eager_steps(monkeypatch):
-    def other_kernels(*args):
-        raise IncompleteTrace("the graph ran 3 kernels")
-
-    monkeypatch.setattr(sustained, "_host_is_marginal", lambda *args: True)
-    monkeypatch.setattr(sustained.graphs, "capture", lambda stepper: None)
-    monkeypatch.setattr(sustained, "record_steps", other_kernels)
-    monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [], [], None))
-    monkeypatch.setattr(sustained, "_unmatched", {})
-    for _ in range(2):
-        (warning,) = sustained.profile_steps(SimpleNamespace(on_gpu=True), job_of("qwen35-4b"), [], 0.01).warnings
-        assert "the graph ran 3 kernels" in warning
-        monkeypatch.setattr(sustained, "record_steps", None)
+def other_kernels(*args):
+    raise IncompleteTrace("the graph ran 3 kernels")
 
 
-def test_a_failed_capture_costs_one_new_worker_and_no_result(monkeypatch):
+def waits_for_the_gpu(stepper):
+    raise RuntimeError("a kernel waits for the GPU\nand more")
+
+
+@pytest.mark.parametrize(
+    ("capture", "why", "restarts"),
+    [(lambda stepper: None, "the graph ran 3 kernels", []), (waits_for_the_gpu, "waits for the GPU", ["stop"])],
+)
+def test_a_graph_that_fails_is_tried_once_and_gives_way_to_eager_steps(monkeypatch, capture, why, restarts):
     events = []
 
     def call(function, job, **options):
         events.append("replay" if job.may_replay else "eager")
-        if job.may_replay:
-            raise NotCapturable("a kernel waits for the GPU")
-        return "measured"
+        return sustained.profile_steps(SimpleNamespace(on_gpu=True), job, [], 0.01)
 
+    monkeypatch.setattr(sustained, "_host_is_marginal", lambda *args: True)
+    monkeypatch.setattr(sustained.graphs, "capture", capture)
+    monkeypatch.setattr(sustained, "record_steps", other_kernels)
+    monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [], [], None))
+    monkeypatch.setattr(measuring, "_why_no_graph", {})
     worker = SimpleNamespace(call=call, stop=lambda: events.append("stop"))
-    monkeypatch.setattr(measuring, "_NOT_CAPTURABLE", set())
-    job = job_of("qwen35-4b", may_replay=False)
-    assert [measuring._measure(job, 60, quiet, worker) for _ in range(2)] == ["measured"] * 2
-    assert events == ["replay", "stop", "eager", "eager"]
+    for _ in range(2):
+        (warning,) = measuring._measure(job_of("qwen35-4b"), 60, quiet, worker).warnings
+        assert warning.endswith(why)
+    assert events == ["replay", *restarts, "eager", "eager"]
+    assert measuring._measure(job_of("qwen35-4b", seqlens=32768), 60, quiet, worker).warnings == ()
