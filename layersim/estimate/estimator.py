@@ -70,11 +70,18 @@ class Estimator:
         if any(self._versions(backend, values, phase) for phase in self._phases):
             return None
         setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
-        command = "layersim calibrate" if "" in self._phases else "layersim calibrate --mode train"
-        alone = backend.check_first or backend.imitates or plugins.is_plugin(backend)
-        how = "run it once" if alone else f"run `{command}`"
         what = f"its {backend.op}" if OPS[backend.op].variant_of else "it"
-        return f"there are no measurements of {what}{setting} on {self.card.name} ({how} on that card)"
+        return f"there are no measurements of {what}{setting} on {self.card.name} ({self._way_out(backend)})"
+
+    def _way_out(self, backend: Backend) -> str:
+        if backend.check_first or backend.imitates or plugins.is_plugin(backend):
+            return "run it once on that card"
+        if "" in self._phases:
+            return "run `layersim calibrate` on that card"
+        measured = {name for op, name in self._samples if op == backend.op}
+        if measured and backend.name not in measured:
+            return "try it once on that card; calibration leaves out a backward pass that is refused there or too slow"
+        return "run `layersim calibrate --mode train` on that card"
 
     def surface(self, backend: Backend, values: Values, shapes: Collection[Shape], phase: str = "") -> Surface:
         """Versions are never mixed: the newest that needs no extrapolation is used, or else the best sampled."""
@@ -82,7 +89,7 @@ class Estimator:
         if not able:
             raise LayersimError(
                 f"{OPS[backend.op].family} backend {backend.name} cannot be used: its kernels for "
-                f"{next(iter(shapes))} have not been measured on {self.card.name}; run `layersim calibrate` there"
+                f"{next(iter(shapes))} have not been measured on {self.card.name}; {self._way_out(backend)}"
             )
         inside = (found for found in able if not any(found.predict(shape).extrapolated for shape in shapes))
         return able[0] if len(able) == 1 else next(inside, max(able, key=lambda found: found.size))

@@ -97,6 +97,11 @@ def test_a_backend_or_a_gate_setting_without_data_is_not_borrowed():
         estimate(points, many, "gdn", "flashinfer")
 
 
+def test_kernels_that_training_never_measured_ask_for_a_training_calibration():
+    with pytest.raises(LayersimError, match=r"not been measured.*`layersim calibrate --mode train`"):
+        Estimator(CARD, gemms(), training=True).surface(find_backend("linear", "torch"), Values(), [linear(128)])
+
+
 def test_a_time_taken_at_a_low_clock_is_corrected_by_the_measured_sensitivity():
     def throttled(shape):
         ms = gemm_ms(shape)

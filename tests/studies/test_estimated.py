@@ -116,6 +116,14 @@ def test_an_op_that_was_never_measured_is_named():
         layersim.simulate(DATA / "hf_configs" / "Nemotron-3-Nano-30B-A3B.json", gpu="h200")
 
 
+def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_out():
+    with pytest.raises(layersim.LayersimError, match=r"try it once .* refused .* can be mamba_ssm") as caught:
+        layersim.simulate("mamba2-2.7b", mode="train", gpu="h200", backends={"ssd": "fla"})
+    assert "layersim calibrate" not in str(caught.value)
+    with pytest.raises(layersim.LayersimError, match="`layersim calibrate --mode train`"):
+        layersim.simulate(DATA / "hf_configs" / "Nemotron-3-Nano-30B-A3B.json", mode="train", gpu="h200")
+
+
 def test_points_that_calibration_never_saw_are_met():
     files = sorted((DATA / "held_out").glob("*.json"))
     assert files
