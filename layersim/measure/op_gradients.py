@@ -18,7 +18,10 @@ from layersim.spec.cards import Card
 
 TOLERANCE = 0.05
 """Of a gradient's norm. A gate's gradient is a long sum of bf16 terms that nearly cancel."""
-NO_GRADIENT = "it gives no gradient"
+NO_GRADIENT = (
+    "it gives no gradient{}, so only its forward pass can be timed; to train with a kernel of your own, wrap it in a "
+    "torch.autograd.Function whose backward returns every gradient (see docs/own-kernels.md)"
+)
 
 
 def differentiable(op: Op, args: Arguments) -> list[int]:
@@ -47,7 +50,7 @@ def forward(run: Callable[..., Any], args: Arguments) -> dict[int, Tensor]:
 
 def backward(outs: dict[int, Tensor], leaves: list[Tensor], incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
     if not outs:
-        raise WorkerFault(f"{NO_GRADIENT}, so only its forward pass can be timed")
+        raise WorkerFault(NO_GRADIENT.format(""))
     return torch.autograd.grad(list(outs.values()), leaves, [incoming[at] for at in outs], allow_unused=True)
 
 
@@ -79,18 +82,17 @@ def check_gradients(
     reached, ours = gradients(run or find_backend(op_name, name).run, wide=False)
     needed, expected = gradients(op.reference, wide=True)
     if needed - reached:
-        raise WorkerFault(f"{NO_GRADIENT} through result {min(needed - reached)}")
+        raise WorkerFault(NO_GRADIENT.format(f" through result {min(needed - reached)}"))
     worst = 0.0
     for position, right in expected.items():
         if right is None:
             continue
         if (found := ours[position]) is None:
-            raise WorkerFault(f"{NO_GRADIENT} for argument {position}")
+            raise WorkerFault(NO_GRADIENT.format(f" for argument {position}"))
         error = float((found.float() - right).norm() / right.norm().clamp_min(1e-30))
         if not error <= TOLERANCE:
             raise WorkerFault(
-                f"it does not match the reference: the gradient of argument {position} is off by {error:.2%}, "
-                f"at {shape}"
+                f"the gradient of argument {position} is off by {error:.2%}, where {TOLERANCE:.0%} passes, at {shape}"
             )
         worst = max(worst, error)
     return worst

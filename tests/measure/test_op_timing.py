@@ -116,7 +116,11 @@ def test_the_references_gradients_pass_in_bf16(op):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("no_gradient", "gives no gradient"), ("half_gradient", r"off by (49|50)")]
+    ("name", "words"),
+    [
+        ("no_gradient", r"gives no gradient.*wrap it in a torch\.autograd\.Function"),
+        ("half_gradient", r"^the gradient of argument 0 is off by (49|50).*where 5% passes"),
+    ],
 )
 def test_a_missing_or_wrong_gradient_is_caught(name, words):
     wrong = case("swiglu", f"tests.kernels_for_sweeps:{name}")
