@@ -36,8 +36,6 @@ MOST_CALLS, ROUND_S, ROUND_BYTES = 32, 0.01, GIB
 """Bounds on one round."""
 FEWEST_ROUNDS, MOST_ROUNDS, PROFILE_S = 5, 15, 0.05
 LEAD_IN_S = 0.03
-MOST_COPIED_BYTES = GIB // 2
-"""A copy is at its full rate here. In a CUDA graph, some of 1 GiB or more reach only 60% of it."""
 CHECKED_TOKENS = 8192
 """Up to here a case is held against the reference at its own lengths too. Beyond, that needs too much memory."""
 
@@ -110,9 +108,8 @@ def time_case(case: Case) -> OpTiming:
 def time_copy(moved_bytes: int, graphs: bool, card: Card) -> float:
     """The median time of a copy that reads half of `moved_bytes` and writes the other half."""
     announce(f"timing a copy of {moved_bytes:,} bytes")
-    timed_bytes = min(moved_bytes, MOST_COPIED_BYTES)
-    source = torch.empty(max(1, timed_bytes // 4), dtype=torch.bfloat16, device=gpu.torch_device(card)).uniform_()
-    return _time(Op(), torch.clone, (source,), FORWARD, graphs).ms * max(1, moved_bytes / MOST_COPIED_BYTES)
+    source = torch.empty(max(1, moved_bytes // 4), dtype=torch.bfloat16, device=gpu.torch_device(card)).uniform_()
+    return _time(Op(), torch.clone, (source,), FORWARD, graphs).ms
 
 
 def _checked(case: Case, shapes: list[Shape]) -> float:

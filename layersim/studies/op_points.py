@@ -12,7 +12,7 @@ from layersim.measure.faults import NotCapturable
 from layersim.measure.op_inputs import shape_of
 from layersim.measure.op_timing import CHECKED_TOKENS, Case, check_trials, rehearse, time_case, time_copy
 from layersim.measure.pool import Pool, Task
-from layersim.measure.worker import Progress
+from layersim.measure.worker import Progress, Worker
 from layersim.ops import OPS, Op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import GIB, Card
@@ -30,6 +30,8 @@ IN_LAYER = (
 CHECK_COPIES = 24
 """GPU memory over the op's own bytes, for the reference's fp32 temporaries or a backward pass's."""
 FORWARD_COPIES = 8
+MOST_COPIED_BYTES = GIB // 2
+"""A copy is at its full rate here. In a CUDA graph, some of 1 GiB or more reach only 60% of it."""
 
 
 def backend_and_shape(settings: Settings) -> tuple[Backend, Shape]:
@@ -43,7 +45,7 @@ class OpPoints:
     def __init__(self, local: Card | None, gpu: str, timeout_s: float) -> None:
         self.local, self.timeout_s = local, timeout_s
         self.estimator = None if local else estimator_of(stored_for(gpu))
-        self.copies_ms: dict[tuple[int, bool], float] = {}
+        self._copies_ms: dict[tuple[int, bool], float] = {}
         self.not_capturable: dict[Hashable, NotCapturable] = {}
 
     def settle(self, settings: Settings) -> Work:
@@ -68,6 +70,13 @@ class OpPoints:
             )
         graphs = settings.get("graphs", False) and not card.is_cpu
         return _Measured(self, Case(op.name, backend.name, shape, values, passes, graphs, card), backend)
+
+    def copy_ms(self, moved_bytes: int, graphs: bool, worker: Worker) -> float:
+        """Each size is timed once, and a large one is scaled from the largest that is timed."""
+        timed = min(moved_bytes, MOST_COPIED_BYTES), graphs
+        if timed not in self._copies_ms:
+            self._copies_ms[timed] = worker.call(time_copy, *timed, self.local, timeout_s=self.timeout_s)
+        return self._copies_ms[timed] * max(1, moved_bytes / MOST_COPIED_BYTES)
 
 
 def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:
@@ -169,16 +178,15 @@ class _Measured:
             BACKWARD: (2 * flops, moved + timing.result_bytes),
             BOTH: (3 * flops, 2 * moved + timing.result_bytes),
         }[case.passes]
-        if (copy := (round(moved), case.graphs)) not in shared.copies_ms:
-            shared.copies_ms[copy] = worker.call(time_copy, *copy, case.card, timeout_s=shared.timeout_s)
+        copy_ms = shared.copy_ms(round(moved), case.graphs, worker)
         return Figures(
             **_rates(OPS[case.op], case.card, timing.ms, flops, moved),
             source="measured",
             p20_ms=timing.p20_ms,
             p80_ms=timing.p80_ms,
             wall_ms=timing.wall_ms,
-            copy_ms=shared.copies_ms[copy],
-            share_of_copy=shared.copies_ms[copy] / timing.ms,
+            copy_ms=copy_ms,
+            share_of_copy=copy_ms / timing.ms,
             error=max(self.errors),
             kernels=timing.kernels,
             versions=versions_of([self.backend]),

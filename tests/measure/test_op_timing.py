@@ -157,14 +157,8 @@ def test_a_replay_counts_only_the_graphs_own_kernels():
     assert step.spans[0].events == (Event("norm", 0.002), Event("norm", 0.003))
 
 
-def test_a_large_copy_is_scaled_from_a_smaller_one(monkeypatch):
-    sizes = []
-
-    def timed(op, run, args, *rest):
-        sizes.append(2 * args[0].nbytes)
-        return op_timing.OpTiming(sizes[-1] / 1000, 0, 0, 0, (), 0)
-
-    monkeypatch.setattr(op_timing, "MOST_COPIED_BYTES", 4000)
-    monkeypatch.setattr(op_timing, "_time", timed)
-    assert [op_timing.time_copy(size, True, CPU) for size in (2000, 10_000)] == [2, 10]
-    assert sizes == [2000, 4000]
+def test_a_copy_reads_half_of_its_bytes_and_writes_the_other_half(monkeypatch):
+    monkeypatch.setattr(
+        op_timing, "_time", lambda op, run, args, *_: op_timing.OpTiming(args[0].nbytes, 0, 0, 0, (), 0)
+    )
+    assert op_timing.time_copy(2000, True, CPU) == 1000

@@ -3,13 +3,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
-from layersim.spec.cards import CARDS, CPU
+from layersim.spec.cards import CARDS, CPU, GIB
 from layersim.spec.scenario import Entry, Scenario
 from layersim.spec.sweep import Figures
 from layersim.studies.model_points import ModelWork, request_of
@@ -62,6 +63,19 @@ def test_a_point_is_another_when_anything_that_it_depends_on_changes(monkeypatch
     monkeypatch.setattr(find_backend("swiglu", "torch").library, "installed", ("torch", "9.9"))
     assert len({usual, *others, identity()}) == 8
     assert identity(backend="tests.kernels_for_sweeps:no_gradient") is None
+
+
+def test_large_copies_are_scaled_from_one_that_is_timed_once():
+    timed = []
+
+    def call(job, size_bytes, graphs, card, timeout_s):
+        timed.append((size_bytes / GIB, graphs))
+        return size_bytes / GIB
+
+    points, worker = OpPoints(CPU, "h200", 60), SimpleNamespace(call=call)
+    asked = [(0.25, False), (1, False), (4, False), (4, True)]
+    assert [points.copy_ms(round(gib * GIB), graphs, worker) for gib, graphs in asked] == [0.25, 1, 4, 4]
+    assert timed == [(0.25, False), (0.5, False), (0.5, True)]
 
 
 def test_a_saved_point_is_not_used_under_other_switches_or_when_it_is_damaged(tmp_path):
