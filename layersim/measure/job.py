@@ -95,3 +95,5 @@ class Measurement:
     warnings: tuple[str, ...]
     graph_ms: float | None = None
     """The wall time of the step as a CUDA graph, if `calls` were timed in one."""
+    shared_gpu: bool = False
+    """Whether another process was busy on the GPU when the job began."""

@@ -4,9 +4,12 @@ import gc
 import statistics
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 from layersim.backends import find_backend
 from layersim.measure import device as gpu
+from layersim.measure.company import COMPANY
 from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
 from layersim.measure.profiling import attach, require_kernels
@@ -31,13 +34,15 @@ def warm(job: Job) -> tuple[str, ...]:
 
 
 def measure(job: Job) -> Measurement:
-    with Turns(job.turns) as turns:
+    # Workers that take turns share the GPU on purpose.
+    company = nullcontext(False) if job.turns or job.card.is_cpu else COMPANY.measuring()
+    with company as shared, Turns(job.turns) as turns:
         turns.share()
         found = _build_and_measure(job, turns)
         if job.turns and not job.card.is_cpu:
             # Handing memory back disturbs the GPU too, so it is not left for after the turn.
             gpu.release_memory(turns.share)
-    return found
+    return replace(found, shared_gpu=shared)
 
 
 def stepper_for(job: Job, turns: Turns | None = None) -> Stepper:

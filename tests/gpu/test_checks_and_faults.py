@@ -1,8 +1,11 @@
+import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import layersim
+from layersim.measure.company import TRUSTED_S
 
 pytestmark = pytest.mark.gpu
 
@@ -37,3 +40,16 @@ def test_a_fault_names_the_backend_and_the_shape_and_the_next_run_works(kernel, 
     with pytest.raises(layersim.LayersimError, match=f"{cause} while .*{kernel} at tokens=100 width=64"):
         layersim.simulate("tiny", backends={"swiglu": f"tests.kernels_under_test:{kernel}"}, **options)
     assert layersim.simulate("tiny", **options).compute_ms > 0
+
+
+def test_a_run_beside_another_process_warns():
+    def warns():
+        result = layersim.simulate("tiny", seqlens=100, preset="torch")
+        return any("something else is running" in warning for warning in result.warnings)
+
+    assert not warns()
+    torch.cuda._sleep(12 * 10**9)  # cycles, which take 6 s or more
+    time.sleep(TRUSTED_S)
+    beside = warns()
+    torch.cuda.synchronize()
+    assert beside and not warns()

@@ -85,7 +85,7 @@ def test_a_store_that_takes_no_file_costs_a_warning(blocked, tmp_path, monkeypat
     if full:
         monkeypatch.setattr(os, "fsync", no_space)
     # Only a GPU's times are kept, so these are made up.
-    measurement = SimpleNamespace(load=Load(1980, 700), warnings=())
+    measurement = SimpleNamespace(load=Load(1980, 700), warnings=(), shared_gpu=False)
     monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: measurement)
     monkeypatch.setattr(measuring, "point_of", lambda *args: point(sample(linear(128), 1.0)))
     found, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), CARDS["h200"]), quiet)

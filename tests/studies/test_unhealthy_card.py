@@ -1,4 +1,4 @@
-"""A card that has overheated runs at a few hundred MHz, and its times look like any others."""
+"""The times of a card that has overheated, or that others use too, look like any others."""
 
 import importlib
 from dataclasses import replace
@@ -33,6 +33,15 @@ def test_a_run_warns_and_keeps_nothing(monkeypatch, tmp_path):
     monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: SLOWED)
     _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
     assert "346 MHz" in warning and "not kept" in warning
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_beside_another_process_warns_and_keeps_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
+    found = SimpleNamespace(load=Load(1980, 500), warnings=(), shared_gpu=True)
+    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: found)
+    _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
+    assert "something else is running" in warning and "not kept" in warning
     assert list(tmp_path.iterdir()) == []
 
 
