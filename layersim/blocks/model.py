@@ -9,7 +9,7 @@ from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, Site
 from layersim.blocks.delta import Comba, KimiDeltaAttention
 from layersim.blocks.ffn import MixtureOfExperts, Mlp, Relu2Experts, Relu2Mlp
-from layersim.blocks.fp8 import Reader, unquantised
+from layersim.blocks.fp8 import Operand, Reader, unquantised
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.blocks.network import Network, Pass
 from layersim.blocks.norm import AddNorm
@@ -52,7 +52,7 @@ class Model(Network):
         # The last norm of a period stands for those that feed the next period, so it quantises as they would.
         whole = len(blocks) == sum(map(len, config.layer_list()))
         readers: list[Reader] = [block.reads for block in blocks]
-        readers.append("plain" if whole or readers[0] == "plain" else "both")
+        readers.append("plain" if whole else readers[0])
         self.norms = nn.ModuleList(
             AddNorm(site, name, reader) for name, reader in zip((embedding.name, *block_names), readers, strict=True)
         )
@@ -64,7 +64,8 @@ class Model(Network):
         x, residual = first_norm(self.embedding(ids), None)
         for block, norm in zip(self.blocks, norms, strict=True):
             x, residual = norm(block(x, batch), residual)
-        return self.head(unquantised(x), batch)
+        # Where a period's last norm gives only FP8, the residual stands in for the head's input.
+        return self.head(residual if isinstance(x, Operand) and x.plain is None else unquantised(x), batch)
 
 
 def build(site: Site, block_names: tuple[str, ...]) -> Network:

@@ -73,6 +73,15 @@ def test_fp8_has_the_same_parameters_in_fewer_bytes():
     assert plain.weight_bytes - small.weight_bytes == quantised - 4 * quantised // 128**2
 
 
+def test_a_periods_last_norm_does_what_those_inside_the_model_do():
+    def norms(layers):
+        plan = make_plan(shard(config), layers, (8,), None, Precision("fp8-row"))
+        return {(call.block, call.shape) for call in plan.calls if call.op == "norm_fp8"}
+
+    config = load_model("mamba2-2.7b")
+    assert norms(config.period()) == norms(config.layer_list())
+
+
 def test_a_period_quantises_as_often_as_the_whole_model():
     def counts(layers):
         plan = make_plan(shard(config), layers, (8,), None, Precision("fp8-row"))
