@@ -20,7 +20,8 @@ def left_out(result: Result) -> str:
 
 
 def launch_bound(result: Result) -> bool:
-    return result.gpu != "cpu" and (result.wall_ms or 0) > LAUNCH_BOUND * result.compute_ms
+    """Not under a what-if, whose compute time is assumed while the wall time is as measured."""
+    return result.gpu != "cpu" and not result.what_if and (result.wall_ms or 0) > LAUNCH_BOUND * result.compute_ms
 
 
 def comm_source(result: Result) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -9,6 +10,7 @@ from rich.text import Text
 from layersim.report.text import printable
 
 MAX_WIDTH = 100
+GAP = 2
 
 
 def print_line(console: Console, text: str, style: str = "") -> None:
@@ -21,8 +23,12 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
     """A header that starts with `>` heads a column of numbers. Columns with nothing in them are left out."""
     body = [[printable(cell) for cell in row] for row in rows]
     kept = [index for index in range(len(headers)) if any(row[index] for row in body)]
+    options = console.options.update(width=min(console.width, MAX_WIDTH))
+    widths = (max(cell_len(headers[at].lstrip(">")), *(cell_len(row[at]) for row in body)) for at in kept)
+    # The headers of numbers break before the names in the rows do.
+    space = "\n" if sum(widths) + GAP * (len(kept) - 1) > options.max_width else " "
     columns = (
-        Column(Text(header[1:]), justify="right", no_wrap=True)
+        Column(Text(space.join(header[1:].rsplit(" ", 1))), justify="right", no_wrap=True)
         if header.startswith(">")
         else Column(Text(header), overflow="fold")
         for header in (headers[index] for index in kept)
@@ -30,7 +36,6 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
     table = Table(*columns, box=None, pad_edge=False, header_style="bold")
     for row in body:
         table.add_row(*(Text(row[index]) for index in kept))
-    options = console.options.update(width=min(console.width, MAX_WIDTH))
     for segments in console.render_lines(table, options, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()

@@ -5,9 +5,10 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from layersim.report.tables import print_table
 from layersim.report.terminal import print_result
 from layersim.report.text import kernel_name
-from layersim.spec.result import KernelRow, Load, Memory, OpRow, Result
+from layersim.spec.result import KernelRow, Load, Memory, OpRow, Result, WhatIf
 from layersim.spec.workload import describe_seqlens
 
 FA3 = "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<flash::Collective"
@@ -101,6 +102,16 @@ def test_what_does_not_apply_is_not_shown():
 @pytest.mark.parametrize(("wall_ms", "bound"), [(103, False), (104, True)])
 def test_launch_bound_starts_at_15_percent(wall_ms, bound):
     assert ("launch-bound" in render(wall_ms=wall_ms)) == bound
+
+
+def test_an_assumed_gain_does_not_make_a_step_launch_bound():
+    assert "launch-bound" not in render(what_if=WhatIf({"moe": "10x"}, 166.0, 1.66))
+
+
+def test_headers_break_before_a_long_name_does():
+    console, name = Console(file=io.StringIO(), width=60), "swiglu=my_kernels:trainable_swiglu"
+    print_table(console, ("variant", ">swiglu speedup", ">model speedup"), [(name, "2.50x", "1.048x")])
+    assert console.file.getvalue().splitlines()[-1].split() == [name, "2.50x", "1.048x"]
 
 
 def test_an_estimate_says_so_and_gives_its_range():
