@@ -13,7 +13,7 @@ from layersim.backends.trained_experts import relu2_experts, swiglu_experts
 from layersim.ops import OPS, open_attention
 from layersim.ops.attention import by_equal_lengths
 from layersim.ops.batch import Batch
-from layersim.ops.dense import Swiglu
+from layersim.ops.dense import Linear, Swiglu
 from layersim.ops.gemm_fp8 import LinearFp8
 from layersim.ops.quantize import column_major
 from layersim.spec.calls import Shape
@@ -109,6 +109,14 @@ def scaled_mm(
     out = torch._scaled_mm(x, weight.T, column_major(x_scales), scales.T, out_dtype=torch.bfloat16)[:tokens]
     return out if bias is None else out.add_(bias)
 
+
+def _gemm_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
+    """With a width that is no multiple of 16 bytes, cuBLAS takes Ampere's kernels, at a third of the rate."""
+    widths = shape["inputs"], shape["outputs"]
+    return "unaligned" if min(shape.tokens, *widths) >= 128 and any(width % 8 for width in widths) else "", ()
+
+
+LIBRARY.backend("linear", path=_gemm_path, trains=True)(Linear.reference)
 
 LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0, "gdn_l2": 4096, "moe_relu2": 0, "ssd": 2048, "row_gdn": 4096}
 LOOPING_REFERENCES |= dict.fromkeys(("kda", "comba", "dplr"), 1024)

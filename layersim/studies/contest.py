@@ -10,7 +10,6 @@ from layersim.ops import OPS
 from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import OpRow, Result
-from layersim.spec.values import Values
 from layersim.studies import what_if
 from layersim.studies.estimated import RANGE_ERRORS
 from layersim.studies.evaluating import evaluate
@@ -93,7 +92,7 @@ def _width(baseline: Entrant, other: Entrant) -> float | None:
     if other is baseline:
         return None
     if other.middle.source == "estimated":
-        return max(LEAST_WIDTH, _estimate_width(baseline.middle, other.middle))
+        return max(LEAST_WIDTH, _estimate_width(baseline, other))
     logs = [[math.log(result.total_ms) for result in entrant.results] for entrant in (baseline, other)]
     count = len(baseline.results)
     freedom = 2 * (count - 1)
@@ -102,24 +101,28 @@ def _width(baseline: Entrant, other: Entrant) -> float | None:
     return max(LEAST_WIDTH, _t_quantile(freedom) * 1.25 * math.sqrt(2 * variance / count))
 
 
-def _estimate_width(first: Result, second: Result) -> float:
+def _estimate_width(baseline: Entrant, other: Entrant) -> float:
     """Where both have the same backend at the same shapes, the error is the same too, and cancels."""
+    first, second = baseline.middle, other.middle
     if (first.model, first.tp, first.dtype) != (second.model, second.tp, second.dtype):
         ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))
         return math.hypot(*((high - low) / 2 / total_ms for (low, high), total_ms in ranges))
-
-    def rows(result: Result) -> dict[tuple[object, ...], OpRow]:
-        values = Values(result.gates or "init", result.routing or "random")
-        compute = (row for row in result.ops if not row.collective)
-        return {
-            (row.block, row.op, row.backend, row.dtype, row.phase, OPS[row.op].setting(values)): row for row in compute
-        }
-
-    ours, theirs = rows(first), rows(second)
+    ours, theirs = _rows_by_work(baseline), _rows_by_work(other)
     errors_ms = [(ours.get(key) or theirs[key]).error_ms or 0 for key in ours.keys() ^ theirs.keys()]
     # What the other rows gain or lose through the clock is only known to about half.
     shift_ms = sum(theirs[key].ms - ours[key].ms for key in ours.keys() & theirs.keys())
     return RANGE_ERRORS * math.hypot(*errors_ms, shift_ms / 2) / min(first.total_ms, second.total_ms)
+
+
+def _rows_by_work(entrant: Entrant) -> dict[tuple[object, ...], OpRow]:
+    assert entrant.setup
+    calls, values = entrant.setup.plan.calls, entrant.setup.request.values
+
+    def work(row: OpRow) -> tuple[object, ...]:
+        shapes = frozenset(c.shape for c in calls if c.block == row.block and OPS[c.op].family == row.op)
+        return row.block, row.op, row.backend, row.dtype, row.phase, OPS[row.op].setting(values), shapes
+
+    return {work(row): row for row in entrant.middle.ops if not row.collective}
 
 
 def _t_quantile(freedom: int) -> float:

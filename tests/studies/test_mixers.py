@@ -76,3 +76,23 @@ def test_open_attention_has_as_many_keys_as_rows_unless_told():
     dims = (("batch", 1), ("heads", 2), ("kv_heads", 2), ("head_dim", 8), ("masked", 0), ("causal", 0))
     assert shape_of("open_attention", dims, (300,))["keys"] == 300
     assert shape_of("open_attention", (*dims, ("keys", 7)), (300,))["keys"] == 7
+
+
+def test_the_errors_of_two_chunk_sizes_do_not_cancel():
+    _, other = layersim.compare("mamba2-2.7b", gpu="h200", ssd_chunk=[256, 128]).variants
+    (scan,) = (row for row in other.result.ops if row.op == "ssd")
+    assert other.interval[1] / other.speedup - 1 > scan.error_ms / other.result.total_ms
+
+
+@pytest.mark.parametrize("mode", ["prefill", "train"])
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_an_unaligned_projection_is_estimated_from_unaligned_ones(gpu, mode):
+    """mamba2-2.7b's is 5,416 wide at TP 2, 2,836 at TP 4, which was measured, and 1,546 at TP 8."""
+
+    def over_roofline(tp):
+        rows = layersim.simulate("mamba2-2.7b", tp=tp, gpu=gpu, mode=mode).ops
+        row = next(row for row in rows if (row.op, row.block, row.phase) == ("linear", "ssd", "forward"))
+        return row.ms / row.roofline_ms
+
+    assert over_roofline(8) == pytest.approx(over_roofline(4), rel=0.15)
+    assert over_roofline(2) < 2 < over_roofline(4)
