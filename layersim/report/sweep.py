@@ -15,15 +15,23 @@ MOST_COLUMNS = 6
 """With more entries on the last axis, each gets a line instead."""
 MOST_REMARKS = 12
 MOST_KERNELS = 3
+ASSUMED = "a time that a what-if assumes; all else is kept as it was, so its gain is an upper bound"
 
 
 def heading(sweep: Sweep) -> str:
-    if not sweep.source:
-        return sweep.name
-    how = {"measured": "measured on", "estimated": "estimated for"}.get(sweep.source, f"{sweep.source} for")
     if sweep.kind == "op" and sweep.source == "estimated":
-        how = "in-layer estimates for"
-    return f"{sweep.name}: {how} {' and '.join(map(gpu_name, sweep.gpus))}"
+        return f"{sweep.name}: in-layer estimates for {' and '.join(map(gpu_name, sweep.gpus))}"
+    return f"{sweep.name}: {origin(sweep)}" if sweep.source else sweep.name
+
+
+def origin(sweep: Sweep) -> str:
+    """Where the times come from, as `measured on H200`."""
+    how = "measured on" if sweep.source == "measured" else f"{sweep.source} for"
+    where = f"{how} {' and '.join(map(gpu_name, sweep.gpus))}"
+    bounds = {row.upper_bound for row in sweep.rows if row.ms}
+    if bounds == {True}:
+        return f"an assumed upper bound on speed, from times {where}"
+    return f"{where}, with assumed upper bounds on speed" if True in bounds else where
 
 
 def print_plan(sweep: Sweep, console: Console) -> None:
@@ -94,7 +102,8 @@ def _cells(rows: Iterable[SweepRow]) -> tuple[Callable[[SweepRow], str], str]:
     def cell(row: SweepRow) -> str:
         if row.ms is None:
             return row.status
-        return _mark(row) + (_us(row.ms) if small else format_ms(row.ms)) + ("!" if row.fits is False else "")
+        time = _us(row.ms) if small else format_ms(row.ms)
+        return _mark(row) + time + "*" * row.upper_bound + "!" * (row.fits is False)
 
     return cell, "us" if small else "ms"
 
@@ -137,6 +146,8 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
     print_line(console, f"{counted(len(rows), 'point')}: {', '.join(f'{n:,} {how}' for how, n in counts.items())}")
     if any(row.source == "extrapolated" for row in rows):
         print_line(console, "~ extrapolated from other shapes", "dim")
+    if any(row.upper_bound for row in rows):
+        print_line(console, f"* {ASSUMED}", "yellow")
     if any(row.fits is False for row in rows):
         print_line(console, "! the whole rank does not fit the card", "dim")
     if any(row.comm_ms for row in rows):
@@ -155,7 +166,8 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
 def _outcome(row: SweepRow) -> str:
     if not row.source:
         return row.status
-    return "resumed" if row.resumed else "measured" if row.source == "measured" else "estimated"
+    how = "resumed" if row.resumed else "measured" if row.source == "measured" else "estimated"
+    return f"assumed from {how} times" if row.upper_bound else how
 
 
 def _which(rows: list[SweepRow]) -> str:

@@ -68,6 +68,8 @@ def csv_text(sweep: Sweep) -> str:
 def _record(row: SweepRow) -> dict[str, Any]:
     figures = {field.name: getattr(row, field.name) for field in fields(Figures) if field.name not in _NESTED}
     own = {"backend": row.backend, "tokens": row.tokens, "status": row.status, **figures, "reason": row.reason}
+    if row.upper_bound:
+        own["source"] = f"assumed upper bound, from {row.source}"
     own |= {f"ms.{op}": ms for op, ms in row.ops_ms.items()}
     own["versions"] = " ".join(f"{name}=={version}" for name, version in row.versions.items()) or None
     labels = {f"label.{axis}": label for axis, label in row.labels.items() if axis not in row.settings}

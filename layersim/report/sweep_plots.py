@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layersim.report.sweep import heading
+from layersim.report.sweep import ASSUMED, heading
 from layersim.report.text import clip, printable
 from layersim.spec.sweep import Sweep, SweepRow
 
@@ -69,6 +69,8 @@ def _page(sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series
         else:
             _bars(axes, rows, x, unit)
     figure.suptitle(_text(heading(sweep), 100), fontsize=11)
+    if any(row.upper_bound for _, rows in panels for row in rows):
+        figure.suptitle(f"{_text(heading(sweep), 100)}\nRinged or hatched: {ASSUMED}", fontsize=9)
     if x != last:
         handles = [Line2D([], [], **_style(index)) for index in range(len(series))]  # type: ignore[arg-type]
         names = [_text(name, 32) for name in series[:18]]
@@ -92,7 +94,7 @@ def _spread_ms(rows: list[SweepRow]) -> tuple[list[float], list[float]]:
 
 def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
     places, step = range(len(rows)), math.ceil(len(rows) / MOST_NAMED_BARS)
-    axes.barh(places, [row.ms or 0 for row in rows], height=0.7)
+    axes.barh(places, [row.ms or 0 for row in rows], height=0.7, hatch=["//" * row.upper_bound for row in rows])
     axes.hlines(places, *_spread_ms(rows), color="black", linewidth=1)
     for place, row, end_ms in list(zip(places, rows, _spread_ms(rows)[1], strict=True))[::step]:
         axes.annotate(f"{row.ms:.3g}", (end_ms, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
@@ -113,6 +115,9 @@ def _curves(axes: Axes, curves: list[list[SweepRow]], rows: list[SweepRow], x: s
         aside = 0 if scaling else 0.5 * ((index + 0.5) / len(curves) - 0.5)
         along, times_ms = [places[row.labels[x]] + aside for row in own], [row.ms or 0 for row in own]
         axes.plot(along, times_ms, linestyle="-" if scaling else "", markersize=4, **_style(index))  # type: ignore[arg-type]
+        if assumed := [(place, ms) for place, ms, row in zip(along, times_ms, own, strict=True) if row.upper_bound]:
+            places_assumed, assumed_ms = zip(*assumed, strict=True)
+            axes.scatter(places_assumed, assumed_ms, s=110, facecolors="none", edgecolors=_style(index)["color"])
         axes.vlines(along, *_spread_ms(own), color=_style(index)["color"])
     axes.set_yscale("log")
     low, high = axes.get_ylim()

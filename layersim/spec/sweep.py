@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from layersim.spec.result import KernelRow, RowSource, plain
+from layersim.spec.settings import Settings, group_of
 
 SCHEMA = 1
 
@@ -14,8 +15,11 @@ class Figures:
 
     gpu: str | None = None
     source: RowSource | None = None
+    """With a what-if, that of the time before it."""
     ms: float | None = None
     """For an op, the median time that its kernels keep the device busy in one call. For a model, the whole step."""
+    baseline_ms: float | None = None
+    """With a what-if, the step's time before it."""
     p20_ms: float | None = None
     p80_ms: float | None = None
     wall_ms: float | None = None
@@ -52,6 +56,11 @@ class SweepRow(Figures):
     reason: str | None = None
     tokens: int | None = None
     resumed: bool = False
+    upper_bound: bool = False
+    """Whether `ms` rests on a what-if. It follows from the settings, so it holds for files that lack the key too."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "upper_bound", self.ms is not None and bool(group_of(self.settings, "what_if")))
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,12 @@ class Sweep:
     def versions(self) -> dict[str, str]:
         pairs = sorted({pair for row in self.rows for pair in row.versions.items()})
         return {name: " and ".join(version for other, version in pairs if other == name) for name, _ in pairs}
+
+    @property
+    def common(self) -> Settings:
+        """The settings that all points share."""
+        first = self.rows[0].settings if self.rows else {}
+        return {key: value for key, value in first.items() if all(row.settings.get(key) == value for row in self.rows)}
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, "gpus": self.gpus, "source": self.source, "versions": self.versions, **plain(self)}

@@ -97,19 +97,21 @@ class ModelWork:
             result = measured(self.setup, progress, pool.worker_of(self.family))
         else:
             result = evaluate(self.setup, progress)
-        return _figures(self.setup.with_what_if(result, request.what_if))
+        return _figures(result, self.setup.with_what_if(result, request.what_if))
 
 
-def _figures(result: Result) -> Figures:
+def _figures(baseline: Result, result: Result) -> Figures:
+    """A what-if calls the rows that it changes extrapolated, so the source is told from the baseline."""
     ops_ms: dict[str, float] = {}
     for row in result.ops:
         ops_ms[row.op] = ops_ms.get(row.op, 0.0) + row.ms
-    beyond_ms = sum(row.ms for row in result.ops if row.source == "extrapolated")
-    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * result.total_ms else "interpolated"
+    beyond_ms = sum(row.ms for row in baseline.ops if row.source == "extrapolated")
+    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * baseline.total_ms else "interpolated"
     return Figures(
         gpu=result.gpu,
         source="measured" if result.source == "measured" else estimate,
         ms=result.total_ms,
+        baseline_ms=baseline.total_ms if result.what_if else None,
         wall_ms=result.wall_ms,
         compute_ms=result.compute_ms,
         comm_ms=result.comm_ms,

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from matplotlib.collections import PathCollection
 from PIL import Image
 
 from layersim.report import sweep_plots
@@ -50,6 +51,14 @@ def test_a_single_axis_gives_named_bars_or_one_curve_of_lengths():
 def test_a_legend_of_long_names_stays_inside_the_picture():
     figure = drawn([row({"size": "64", "backend": f"a backend with a long name {n}"}, 64) for n in range(8)], "size")
     assert figure.legends[0].get_window_extent().width < figure.bbox.width
+
+
+def test_a_what_if_is_ringed_or_hatched():
+    rows = [replace(LENGTHS[0], settings=LENGTHS[0].settings | {"what_if.gdn": "2x"}), *LENGTHS[1:]]
+    curves, bars = drawn(rows, "size"), drawn(rows[:2], None)
+    assert [list(ring.get_offsets()[:, 1]) for ring in curves.findobj(PathCollection)] == [[0.064]]
+    assert [bool(bar.get_hatch()) for bar in bars.axes[0].patches] == [True, False]
+    assert "upper bound" in curves.get_suptitle()
 
 
 def saved(folder, rows):

@@ -6,8 +6,10 @@ from xml.etree import ElementTree
 
 from rich.console import Console
 
+from layersim.report.html.sweep_page import sweep_answer, sweep_page
 from layersim.report.sweep import print_sweep
 from layersim.report.sweep_files import csv_text, write_files
+from layersim.spec.saved import read_saved
 from layersim.spec.sweep import Sweep, SweepRow
 
 NAMES = ("=1+1", "[bold]x[/]\x1b[2J", r"_$\frac$ <b>")
@@ -23,6 +25,12 @@ ROWS = (*(row(name, n) for n in (64, 128) for name in NAMES), row(NAMES[0], 256,
 SWEEP = Sweep("mine", "op", "", ("seqlens", "variant"), "seqlens", ROWS)
 
 
+def printed(sweep):
+    console = Console(file=io.StringIO(), width=100)
+    print_sweep(sweep, console)
+    return console.file.getvalue()
+
+
 def test_no_cell_of_the_csv_is_a_formula():
     records = list(csv.DictReader(io.StringIO(csv_text(SWEEP))))
     assert [record["ms"] for record in records] == ["0.064"] * 3 + ["0.128"] * 3 + [""]
@@ -30,9 +38,7 @@ def test_no_cell_of_the_csv_is_a_formula():
 
 
 def test_the_terminal_shows_names_as_text_and_failed_points_with_their_reason():
-    console = Console(file=io.StringIO(), width=100)
-    print_sweep(SWEEP, console)
-    text = console.file.getvalue()
+    text = printed(SWEEP)
     assert "[bold]x[/]" in text and "\x1b" not in text
     assert ["128", "0.128", "0.128", "0.128"] in [line.split() for line in text.splitlines()]
     assert "failed (256, =1+1):  @SUM(1) x" in text
@@ -52,3 +58,19 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(tmp_path):
     written = write_files(replace(SWEEP, folder=str(tmp_path / "file")), "none")
     assert (written.rows, written.files) == (ROWS, ())
     assert "cannot write to" in written.warnings[0]
+
+
+def test_a_what_if_is_marked_in_every_report_even_from_a_file_without_the_key(tmp_path):
+    data = replace(SWEEP, kind="model", rows=ROWS[:2]).to_dict()
+    data["rows"][0]["settings"]["what_if.linear"] = "100x"
+    del data["rows"][0]["upper_bound"], data["rows"][0]["baseline_ms"]
+    (tmp_path / "results.json").write_text(json.dumps(data))
+    sweep = read_saved(tmp_path / "results.json")
+    assert [row["upper_bound"] for row in sweep.to_dict()["rows"]] == [True, False]
+    text, page = printed(sweep), sweep_page(sweep)
+    assert ["64", "0.064*", "0.064"] in [line.split() for line in text.splitlines()]
+    assert "upper bound" in text.splitlines()[0] and "2 points: 1 assumed from measured times, 1 measured" in text
+    sources = [record["source"] for record in csv.DictReader(io.StringIO(csv_text(sweep)))]
+    assert sources == ["assumed upper bound, from measured", "measured"]
+    assert "upper bound" in sweep_answer(sweep) and "1 upper bound, 1 measured" in page
+    assert (page.count(">upper bound<"), page.count(' hollow"'), page.count("assumes linear=100x")) == (1, 1, 1)

@@ -195,3 +195,21 @@ def test_the_check_against_flashqlas_table(tmp_path, capsys, factor, kept, sourc
     assert check_flashqla_table.main([str(tmp_path / "results.json")]) == (verdict != "passed")
     printed = capsys.readouterr().out
     assert verdict in printed and f"| all | {factor:.2f} " in printed
+
+
+def test_a_what_if_is_an_upper_bound_and_does_not_make_its_baseline_extrapolated(tmp_path):
+    scenario = write(tmp_path, "set: {model: qwen35-9b}\ngrid: {gain: [{}, {what_if.linear: 1x}, {what_if.linear: 9}]}")
+    plain, *assumed = layersim.sweep(scenario, out=tmp_path, gpu="h200", plot="none").rows
+    assert (plain.upper_bound, plain.source, plain.baseline_ms) == (False, "interpolated", None)
+    assert {(row.upper_bound, row.source, row.baseline_ms) for row in assumed} == {(True, "interpolated", plain.ms)}
+
+
+def test_a_saved_point_that_says_only_measured_resumes_as_an_upper_bound(tmp_path):
+    settings = {"model": "tiny", "what_if.linear": "100x"}
+    identity = ModelWork(make_setup(request_of(settings | {"device": "cpu"}), CPU)).identity()
+    SavedPoints(tmp_path, os.environ).save(identity, Figures())
+    (path,) = tmp_path.glob("points/*.json")
+    path.write_bytes((ROOT / "tests/data/formats/point-schema-1.json").read_bytes())
+    scenario = write(tmp_path, "set: {model: tiny}\ngrid: {what_if.linear: [100x]}")
+    (row,) = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").to_dict()["rows"]
+    assert (row["resumed"], row["upper_bound"]) == (True, True)

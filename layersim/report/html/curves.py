@@ -8,7 +8,8 @@ from layersim.report.html.document import note
 from layersim.report.html.markup import Content, Markup, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.plot import LETTER_PX, NARROW_PX, Axis, Plot, log_axis, plottable
-from layersim.report.html.sweep_names import Unit, axis_name, point_name
+from layersim.report.html.sweep_names import Unit, axis_name, point_name, source_name
+from layersim.report.sweep import ASSUMED
 from layersim.report.text import clip
 from layersim.spec.sweep import Sweep, SweepRow
 
@@ -34,6 +35,7 @@ def curves(sweep: Sweep, palette: Palette, unit: Unit) -> Content:
         "Each panel has its own logarithmic scale.": True,
         "A whisker runs from the 20% to the 80% quantile.": any(row.p20_ms for row in sweep.rows),
         "A hollow dot is extrapolated.": any(row.source == "extrapolated" for row in sweep.rows),
+        f"A ringed dot is {ASSUMED}.": any(row.upper_bound for row in sweep.rows),
         f"These are the first {MOST_PANELS} of {len(timed):,} panels; the table has all.": len(timed) > MOST_PANELS,
     }
     text = " ".join(remark for remark, applies in remarks.items() if applies)
@@ -112,5 +114,7 @@ def _series(
         if (low := at(row, row.p20_ms)) and (high := at(row, row.p80_ms)):
             yield plot.line(low, high, f"whisker {colour}")
         if row.ms and (centre := at(row, row.ms)):
-            title = f"{point_name(row, list(row.labels))}: {unit.format(row.ms)} {unit.name}, {row.source}"
+            title = f"{point_name(row, list(row.labels))}: {unit.format(row.ms)} {unit.name}, {source_name(row)}"
+            if row.upper_bound:
+                yield plot.dot(*centre, 8, f"dot {colour} hollow", title)
             yield plot.dot(*centre, 4, f"dot {colour}" + " hollow" * (row.source == "extrapolated"), title)

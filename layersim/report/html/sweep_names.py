@@ -34,5 +34,9 @@ def axis_name(axis: str) -> str:
     return axis.rpartition(".")[2].lstrip(">")
 
 
+def source_name(row: SweepRow) -> str:
+    return "upper bound" if row.upper_bound else row.source if row.ms and row.source else row.status
+
+
 def point_name(row: SweepRow, axes: Sequence[str]) -> str:
     return ", ".join(f"{axis_name(axis)} {row.labels[axis]}" for axis in axes)

@@ -10,12 +10,13 @@ from layersim.report.html.document import document, note, section
 from layersim.report.html.markup import Markup, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.provenance import fact_list, gpu_title
-from layersim.report.html.sweep_names import Unit, axis_name, time_unit
+from layersim.report.html.sweep_names import Unit, axis_name, source_name, time_unit
 from layersim.report.html.table import Cell, Row, number, table
-from layersim.report.text import counted, format_gib, format_ratio, gpu_name, kernel_name
+from layersim.report.sweep import ASSUMED, origin
+from layersim.report.text import counted, format_gib, format_ratio, kernel_name
 from layersim.spec.catalog import load_model, model_names
 from layersim.spec.errors import listing
-from layersim.spec.settings import text_of
+from layersim.spec.settings import group_of, text_of
 from layersim.spec.sweep import Sweep, SweepRow
 from layersim.spec.vla import VlaConfig
 
@@ -37,9 +38,7 @@ def sweep_answer(sweep: Sweep) -> str:
     times, unit, last = [row.ms for row in sweep.rows if row.ms], time_unit(sweep), sweep.axes[-1]
     if not times:
         return "No point of this sweep has a time."
-    how = "measured on" if sweep.source == "measured" else f"{sweep.source} for"
-    where = f"{how} {' and '.join(map(gpu_name, sweep.gpus))}"
-    contests = _contests(sweep)
+    where, contests = origin(sweep), _contests(sweep)
     if not contests:
         span = " to ".join(dict.fromkeys(map(unit.format, (min(times), max(times)))))
         return f"Over {counted(len(times), 'point')}, a {unit.per} takes {span} {unit.name}, {where}."
@@ -66,10 +65,12 @@ def _warnings(sweep: Sweep) -> list[str]:
     counts = [f"{count:,} {status}" for status, count in missing.items()]
     of_points = Counter(warning for row in sweep.rows for warning in row.warnings)
     guessed = sum(row.source == "extrapolated" for row in sweep.rows)
+    assumed = sum(row.upper_bound for row in sweep.rows)
     total = counted(len(sweep.rows), "point")
     return [
         *([f"of {total}, {listing(counts, 'and')}; the table gives the reasons"] if counts else []),
         *([f"of {total}, {guessed:,} extrapolated from other shapes, which can change the order"] if guessed else []),
+        *([f"of {total}, {assumed:,} with {ASSUMED}"] if assumed else []),
         *sweep.warnings,
         *(f"{text} ({counted(count, 'point')})" for text, count in of_points.most_common()),
     ]
@@ -99,15 +100,15 @@ def _point_table(sweep: Sweep, palette: Palette, unit: Unit) -> Markup:
         labels = [Cell(row.labels[axis]) for axis in sweep.axes[:-1]]
         labels.append(Cell((palette.swatch(name := row.labels[sweep.axes[-1]]), name)))
         best_ms, source = fastest_ms.get(id(row)), row.source if row.ms else row.status
-        remark = row.reason or ("does not fit the card" if row.fits is False else "")
+        remarks = row.reason, _assumption(row, unit), "does not fit the card" * (row.fits is False)
         spread = row.p20_ms and row.p80_ms and f"{unit.format(row.p20_ms)} to {unit.format(row.p80_ms)}"
         cells: Sequence[Cell] = (
             Cell(labels[0].content, style="op"),
             *labels[1:],
             number(row.ms, unit.format),
             number(row.ms / best_ms if row.ms and best_ms else None, "{:.3f}x".format),
-            Cell(tag("span", source, class_=f"source {source}")),
-            Cell(remark, style="prose" if row.reason else None),
+            Cell(tag("span", source_name(row), class_=f"source {source}")),
+            Cell("; ".join(filter(None, remarks)), style="prose" if row.reason or row.upper_bound else None),
             Cell(spread or "", row.p20_ms),
             number(row.wall_ms, unit.format),
             number(row.gb_per_s, "{:,.1f}".format),
@@ -124,13 +125,18 @@ def _point_table(sweep: Sweep, palette: Palette, unit: Unit) -> Markup:
     return table((*map(axis_name, sweep.axes), *figures), [point(row) for row in sweep.rows])
 
 
+def _assumption(row: SweepRow, unit: Unit) -> str:
+    if not row.upper_bound:
+        return ""
+    gains = ", ".join(f"{op}={gain}" for op, gain in group_of(row.settings, "what_if").items())
+    baseline = f"{unit.format(row.baseline_ms)} {unit.name}" if row.baseline_ms else "a step"
+    return f"assumes {gains}, from {baseline} {row.source}"
+
+
 def _provenance(sweep: Sweep) -> Markup:
     rows = sweep.rows
-    counts = Counter(row.source if row.ms else row.status for row in rows)
+    counts = Counter(map(source_name, rows))
     dates = sorted(row.measured_at for row in rows if row.measured_at)
-    shared = {
-        key: value for key, value in rows[0].settings.items() if all(row.settings.get(key) == value for row in rows)
-    }
     method = "the time that a call's kernels keep the device busy" if sweep.kind == "op" else "the whole step's time"
     return fact_list(
         [
@@ -142,7 +148,7 @@ def _provenance(sweep: Sweep) -> Markup:
             ("Device", ", ".join(map(gpu_title, sweep.gpus))),
             ("Measured", " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))),
             ("Communication", "estimated from link tables" if any(row.comm_ms for row in rows) else None),
-            ("Common settings", ", ".join(f"{key} {text_of(value)}" for key, value in shared.items())),
+            ("Common settings", ", ".join(f"{key} {text_of(value)}" for key, value in sweep.common.items())),
             ("Environment", " ".join(f"{name}={value}" for name, value in sweep.environment.items())),
             ("Versions", [tag("p", f"{name} {version}") for name, version in sweep.versions.items()]),
             ("Notes", [tag("p", text) for text in sweep.notes]),
