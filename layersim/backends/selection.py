@@ -17,6 +17,10 @@ Obstacle = Callable[[Backend], str | None]
 NO_BACKWARD = "it has no backward pass"
 
 
+class CannotRun(LayersimError):
+    """A backend is well named but of no use here, and no other may take its place."""
+
+
 @dataclass(frozen=True)
 class Selection:
     choice: Choice
@@ -148,7 +152,7 @@ def select(
             usable = [name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)]
             if named_backend(OPS[op], overrides) or not substitute or not usable:
                 way_out = f"; --backend {OPS[op].family}= can be {listing(usable)}" if usable else ""
-                raise LayersimError(f"{OPS[op].family} backend {backend.name} cannot be used: {reason}{way_out}")
+                raise CannotRun(f"{OPS[op].family} backend {backend.name} cannot be used: {reason}{way_out}")
             replaced.setdefault(f"{backend.name} cannot be used: {reason}", {})[op] = usable[0]
             backend = find_backend(op, usable[0])
         choice[block, op] = backend.name

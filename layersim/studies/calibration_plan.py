@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends import Backend, backends_for, find_backend
-from layersim.backends.selection import Obstacle, checked_names, for_training, select, why_not
+from layersim.backends.selection import CannotRun, Obstacle, checked_names, for_training, select, why_not
 from layersim.estimate.records import Point, Series
 from layersim.measure.job import Extra, Job, Pace
 from layersim.ops import OPS
@@ -86,7 +86,11 @@ def plan_points(
             if gpu_bytes(plan) > room_bytes:
                 warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
-            chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
+            try:
+                chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
+            except CannotRun as error:
+                warnings[f"some {request.dtype} points are left out: {str(error).partition('; --backend')[0]}"] = None
+                continue
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)
             new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known

@@ -96,3 +96,16 @@ def test_the_command_prints_its_plan_and_expected_time(shell):
     done = shell("calibrate", "qwen35-2b", "--tp", "1", "--dry-run", "--gpu", "h100", "--ignore-shipped")
     assert "qwen35-2b, TP 1, 1 sequence of 8,192 tokens" in done.stdout.splitlines()[0]
     assert "expected:" in done.stdout
+
+
+def test_points_that_no_installed_backend_can_run_are_left_out_with_a_warning():
+    workloads = {"seqlens": 512, "dtype": "fp8"}, {"seqlens": 256, "backends": {"norm": "liger"}}, {"seqlens": 128}
+    grid, ranks = scope(Grid(models=("qwen35-2b",), tp=(1,), workloads=workloads))
+    points, warnings = plan_points(
+        grid, ranks, CARDS["h200"], set(), 120 * 2**30, lambda backend: None if backend.name == "torch" else "absent"
+    )
+    assert [point.job.plan.seqlens for point in points] == [(128,)]
+    assert warnings[:2] == [
+        "some fp8 points are left out: linear backend deep_gemm cannot be used: absent",
+        "some bf16 points are left out: norm backend liger cannot be used: absent",
+    ]
