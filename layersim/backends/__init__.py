@@ -46,6 +46,7 @@ LIBRARIES = tuple(
         triton,
     )
 )
+_OWN_CODE = "package.module:function"
 
 
 def backends_for(op: str, with_plugins: bool = False) -> dict[str, Backend]:
@@ -55,13 +56,14 @@ def backends_for(op: str, with_plugins: bool = False) -> dict[str, Backend]:
 
 
 @cache
-def find_backend(op: str, name: str) -> Backend:
+def find_backend(op: str, name: str, in_file: bool = False) -> Backend:
+    """A name `in_file` cannot be code, so the error does not offer that."""
     op, name = find_op(op).name, name.strip()
     if ":" in name:
         return plugins.from_target(op, name)
     if found := _offered(op, name):
         return found
-    raise unknown(f"{op} backend", name, [*backends_for(op, with_plugins=True), "package.module:function"])
+    raise unknown(f"{op} backend", name, [*backends_for(op, with_plugins=True), *[_OWN_CODE] * (not in_file)])
 
 
 def _offered(op: str, name: str) -> Backend | None:
@@ -73,7 +75,7 @@ def _offered(op: str, name: str) -> Backend | None:
 
 
 @cache
-def find_in_family(op: str, name: str) -> tuple[Backend, ...]:
+def find_in_family(op: str, name: str, in_file: bool = False) -> tuple[Backend, ...]:
     """What `--backend OP=NAME` chooses: that backend of the op, and of each of the op's variants that has one.
 
     A variant takes other arguments, so a user's own kernel is only for the op that it names.
@@ -85,4 +87,4 @@ def find_in_family(op: str, name: str) -> tuple[Backend, ...]:
     if ":" in name or _offered(op, name):
         return (find_backend(op, name),)
     names = dict.fromkeys(each for known in (backends_for(op, with_plugins=True), *kin) for each in known)
-    raise unknown(f"{op} backend", name, [*names, "package.module:function"])
+    raise unknown(f"{op} backend", name, [*names, *[_OWN_CODE] * (not in_file)])

@@ -59,9 +59,9 @@ def why_not(backend: Backend, shapes: Iterable[Shape], card: Card, obstacle: Obs
     return backend.why_not_card(card) or backend.why_not_shapes(shapes, card.is_cpu) or obstacle(backend)
 
 
-def checked_names(backends: Mapping[str, str]) -> dict[str, str]:
+def checked_names(backends: Mapping[str, str], in_file: bool = False) -> dict[str, str]:
     """The same choices in their proper spelling."""
-    return {find_op(op).name: find_in_family(op, name)[0].name for op, name in backends.items()}
+    return {find_op(op).name: find_in_family(op, name, in_file)[0].name for op, name in backends.items()}
 
 
 def _among(op: Op, key: str, names: Iterable[str]) -> list[Backend]:
@@ -79,7 +79,9 @@ def _check_names(preset: Preset) -> None:
     """A misspelt name is an error even where this model has no use for it."""
     for key, names in preset.backends.items():
         with inside(f"preset {preset.name}: backends.{key}"):
-            _among(find_op(key), key, names)
+            op = find_op(key)
+            for name in (name for name in names if not (op.fused and name == "torch")):
+                find_in_family(key, name, in_file=True)
 
 
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:

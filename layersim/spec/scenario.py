@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
 from typing import Any
 
-from layersim.spec.errors import LayersimError, listing, unknown
+from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.settings import Settings, group_of, text_of
 from layersim.spec.workload import parse_seqlens
 
@@ -28,6 +28,15 @@ class Point:
     labels: dict[str, str]
     """One for each axis."""
     settings: Settings
+    file: str = ""
+    places: dict[str, str] = field(default_factory=dict)
+    """For each setting, the entry that gives it: `set`, or one such as `grid.tp[1]`."""
+
+    def blame(self, key: str) -> AbstractContextManager[None]:
+        """Puts the file, and where it gives a setting or a group of them, before the message of an error."""
+        places = dict.fromkeys(place for name, place in self.places.items() if key in (name, name.partition(".")[0]))
+        named = [place if place.startswith((f"grid.{key}[", f"grid.{key}.")) else f"{place}.{key}" for place in places]
+        return inside(f"{self.file}: {listing(named, 'and')}" if named else self.file) if self.file else nullcontext()
 
     @property
     def backend(self) -> str:
@@ -49,6 +58,7 @@ class Scenario:
     description: str = ""
     notes: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    file: str = ""
 
     def __post_init__(self) -> None:
         check_size(map(len, self.axes.values()))
@@ -65,10 +75,14 @@ class Scenario:
 
     def points(self, only: Filters | None = None) -> list[Point]:
         points = []
-        for entries in product(*self.axes.values()):
-            merged = self.common | {key: value for entry in entries for key, value in entry.settings.items()}
-            labels = {axis: entry.label for axis, entry in zip(self.axes, entries, strict=True)}
-            points.append(Point(labels, {key: value for key, value in merged.items() if value is not None}))
+        for entries in product(*map(enumerate, self.axes.values())):
+            merged, places, labels = dict(self.common), dict.fromkeys(self.common, "set"), {}
+            for axis, (at, entry) in zip(self.axes, entries, strict=True):
+                merged |= entry.settings
+                places |= dict.fromkeys(entry.settings, f"grid.{axis}[{at}]")
+                labels[axis] = entry.label
+            settings = {key: value for key, value in merged.items() if value is not None}
+            points.append(Point(labels, settings, self.file, places))
         for key, wanted in (only or {}).items():
             points = _kept(points, key.strip().lower(), wanted if isinstance(wanted, list | tuple) else [wanted])
         return points

@@ -63,7 +63,8 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
             for axis, items in raw.items()
         }
         common, environment = settings(file.common, "set"), _environment(file.env)
-        scenario = Scenario(path.stem, kind, common, axes, file.x, file.description, tuple(file.notes), environment)
+        notes = tuple(file.notes)
+        scenario = Scenario(path.stem, kind, common, axes, file.x, file.description, notes, environment, str(path))
         for point in scenario.points():
             if missing := [
                 key for key in (("op", "backend") if kind == "op" else ("model",)) if key not in point.settings
@@ -134,12 +135,16 @@ def _environment(given: Mapping[str, Any]) -> dict[str, str]:
 def _check_commas(path: Path) -> None:
     """YAML reads `[8,192, 16,384]` as four numbers."""
     text = path.read_bytes().replace(b"\0", b"").decode(errors="replace") if path.is_file() else ""
-    for inner in re.findall(r"\[([^\[\]]*)\]", re.sub(r"#.*|\"[^\"\n]*\"|'[^'\n]*'", "", text)):
-        for item in (item.strip() for item in re.split(r",\s", inner) if "," in item):
+    text = re.sub(r"#.*|\"[^\"\n]*\"|'[^'\n]*'", "", text)
+    for inner in re.finditer(r"\[([^\[\]]*)\]", text):
+        for item in (item.strip() for item in re.split(r",\s", inner[1]) if "," in item):
             try:
                 parse_seqlens(item)
             except LayersimError:
                 continue
+            line = text.count("\n", 0, text.index(item, inner.start())) + 1
+            key = re.search(r"([\w.]+: )?$", " ".join(text[: inner.start()].split())[-80:] + " ")
             raise LayersimError(
-                f"inside brackets {item} is ambiguous; write {item.replace(',', '')}, or {item.replace(',', ', ')}"
+                f"line {line}: {key[0] if key else ''}inside brackets {item} is ambiguous; "
+                f"write {item.replace(',', '')}, or {item.replace(',', ', ')}"
             )

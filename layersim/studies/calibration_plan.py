@@ -68,10 +68,10 @@ def plan_points(
     with inside("the grid's most_tokens"):
         for op, limits in grid.most_tokens.items():
             for name in limits:
-                find_backend(op, name)
+                find_backend(op, name, in_file=True)
     for number, workload in enumerate(grid.workloads):
         with inside(f"the grid's workloads[{number}].backends"):
-            overrides = checked_names(workload.backends)
+            overrides = checked_names(workload.backends, in_file=True)
         for rank in ranks:
             if not (request := _request(workload, rank)):
                 continue

@@ -14,6 +14,7 @@ from layersim.spec.catalog import load_model
 from layersim.spec.presets import load_preset
 from layersim.spec.request import DEFAULT_TIMEOUT_S, Request, make_request
 from layersim.spec.result import Result, RowSource
+from layersim.spec.scenario import Point
 from layersim.spec.settings import GROUPS, Settings, group_of, lengths_of
 from layersim.spec.sweep import Figures
 from layersim.studies.estimated import NOTABLE_SHARE
@@ -24,13 +25,17 @@ from layersim.studies.sweep_work import Stage, code_of
 from layersim.studies.warming import compile_task, warm_task
 
 
-def check_names(settings: Settings) -> None:
+def check_names(point: Point) -> None:
     """A misspelt name is an error. A point that is well named but cannot run is a row."""
-    load_model(settings["model"])
+    settings = point.settings
+    with point.blame("model"):
+        load_model(settings["model"])
     for op, name in group_of(settings, "backends").items():
-        find_in_family(op, name)
+        with point.blame(f"backends.{op}"):
+            find_in_family(op, name, in_file=bool(point.file))
     if settings.get("preset", "fastest").lower() != "fastest":
-        load_preset(settings["preset"])
+        with point.blame("preset"):
+            load_preset(settings["preset"])
 
 
 def request_of(settings: Settings) -> Request:

@@ -13,10 +13,11 @@ from layersim.measure.op_inputs import shape_of
 from layersim.measure.op_timing import CHECKED_TOKENS, Case, check_trials, rehearse, time_case, time_copy
 from layersim.measure.pool import Pool, Task
 from layersim.measure.worker import Progress, Worker
-from layersim.ops import OPS, Op
+from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import GIB, Card
 from layersim.spec.errors import LayersimError
+from layersim.spec.scenario import Point
 from layersim.spec.settings import BACKWARD, BOTH, FORWARD, Settings, group_of, lengths_of
 from layersim.spec.sweep import Figures
 from layersim.spec.values import Values
@@ -37,6 +38,18 @@ MOST_COPIED_BYTES = GIB // 2
 def backend_and_shape(settings: Settings) -> tuple[Backend, Shape]:
     backend, dims = find_backend(settings["op"], settings["backend"]), tuple(group_of(settings, "dims").items())
     return backend, shape_of(backend.op, dims, lengths_of(settings), settings.get("prefix", 0))
+
+
+def check_names(point: Point) -> None:
+    """A misspelt name or an impossible size is an error. A point that is well named but cannot run is a row."""
+    with point.blame("op"):
+        op = find_op(point.settings["op"])
+    with point.blame("backend"):
+        find_backend(op.name, point.settings["backend"], in_file=bool(point.file))
+    with point.blame("split" if "split" in point.settings else "batch"):
+        lengths_of(point.settings)
+    with point.blame("dims"):
+        backend_and_shape(point.settings)
 
 
 class OpPoints:

@@ -116,12 +116,13 @@ def _planned(point: Point) -> _Slot:
     settings = point.settings
     slot = _Slot(SweepRow(labels=point.labels, settings=settings, backend=point.backend, status="planned"))
     if "op" in settings:
+        op_points.check_names(point)
         backend, shape = op_points.backend_and_shape(settings)
         slot.row = replace(slot.row, tokens=sum(lengths_of(settings)))
         if reason := backend.why_not_shapes([shape]):
             slot.fail(LayersimError(reason), "skipped")
         return slot
-    model_points.check_names(settings)
+    model_points.check_names(point)
     try:
         slot.row = replace(slot.row, tokens=sum(model_points.request_of(settings).seqlens))
     except LayersimError as error:

@@ -213,3 +213,28 @@ def test_a_saved_point_that_says_only_measured_resumes_as_an_upper_bound(tmp_pat
     scenario = write(tmp_path, "set: {model: tiny}\ngrid: {what_if.linear: [100x]}")
     (row,) = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").to_dict()["rows"]
     assert (row["resumed"], row["upper_bound"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("set: {model: tiny}\ngrid: {backends.gdn: [fla, flaa]}", "grid.backends.gdn[1]: unknown gdn backend 'flaa'"),
+        ("set: {model: tiny}\ngrid: {backends.gnd: [fla]}", "grid.backends.gnd[0]: unknown op 'gnd'"),
+        ("set: {model: tiny, preset: vlm}\ngrid: {tp: [1]}", "set.preset: unknown preset"),
+        ("grid: {model: [qwen35-9x]}", "grid.model[0]: unknown model"),
+        ("grid: {kernel: [{op: swiglu, backend: ligr}]}", "grid.kernel[0].backend: unknown swiglu backend"),
+        ("set: {op: swiglu, backend: torch}\ngrid: {dims.widht: [64]}", "grid.dims.widht[0]: unknown swiglu size"),
+        ("set: {op: swiglu, backend: torch}\ngrid: {dims.width: [8, 0]}", "grid.dims.width[1]: swiglu cannot have"),
+    ],
+)
+def test_a_wrong_name_or_size_is_reported_with_its_file_and_key(tmp_path, text, words):
+    with pytest.raises(LayersimError) as caught:
+        layersim.sweep(write(tmp_path, text), dry_run=True)
+    assert f"mine.yaml: {words}" in str(caught.value) and "module:function" not in str(caught.value)
+
+
+def test_only_the_command_line_is_offered_code_for_a_misspelt_backend(tmp_path):
+    with pytest.raises(LayersimError, match=r"or package\.module:function$"):
+        layersim.simulate("tiny", gpu="h200", backends={"gdn": "flaa"})
+    with pytest.raises(LayersimError, match=r"backends\.gdn: unknown gdn backend[^:]*$"):
+        layersim.simulate("tiny", gpu="h200", preset=write(tmp_path, "backends: {gdn: flaa}"))
