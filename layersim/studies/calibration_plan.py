@@ -89,7 +89,7 @@ def plan_points(
             try:
                 chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
             except CannotRun as error:
-                warnings[f"some {request.dtype} points are left out: {str(error).partition('; --backend')[0]}"] = None
+                warnings[f"some {request.dtype} points are left out: {error}"] = None
                 continue
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)

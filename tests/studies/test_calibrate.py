@@ -99,13 +99,12 @@ def test_the_command_prints_its_plan_and_expected_time(shell):
 
 
 def test_points_that_no_installed_backend_can_run_are_left_out_with_a_warning():
+    def obstacle(backend):
+        return "absent" if backend.op == "linear_fp8" or backend.name == "liger" else None
+
     workloads = {"seqlens": 512, "dtype": "fp8"}, {"seqlens": 256, "backends": {"norm": "liger"}}, {"seqlens": 128}
     grid, ranks = scope(Grid(models=("qwen35-2b",), tp=(1,), workloads=workloads))
-    points, warnings = plan_points(
-        grid, ranks, CARDS["h200"], set(), 120 * 2**30, lambda backend: None if backend.name == "torch" else "absent"
-    )
+    points, (no_other, named) = plan_points(grid, ranks, CARDS["h200"], set(), 120 * 2**30, obstacle)
     assert [point.job.plan.seqlens for point in points] == [(128,)]
-    assert warnings[:2] == [
-        "some fp8 points are left out: linear backend deep_gemm cannot be used: absent",
-        "some bf16 points are left out: norm backend liger cannot be used: absent",
-    ]
+    assert no_other == "some fp8 points are left out: linear backend deep_gemm cannot be used: absent"
+    assert named.startswith("some bf16 points are left out: norm backend liger cannot be used: absent")
