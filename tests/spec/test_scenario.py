@@ -1,12 +1,13 @@
 import csv
 import time
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from layersim import LayersimError
 from layersim.spec.scenario_files import load_scenario, scenario_names
-from layersim.spec.settings import MODEL_KEYS, lengths_of
+from layersim.spec.settings import MODEL_KEYS, group_of, lengths_of
 from layersim.spec.workload import parse_seqlens
 
 TABLE = Path(__file__).parents[1] / "data" / "reference" / "flashqla_h200.csv"
@@ -33,6 +34,80 @@ def test_the_shipped_scenarios_have_their_published_sizes():
     }
     assert sizes.items() >= expected.items()
     assert not {"calibration", "prefill"} & set(sizes)
+
+
+def doubling(first, last):
+    return [2**power for power in range(first.bit_length() - 1, last.bit_length())]
+
+
+def each(key, *values):
+    return [{key: value} for value in values]
+
+
+SCAN = {"key_heads": 16, "value_heads": 16, "key_dim": 128, "value_dim": 128}
+ATTENTION = {"batch": 1, "heads": 16, "kv_heads": 16, "head_dim": 128, "masked": 0}
+NORM_PARTS = {"residual": 0, "gate": 0, "weight": 1, "gamma": 1, "beta": 1, "centered": 0}
+QWEN35 = (
+    each("model", *(f"qwen35-{size}b" for size in (0.8, 2, 4, 9, 27, 35, 122, 397))),
+    each("tp", 1, 2, 4, 8),
+    each("tokens", 8192),
+)
+PUBLISHED = {
+    "gdn-backward": (
+        [{"op": "gdn", "pass": "backward", "gates": "mixed", "split": 8}],
+        [SCAN | {"key_heads": heads, "value_heads": heads} for heads in (32, 48, 64)],
+        each("tokens", *doubling(16384, 262144)),
+        each("backend", "flash_qla", "fla"),
+    ),
+    "linear-mixers": (
+        [{"pass": "forward+backward", "gates": "decaying", "FLA_USE_TMA": "1"}],
+        each("tokens", *doubling(256, 65536)),
+        [
+            *({"op": op, "backend": "fla", **SCAN} for op in ("gdn_l2", "comba", "kda")),
+            {"op": "dplr", "backend": "fla", "heads": 16, "key_dim": 128, "value_dim": 128, "bounded": 0},
+            *({"op": "open_attention", "backend": "flash_attn", **ATTENTION, "causal": causal} for causal in (0, 1)),
+        ],
+    ),
+    "fp8-producers": (
+        [{"op": "padded_norm", **NORM_PARTS}, {"op": "padded_swiglu"}],
+        [
+            {"batch": batch, "tokens": tokens, "dim": dim}
+            for batch, tokens, dim in ((1, 1, 1280), (1, 40, 1536), (1, 51, 2048), (1, 105, 1280), (2, 277, 2048))
+        ],
+        each("backend", "triton", "torch", "compile"),
+    ),
+    "rmsnorm": (
+        [{"op": "norm", "graphs": True, "zero_centered": 0}],
+        each("residual", 0, 1),
+        each("hidden", 4096, 6144),
+        each("batch", 1, 4, 16, 64),
+        each("tokens", *doubling(64, 1024)),
+        each("backend", "torch", "flashinfer", "vllm", "sgl_kernel", "triton"),
+    ),
+    "ssd": (
+        [{"op": "ssd", "batch": 16, "heads": 8, "head_dim": 128, "groups": 8, "state_dim": 128, "chunk_size": 64}],
+        each("tokens", *doubling(64, 16384)),
+        each("backend", "mamba_ssm", "fla"),
+    ),
+    "qwen35-prefill": (*QWEN35, each("backends.gdn", "flash_qla", "flashinfer", "fla")),
+    "qwen35-train": (*QWEN35, each("mode", "train"), each("backends.gdn", "fla", "flash_qla")),
+    "vla": (
+        each("model", "groot-n1.5", "groot-n1.6", "groot-n1.7", "pi0", "pi0.5", "lingbot-vla"),
+        each("dtype", "bf16", "fp8-tensor", "fp8-row", "fp8"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_shipped_scenario_is_its_published_grid(name):
+    def plain(settings):
+        own = {key: value for key, value in settings.items() if not key.startswith(("dims.", "seqlens"))}
+        tokens = {"tokens": sum(parse_seqlens(settings["seqlens"]))} if "seqlens" in settings else {}
+        return own | group_of(settings, "dims") | tokens | scenario.environment
+
+    scenario = load_scenario(name)
+    expected = [{key: value for part in parts for key, value in part.items()} for parts in product(*PUBLISHED[name])]
+    assert [plain(point.settings) for point in scenario.points()] == expected
 
 
 def test_gdn_forward_is_the_grid_of_flashqlas_table():
