@@ -114,7 +114,7 @@ def _bench_line(row: SweepRow) -> list[str]:
         _mark(row) + _us(row.ms),
         "" if row.p20_ms is None else f"{_us(row.p20_ms)} to {_us(row.p80_ms)}",
         _us(row.wall_ms),
-        f"{row.gb_per_s or 0:,.{0 if (row.gb_per_s or 0) >= 100 else 2}f}",
+        "" if row.gb_per_s is None else f"{row.gb_per_s:,.{0 if row.gb_per_s >= 100 else 2}f}",
         "" if row.share_of_copy is None else f"{row.share_of_copy:.0%}",
         "" if row.over_roofline is None else format_ratio(row.over_roofline),
         "" if row.error is None else f"{row.error:.2%}",

@@ -92,11 +92,14 @@ class OpPoints:
         return self._copies_ms[timed] * max(1, moved_bytes / MOST_COPIED_BYTES)
 
 
+def _is_counted(backend: Backend, passes: str) -> bool:
+    """How a backend that makes its gradients early shares the work between the passes is not known, only the sum."""
+    return passes == BOTH or not backend.early_gradients
+
+
 def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:
     roofline_ms = None if card.is_cpu else card.roofline_ms(flops / (1 + op.fp8_math), moved_bytes)
     return {
-        "gpu": card.key,
-        "ms": ms,
         "gb_per_s": moved_bytes / ms / 1e6,
         "roofline_ms": roofline_ms,
         "over_roofline": roofline_ms and ms / roofline_ms,
@@ -106,8 +109,11 @@ def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> d
 def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Values) -> Figures:
     op = OPS[backend.op]
     found = estimator.call(estimator.surface(backend, values, [shape]), Call("", op.name, shape), throttle=0.0)
+    rates = _rates(op, estimator.card, found.ms, op.flops(shape), op.bytes(shape))
     return Figures(
-        **_rates(op, estimator.card, found.ms, op.flops(shape), op.bytes(shape)),
+        **(rates if _is_counted(backend, FORWARD) else {}),
+        gpu=estimator.card.key,
+        ms=found.ms,
         source="extrapolated" if found.extrapolated else "interpolated",
         kernels=found.kernels,
         versions={found.series.library: found.series.version} if found.series.library else {},
@@ -149,7 +155,9 @@ class _Measured:
 
     def identity(self) -> str | None:
         code = code_of([self.backend], self.case.passes != FORWARD)
-        return code and repr((self.case, code))
+        # A saved point with rates must not stand for one that has none.
+        uncounted = () if _is_counted(self.backend, self.case.passes) else ("no rates",)
+        return code and repr((self.case, code, *uncounted))
 
     def stages(self) -> tuple[Stage, ...]:
         case, op = self.case, OPS[self.case.op]
@@ -191,15 +199,19 @@ class _Measured:
             BACKWARD: (2 * flops, moved + timing.result_bytes),
             BOTH: (3 * flops, 2 * moved + timing.result_bytes),
         }[case.passes]
-        copy_ms = shared.copy_ms(round(moved), case.graphs, worker)
+        rates: dict[str, Any] = {}
+        if _is_counted(self.backend, case.passes):
+            copy_ms = shared.copy_ms(round(moved), case.graphs, worker)
+            rates = _rates(OPS[case.op], case.card, timing.ms, flops, moved)
+            rates |= {"copy_ms": copy_ms, "share_of_copy": copy_ms / timing.ms}
         return Figures(
-            **_rates(OPS[case.op], case.card, timing.ms, flops, moved),
+            **rates,
+            gpu=case.card.key,
+            ms=timing.ms,
             source="measured",
             p20_ms=timing.p20_ms,
             p80_ms=timing.p80_ms,
             wall_ms=timing.wall_ms,
-            copy_ms=copy_ms,
-            share_of_copy=copy_ms / timing.ms,
             error=max(self.errors),
             kernels=timing.kernels,
             versions=versions_of([self.backend]),

@@ -10,6 +10,7 @@ import pytest
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
+from layersim.measure.op_timing import OpTiming
 from layersim.spec.cards import CARDS, CPU, GIB
 from layersim.spec.scenario import Entry, Scenario
 from layersim.spec.sweep import Figures
@@ -238,3 +239,20 @@ def test_only_the_command_line_is_offered_code_for_a_misspelt_backend(tmp_path):
         layersim.simulate("tiny", gpu="h200", backends={"gdn": "flaa"})
     with pytest.raises(LayersimError, match=r"backends\.gdn: unknown gdn backend[^:]*$"):
         layersim.simulate("tiny", gpu="h200", preset=write(tmp_path, "backends: {gdn: flaa}"))
+
+
+@pytest.mark.parametrize("passes", ["forward", "backward", "forward+backward"])
+def test_a_backend_with_early_gradients_has_rates_only_for_both_passes_together(monkeypatch, passes):
+    monkeypatch.setattr(find_backend("loss", "liger").library, "installed", ("liger-kernel", "1.0"))
+    timing = OpTiming(2.0, 2.0, 2.0, 2.0, (), result_bytes=64)
+    worker = SimpleNamespace(call=lambda job, *args, **options: timing if job.__name__ == "time_case" else 0.1)
+
+    def figures(backend):
+        settings = {"op": "loss", "backend": backend, "dims.hidden": 64, "dims.vocab": 512, "pass": passes}
+        work = OpPoints(CARDS["h200"], "h200", 60).settle(settings)
+        work.accept(0.0)
+        found = work.run(SimpleNamespace(worker_of=lambda family: worker), print)
+        return found.ms, found.roofline_ms, found.over_roofline, found.gb_per_s, found.share_of_copy
+
+    assert all(usual := figures("torch"))
+    assert figures("liger") == (usual if passes == "forward+backward" else (2.0, None, None, None, None))
