@@ -8,6 +8,7 @@ from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name, printable
+from layersim.spec.settings import text_of
 from layersim.spec.sweep import Sweep, SweepRow
 
 K = TypeVar("K")
@@ -41,7 +42,8 @@ def print_plan(sweep: Sweep, console: Console) -> None:
 
 
 def print_sweep(sweep: Sweep, console: Console) -> None:
-    _print_head(sweep, console)
+    common = (f"{key} {clip(text_of(value), 200)}" for key, value in sweep.common.items() if key not in sweep.axes)
+    _print_head(sweep, console, ", ".join(common))
     *others, last = sweep.axes
     series = list(dict.fromkeys(row.labels[last] for row in sweep.rows))
     cell, unit = _cells(sweep.rows)
@@ -129,11 +131,11 @@ def _kernels(row: SweepRow) -> str:
     return f"{format_count(launches)} {'launch' if launches == 1 else 'launches'}: {names}{more}"
 
 
-def _print_head(sweep: Sweep, console: Console) -> None:
+def _print_head(sweep: Sweep, console: Console, settings: str = "") -> None:
     print_line(console, heading(sweep), "bold")
     versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
     environment = " ".join(f"{name}={value}" for name, value in sweep.environment.items())
-    for line in filter(None, (sweep.description, versions, environment)):
+    for line in filter(None, (sweep.description, settings, versions, environment)):
         print_line(console, line)
     console.print()
 
