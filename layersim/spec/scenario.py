@@ -1,7 +1,7 @@
 """A grid over models or bare ops, workloads and backends, and the points that it stands for."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
@@ -100,15 +100,25 @@ def _kept(points: list[Point], key: str, wanted: Iterable[Any]) -> list[Point]:
     texts = dict.fromkeys(text for own in names for text in own.get(key, ()))
     meanings = {text: _meaning(text) for text in texts}
     chosen: set[str] = set()
-    for value in map(text_of, wanted):
+    values = [text_of(value) for value in wanted]
+    for at, value in enumerate(values):
         meaning = _meaning(value)
         if not (matches := {text for text in texts if meanings[text] == meaning}):
+            _check_thousands(key, values[max(0, at - 2) : at + 3], meanings.values())
             present = list(dict.fromkeys(own[key][0] for own in names if key in own))
             raise LayersimError(f"--only {key}={value} selects no point; {key} can be {listing(present[:40])}")
         chosen |= matches
     if not chosen:
         raise LayersimError(f"--only {key} has no value; write {key}=VALUE")
     return [point for point, own in zip(points, names, strict=True) if chosen.intersection(own.get(key, ()))]
+
+
+def _check_thousands(key: str, values: list[str], present: Collection[object]) -> None:
+    """The command line reads `8,192` as two values."""
+    for start, end in combinations(range(len(values) + 1), 2):
+        _, *groups = parts = values[start:end]
+        if groups and all(len(group) == 3 for group in groups) and _meaning(joined := "".join(parts)) in present:
+            raise LayersimError(f"--only {key}={','.join(parts)} is ambiguous, as commas divide a list; write {joined}")
 
 
 def _names(point: Point) -> dict[str, list[str]]:

@@ -215,5 +215,7 @@ def test_filters_take_labels_values_and_lengths_in_any_spelling():
     assert len(load_scenario("qwen35-prefill").points({"backend": "fla", "tp": [4, 8]})) == 16
     with pytest.raises(LayersimError, match="backend can be flash_qla, flashinfer or fla"):
         scenario.points({"backend": ["fla", "flq"]})
+    with pytest.raises(LayersimError, match=r"seqlens=8,192 is ambiguous.*write 8192"):
+        scenario.points({"seqlens": ["4k", "8", "192"]})
     with pytest.raises(LayersimError, match="did you mean backend"):
         scenario.points({"backand": "fla"})
