@@ -51,6 +51,11 @@ def load_model(model: str | os.PathLike[str] | Config) -> Config:
             return config.model_copy(update={"dtype": "fp8"}) if hub["fp8"] else config
     if name.endswith((".yaml", ".yml", ".json")) or name.startswith((".", "/", "~")):
         raise LayersimError(f"{path}: no such file or folder")
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", os.fspath(model).strip()):
+        raise LayersimError(
+            f"unknown model {os.fspath(model)!r}; nothing is downloaded, so pass the path of that model's config.json, "
+            "or use a name from `layersim models`"
+        )
     error = unknown("model", os.fspath(model), names)
     raise LayersimError(f"{error}, or the path of a YAML file or a Hugging Face config.json")
 
