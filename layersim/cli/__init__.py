@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -34,6 +35,25 @@ for _command in (
     catalogue.backends,
 ):
     app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if not asked:
+        return
+    from importlib import metadata
+
+    try:
+        typer.echo(f"layersim {metadata.version('layersim')}")
+    except metadata.PackageNotFoundError:
+        raise LayersimError("this copy of layersim is not installed; its version is in pyproject.toml") from None
+    raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -11,12 +11,19 @@ from layersim.spec.workload import parse_count
 
 _WORK, _KERNELS, _WHERE, _TRAIN = "Model and workload", "Kernels and values", "Where it runs", "With --mode train"
 
+
+def batch_count(text: str) -> int:
+    return parse_count(text, "--batch")
+
+
 Model = Annotated[str, Argument(help="A name from `layersim models`, a YAML file, a config.json or its folder.")]
 Tp = Annotated[int | None, Option(help="Tensor-parallel ranks (1).", rich_help_panel=_WORK)]
 TpList = Annotated[str | None, Option(help="Tensor-parallel ranks (1), or a list.", rich_help_panel=_WORK)]
 Ep = Annotated[bool, Option("--ep", help="Spread whole experts over the ranks.", rich_help_panel=_WORK)]
 Seqlens = Annotated[str | None, Option(help="As 8192 (default), 8k, 4x8192 or 28672+4096.", rich_help_panel=_WORK)]
-Batch = Annotated[int, Option(help="Repeat the list of lengths.", rich_help_panel=_WORK)]
+Batch = Annotated[
+    int, Option(parser=batch_count, metavar="N", help="Repeat the list of lengths.", rich_help_panel=_WORK)
+]
 Mode = Annotated[str, Option(help="prefill or train.", rich_help_panel=_WORK)]
 Chunk = Annotated[str | None, Option(help="Tokens in each pass of a chunked prefill.", rich_help_panel=_WORK)]
 Dtype = Annotated[

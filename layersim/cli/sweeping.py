@@ -69,7 +69,7 @@ def bench(
     ep: o.Ep = False,
     dtype: o.Dtype = None,
     seqlens: Annotated[str | None, Option(help="As 8192 (the default), 8k, 4x8192 or 28672+4096.")] = None,
-    batch: Annotated[int | None, Option(help="Repeat the list of lengths.")] = None,
+    batch: Annotated[int | None, Option(parser=o.batch_count, metavar="N", help="Repeat the list of lengths.")] = None,
     split: Annotated[int | None, Option(help="Cut the tokens into this many seeded random sequences.")] = None,
     prefix: Annotated[str | None, Option(help="Tokens that each sequence has before the new ones.")] = None,
     passes: Annotated[str, Option("--pass", help="forward, backward (alone) or forward+backward.")] = "forward",

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -24,6 +25,16 @@ def test_it_answers_without_importing_torch(shell, command, word):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert "torch" not in imported
+
+
+def test_version():
+    assert re.fullmatch(r"layersim \d+\.\d+\S*\n", output("--version"))
+
+
+def test_a_batch_is_written_as_other_counts_are():
+    assert len(json.loads(output("show", "tiny", "--seqlens", "2", "--batch", "1k", "--json"))["seqlens"]) == 1024
+    bench = "bench swiglu --dim width=8 --backend torch --seqlens 2 --batch 1k --dry-run --json"
+    assert json.loads(output(*bench.split()))[0]["tokens"] == 2048
 
 
 def test_models():
