@@ -17,6 +17,10 @@ Obstacle = Callable[[Backend], str | None]
 NO_BACKWARD = "it has no backward pass"
 
 
+class CannotRun(LayersimError):
+    """A backend is well named but of no use here, and no other may take its place."""
+
+
 @dataclass(frozen=True)
 class Selection:
     choice: Choice
@@ -55,9 +59,9 @@ def why_not(backend: Backend, shapes: Iterable[Shape], card: Card, obstacle: Obs
     return backend.why_not_card(card) or backend.why_not_shapes(shapes, card.is_cpu) or obstacle(backend)
 
 
-def checked_names(backends: Mapping[str, str]) -> dict[str, str]:
+def checked_names(backends: Mapping[str, str], in_file: bool = False) -> dict[str, str]:
     """The same choices in their proper spelling."""
-    return {find_op(op).name: find_in_family(op, name)[0].name for op, name in backends.items()}
+    return {find_op(op).name: find_in_family(op, name, in_file)[0].name for op, name in backends.items()}
 
 
 def _among(op: Op, key: str, names: Iterable[str]) -> list[Backend]:
@@ -75,7 +79,9 @@ def _check_names(preset: Preset) -> None:
     """A misspelt name is an error even where this model has no use for it."""
     for key, names in preset.backends.items():
         with inside(f"preset {preset.name}: backends.{key}"):
-            _among(find_op(key), key, names)
+            op = find_op(key)
+            for name in (name for name in names if not (op.fused and name == "torch")):
+                find_in_family(key, name, in_file=True)
 
 
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
@@ -148,7 +154,7 @@ def select(
             usable = [name for name, other in backends_for(op).items() if not why_not(other, shapes, card, obstacle)]
             if named_backend(OPS[op], overrides) or not substitute or not usable:
                 way_out = f"; --backend {OPS[op].family}= can be {listing(usable)}" if usable else ""
-                raise LayersimError(f"{OPS[op].family} backend {backend.name} cannot be used: {reason}{way_out}")
+                raise CannotRun(f"{OPS[op].family} backend {backend.name} cannot be used: {reason}{way_out}")
             replaced.setdefault(f"{backend.name} cannot be used: {reason}", {})[op] = usable[0]
             backend = find_backend(op, usable[0])
         choice[block, op] = backend.name

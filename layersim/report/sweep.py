@@ -8,6 +8,7 @@ from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name, printable
+from layersim.spec.settings import text_of
 from layersim.spec.sweep import Sweep, SweepRow
 
 K = TypeVar("K")
@@ -15,15 +16,23 @@ MOST_COLUMNS = 6
 """With more entries on the last axis, each gets a line instead."""
 MOST_REMARKS = 12
 MOST_KERNELS = 3
+ASSUMED = "a time that a what-if assumes; all else is kept as it was, so its gain is an upper bound"
 
 
 def heading(sweep: Sweep) -> str:
-    if not sweep.source:
-        return sweep.name
-    how = {"measured": "measured on", "estimated": "estimated for"}.get(sweep.source, f"{sweep.source} for")
     if sweep.kind == "op" and sweep.source == "estimated":
-        how = "in-layer estimates for"
-    return f"{sweep.name}: {how} {' and '.join(map(gpu_name, sweep.gpus))}"
+        return f"{sweep.name}: in-layer estimates for {' and '.join(map(gpu_name, sweep.gpus))}"
+    return f"{sweep.name}: {origin(sweep)}" if sweep.source else sweep.name
+
+
+def origin(sweep: Sweep) -> str:
+    """Where the times come from, as `measured on H200`."""
+    how = "measured on" if sweep.source == "measured" else f"{sweep.source} for"
+    where = f"{how} {' and '.join(map(gpu_name, sweep.gpus))}"
+    bounds = {row.upper_bound for row in sweep.rows if row.ms}
+    if bounds == {True}:
+        return f"an assumed upper bound on speed, from times {where}"
+    return f"{where}, with assumed upper bounds on speed" if True in bounds else where
 
 
 def print_plan(sweep: Sweep, console: Console) -> None:
@@ -33,7 +42,8 @@ def print_plan(sweep: Sweep, console: Console) -> None:
 
 
 def print_sweep(sweep: Sweep, console: Console) -> None:
-    _print_head(sweep, console)
+    common = (f"{key} {clip(text_of(value), 200)}" for key, value in sweep.common.items() if key not in sweep.axes)
+    _print_head(sweep, console, ", ".join(common))
     *others, last = sweep.axes
     series = list(dict.fromkeys(row.labels[last] for row in sweep.rows))
     cell, unit = _cells(sweep.rows)
@@ -94,7 +104,8 @@ def _cells(rows: Iterable[SweepRow]) -> tuple[Callable[[SweepRow], str], str]:
     def cell(row: SweepRow) -> str:
         if row.ms is None:
             return row.status
-        return _mark(row) + (_us(row.ms) if small else format_ms(row.ms)) + ("!" if row.fits is False else "")
+        time = _us(row.ms) if small else format_ms(row.ms)
+        return _mark(row) + time + "*" * row.upper_bound + "!" * (row.fits is False)
 
     return cell, "us" if small else "ms"
 
@@ -105,7 +116,7 @@ def _bench_line(row: SweepRow) -> list[str]:
         _mark(row) + _us(row.ms),
         "" if row.p20_ms is None else f"{_us(row.p20_ms)} to {_us(row.p80_ms)}",
         _us(row.wall_ms),
-        f"{row.gb_per_s or 0:,.{0 if (row.gb_per_s or 0) >= 100 else 2}f}",
+        "" if row.gb_per_s is None else f"{row.gb_per_s:,.{0 if row.gb_per_s >= 100 else 2}f}",
         "" if row.share_of_copy is None else f"{row.share_of_copy:.0%}",
         "" if row.over_roofline is None else format_ratio(row.over_roofline),
         "" if row.error is None else f"{row.error:.2%}",
@@ -120,11 +131,11 @@ def _kernels(row: SweepRow) -> str:
     return f"{format_count(launches)} {'launch' if launches == 1 else 'launches'}: {names}{more}"
 
 
-def _print_head(sweep: Sweep, console: Console) -> None:
+def _print_head(sweep: Sweep, console: Console, settings: str = "") -> None:
     print_line(console, heading(sweep), "bold")
     versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
     environment = " ".join(f"{name}={value}" for name, value in sweep.environment.items())
-    for line in filter(None, (sweep.description, versions, environment)):
+    for line in filter(None, (sweep.description, settings, versions, environment)):
         print_line(console, line)
     console.print()
 
@@ -137,6 +148,8 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
     print_line(console, f"{counted(len(rows), 'point')}: {', '.join(f'{n:,} {how}' for how, n in counts.items())}")
     if any(row.source == "extrapolated" for row in rows):
         print_line(console, "~ extrapolated from other shapes", "dim")
+    if any(row.upper_bound for row in rows):
+        print_line(console, f"* {ASSUMED}", "yellow")
     if any(row.fits is False for row in rows):
         print_line(console, "! the whole rank does not fit the card", "dim")
     if any(row.comm_ms for row in rows):
@@ -155,7 +168,8 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
 def _outcome(row: SweepRow) -> str:
     if not row.source:
         return row.status
-    return "resumed" if row.resumed else "measured" if row.source == "measured" else "estimated"
+    how = "resumed" if row.resumed else "measured" if row.source == "measured" else "estimated"
+    return f"assumed from {how} times" if row.upper_bound else how
 
 
 def _which(rows: list[SweepRow]) -> str:

@@ -1,13 +1,13 @@
 """A grid over models or bare ops, workloads and backends, and the points that it stands for."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
 from typing import Any
 
-from layersim.spec.errors import LayersimError, listing, unknown
+from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.settings import Settings, group_of, text_of
 from layersim.spec.workload import parse_seqlens
 
@@ -28,6 +28,15 @@ class Point:
     labels: dict[str, str]
     """One for each axis."""
     settings: Settings
+    file: str = ""
+    places: dict[str, str] = field(default_factory=dict)
+    """For each setting, the entry that gives it: `set`, or one such as `grid.tp[1]`."""
+
+    def blame(self, key: str) -> AbstractContextManager[None]:
+        """Puts the file, and where it gives a setting or a group of them, before the message of an error."""
+        places = dict.fromkeys(place for name, place in self.places.items() if key in (name, name.partition(".")[0]))
+        named = [place if place.startswith((f"grid.{key}[", f"grid.{key}.")) else f"{place}.{key}" for place in places]
+        return inside(f"{self.file}: {listing(named, 'and')}" if named else self.file) if self.file else nullcontext()
 
     @property
     def backend(self) -> str:
@@ -49,6 +58,7 @@ class Scenario:
     description: str = ""
     notes: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    file: str = ""
 
     def __post_init__(self) -> None:
         check_size(map(len, self.axes.values()))
@@ -65,10 +75,14 @@ class Scenario:
 
     def points(self, only: Filters | None = None) -> list[Point]:
         points = []
-        for entries in product(*self.axes.values()):
-            merged = self.common | {key: value for entry in entries for key, value in entry.settings.items()}
-            labels = {axis: entry.label for axis, entry in zip(self.axes, entries, strict=True)}
-            points.append(Point(labels, {key: value for key, value in merged.items() if value is not None}))
+        for entries in product(*map(enumerate, self.axes.values())):
+            merged, places, labels = dict(self.common), dict.fromkeys(self.common, "set"), {}
+            for axis, (at, entry) in zip(self.axes, entries, strict=True):
+                merged |= entry.settings
+                places |= dict.fromkeys(entry.settings, f"grid.{axis}[{at}]")
+                labels[axis] = entry.label
+            settings = {key: value for key, value in merged.items() if value is not None}
+            points.append(Point(labels, settings, self.file, places))
         for key, wanted in (only or {}).items():
             points = _kept(points, key.strip().lower(), wanted if isinstance(wanted, list | tuple) else [wanted])
         return points
@@ -86,15 +100,25 @@ def _kept(points: list[Point], key: str, wanted: Iterable[Any]) -> list[Point]:
     texts = dict.fromkeys(text for own in names for text in own.get(key, ()))
     meanings = {text: _meaning(text) for text in texts}
     chosen: set[str] = set()
-    for value in map(text_of, wanted):
+    values = [text_of(value) for value in wanted]
+    for at, value in enumerate(values):
         meaning = _meaning(value)
         if not (matches := {text for text in texts if meanings[text] == meaning}):
+            _check_thousands(key, values[max(0, at - 2) : at + 3], meanings.values())
             present = list(dict.fromkeys(own[key][0] for own in names if key in own))
             raise LayersimError(f"--only {key}={value} selects no point; {key} can be {listing(present[:40])}")
         chosen |= matches
     if not chosen:
         raise LayersimError(f"--only {key} has no value; write {key}=VALUE")
     return [point for point, own in zip(points, names, strict=True) if chosen.intersection(own.get(key, ()))]
+
+
+def _check_thousands(key: str, values: list[str], present: Collection[object]) -> None:
+    """The command line reads `8,192` as two values."""
+    for start, end in combinations(range(len(values) + 1), 2):
+        _, *groups = parts = values[start:end]
+        if groups and all(len(group) == 3 for group in groups) and _meaning(joined := "".join(parts)) in present:
+            raise LayersimError(f"--only {key}={','.join(parts)} is ambiguous, as commas divide a list; write {joined}")
 
 
 def _names(point: Point) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ from layersim.spec.catalog import load_model
 from layersim.spec.presets import load_preset
 from layersim.spec.request import DEFAULT_TIMEOUT_S, Request, make_request
 from layersim.spec.result import Result, RowSource
+from layersim.spec.scenario import Point
 from layersim.spec.settings import GROUPS, Settings, group_of, lengths_of
 from layersim.spec.sweep import Figures
 from layersim.studies.estimated import NOTABLE_SHARE
@@ -24,13 +25,17 @@ from layersim.studies.sweep_work import Stage, code_of
 from layersim.studies.warming import compile_task, warm_task
 
 
-def check_names(settings: Settings) -> None:
+def check_names(point: Point) -> None:
     """A misspelt name is an error. A point that is well named but cannot run is a row."""
-    load_model(settings["model"])
+    settings = point.settings
+    with point.blame("model"):
+        load_model(settings["model"])
     for op, name in group_of(settings, "backends").items():
-        find_in_family(op, name)
+        with point.blame(f"backends.{op}"):
+            find_in_family(op, name, in_file=bool(point.file))
     if settings.get("preset", "fastest").lower() != "fastest":
-        load_preset(settings["preset"])
+        with point.blame("preset"):
+            load_preset(settings["preset"])
 
 
 def request_of(settings: Settings) -> Request:
@@ -97,19 +102,21 @@ class ModelWork:
             result = measured(self.setup, progress, pool.worker_of(self.family))
         else:
             result = evaluate(self.setup, progress)
-        return _figures(self.setup.with_what_if(result, request.what_if))
+        return _figures(result, self.setup.with_what_if(result, request.what_if))
 
 
-def _figures(result: Result) -> Figures:
+def _figures(baseline: Result, result: Result) -> Figures:
+    """A what-if calls the rows that it changes extrapolated, so the source is told from the baseline."""
     ops_ms: dict[str, float] = {}
     for row in result.ops:
         ops_ms[row.op] = ops_ms.get(row.op, 0.0) + row.ms
-    beyond_ms = sum(row.ms for row in result.ops if row.source == "extrapolated")
-    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * result.total_ms else "interpolated"
+    beyond_ms = sum(row.ms for row in baseline.ops if row.source == "extrapolated")
+    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * baseline.total_ms else "interpolated"
     return Figures(
         gpu=result.gpu,
         source="measured" if result.source == "measured" else estimate,
         ms=result.total_ms,
+        baseline_ms=baseline.total_ms if result.what_if else None,
         wall_ms=result.wall_ms,
         compute_ms=result.compute_ms,
         comm_ms=result.comm_ms,

@@ -96,3 +96,15 @@ def test_the_command_prints_its_plan_and_expected_time(shell):
     done = shell("calibrate", "qwen35-2b", "--tp", "1", "--dry-run", "--gpu", "h100", "--ignore-shipped")
     assert "qwen35-2b, TP 1, 1 sequence of 8,192 tokens" in done.stdout.splitlines()[0]
     assert "expected:" in done.stdout
+
+
+def test_points_that_no_installed_backend_can_run_are_left_out_with_a_warning():
+    def obstacle(backend):
+        return "absent" if backend.op == "linear_fp8" or backend.name == "liger" else None
+
+    workloads = {"seqlens": 512, "dtype": "fp8"}, {"seqlens": 256, "backends": {"norm": "liger"}}, {"seqlens": 128}
+    grid, ranks = scope(Grid(models=("qwen35-2b",), tp=(1,), workloads=workloads))
+    points, (no_other, named) = plan_points(grid, ranks, CARDS["h200"], set(), 120 * 2**30, obstacle)
+    assert [point.job.plan.seqlens for point in points] == [(128,)]
+    assert no_other == "some fp8 points are left out: linear backend deep_gemm cannot be used: absent"
+    assert named.startswith("some bf16 points are left out: norm backend liger cannot be used: absent")

@@ -10,6 +10,7 @@ import pytest
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
+from layersim.measure.op_timing import OpTiming
 from layersim.spec.cards import CARDS, CPU, GIB
 from layersim.spec.scenario import Entry, Scenario
 from layersim.spec.sweep import Figures
@@ -195,3 +196,63 @@ def test_the_check_against_flashqlas_table(tmp_path, capsys, factor, kept, sourc
     assert check_flashqla_table.main([str(tmp_path / "results.json")]) == (verdict != "passed")
     printed = capsys.readouterr().out
     assert verdict in printed and f"| all | {factor:.2f} " in printed
+
+
+def test_a_what_if_is_an_upper_bound_and_does_not_make_its_baseline_extrapolated(tmp_path):
+    scenario = write(tmp_path, "set: {model: qwen35-9b}\ngrid: {gain: [{}, {what_if.linear: 1x}, {what_if.linear: 9}]}")
+    plain, *assumed = layersim.sweep(scenario, out=tmp_path, gpu="h200", plot="none").rows
+    assert (plain.upper_bound, plain.source, plain.baseline_ms) == (False, "interpolated", None)
+    assert {(row.upper_bound, row.source, row.baseline_ms) for row in assumed} == {(True, "interpolated", plain.ms)}
+
+
+def test_a_saved_point_that_says_only_measured_resumes_as_an_upper_bound(tmp_path):
+    settings = {"model": "tiny", "what_if.linear": "100x"}
+    identity = ModelWork(make_setup(request_of(settings | {"device": "cpu"}), CPU)).identity()
+    SavedPoints(tmp_path, os.environ).save(identity, Figures())
+    (path,) = tmp_path.glob("points/*.json")
+    path.write_bytes((ROOT / "tests/data/formats/point-schema-1.json").read_bytes())
+    scenario = write(tmp_path, "set: {model: tiny}\ngrid: {what_if.linear: [100x]}")
+    (row,) = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").to_dict()["rows"]
+    assert (row["resumed"], row["upper_bound"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("set: {model: tiny}\ngrid: {backends.gdn: [fla, flaa]}", "grid.backends.gdn[1]: unknown gdn backend 'flaa'"),
+        ("set: {model: tiny}\ngrid: {backends.gnd: [fla]}", "grid.backends.gnd[0]: unknown op 'gnd'"),
+        ("set: {model: tiny, preset: vlm}\ngrid: {tp: [1]}", "set.preset: unknown preset"),
+        ("grid: {model: [qwen35-9x]}", "grid.model[0]: unknown model"),
+        ("grid: {kernel: [{op: swiglu, backend: ligr}]}", "grid.kernel[0].backend: unknown swiglu backend"),
+        ("set: {op: swiglu, backend: torch}\ngrid: {dims.widht: [64]}", "grid.dims.widht[0]: unknown swiglu size"),
+        ("set: {op: swiglu, backend: torch}\ngrid: {dims.width: [8, 0]}", "grid.dims.width[1]: swiglu cannot have"),
+    ],
+)
+def test_a_wrong_name_or_size_is_reported_with_its_file_and_key(tmp_path, text, words):
+    with pytest.raises(LayersimError) as caught:
+        layersim.sweep(write(tmp_path, text), dry_run=True)
+    assert f"mine.yaml: {words}" in str(caught.value) and "module:function" not in str(caught.value)
+
+
+def test_only_the_command_line_is_offered_code_for_a_misspelt_backend(tmp_path):
+    with pytest.raises(LayersimError, match=r"or package\.module:function$"):
+        layersim.simulate("tiny", gpu="h200", backends={"gdn": "flaa"})
+    with pytest.raises(LayersimError, match=r"backends\.gdn: unknown gdn backend[^:]*$"):
+        layersim.simulate("tiny", gpu="h200", preset=write(tmp_path, "backends: {gdn: flaa}"))
+
+
+@pytest.mark.parametrize("passes", ["forward", "backward", "forward+backward"])
+def test_a_backend_with_early_gradients_has_rates_only_for_both_passes_together(monkeypatch, passes):
+    monkeypatch.setattr(find_backend("loss", "liger").library, "installed", ("liger-kernel", "1.0"))
+    timing = OpTiming(2.0, 2.0, 2.0, 2.0, (), result_bytes=64)
+    worker = SimpleNamespace(call=lambda job, *args, **options: timing if job.__name__ == "time_case" else 0.1)
+
+    def figures(backend):
+        settings = {"op": "loss", "backend": backend, "dims.hidden": 64, "dims.vocab": 512, "pass": passes}
+        work = OpPoints(CARDS["h200"], "h200", 60).settle(settings)
+        work.accept(0.0)
+        found = work.run(SimpleNamespace(worker_of=lambda family: worker), print)
+        return found.ms, found.roofline_ms, found.over_roofline, found.gb_per_s, found.share_of_copy
+
+    assert all(usual := figures("torch"))
+    assert figures("liger") == (usual if passes == "forward+backward" else (2.0, None, None, None, None))
