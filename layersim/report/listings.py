@@ -94,7 +94,8 @@ def print_calibration_plan(plan: Calibration, console: Console, every_point: boo
     for warning in plan.warnings:
         print_line(console, f"warning: {warning}", "yellow")
     if not plan.planned:
-        print_line(console, f"{gpu_name(plan.gpu)}: nothing to measure; the store is up to date", "bold")
+        extent = ", apart from what the warnings name" if plan.warnings else ""
+        print_line(console, f"{gpu_name(plan.gpu)}: nothing to measure; the store is up to date{extent}", "bold")
         return
     print_line(console, f"{gpu_name(plan.gpu)}: {len(plan.planned):,} points, {plan.samples:,} new op times", "bold")
     compiling, timing = plan.compile_s / 60, plan.timing_s / 60

@@ -50,7 +50,7 @@ def run_job(
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
     job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
     found = _measure(job, request.timeout_s, progress, worker)
-    if fault := card.why_unhealthy(found.load.clock_mhz) or _why_spoilt(job, found):
+    if fault := _why_spoilt(job, found):
         return found, [f"{fault}. These times are not kept", *found.warnings]
     try:
         if not card.is_cpu:
@@ -63,7 +63,7 @@ def run_job(
 def _why_spoilt(job: Job, found: Measurement) -> str | None:
     if found.shared_gpu:
         return "something else is running on the GPU, which can make any kernel seem far slower; stop it and run again"
-    return why_mistuned(job, found)
+    return job.card.why_unhealthy(found.load.clock_mhz) or why_mistuned(job, found)
 
 
 def _measure(job: Job, timeout_s: float, progress: Progress, worker: Worker) -> Measurement:

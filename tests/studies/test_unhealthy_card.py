@@ -20,7 +20,7 @@ from layersim.studies.setup import make_setup
 
 measuring, calibrating = (importlib.import_module(f"layersim.studies.{name}") for name in ("measured", "calibrate"))
 H200 = CARDS["h200"]
-SLOWED = SimpleNamespace(load=Load(345.5, 220), warnings=())
+SLOWED = SimpleNamespace(load=Load(345.5, 220), warnings=(), shared_gpu=False)
 
 
 def test_no_shipped_point_counts_as_slowed():
