@@ -29,7 +29,7 @@ def run(slower, gdn="vllm", **options):
         SimpleNamespace(position=at, ms=each.ms * (slower if call.op == "gdn" else 1))
         for at, (call, each) in enumerate(zip(plan.calls, step.calls, strict=True))
     ]
-    found = SimpleNamespace(calls=calls, load=SimpleNamespace(clock_mhz=1980), warnings=())
+    found = SimpleNamespace(calls=calls, load=SimpleNamespace(clock_mhz=1980), warnings=(), shared_gpu=False)
     return setup, Job(plan, values, setup.card, setup.choice), found
 
 
