@@ -12,8 +12,10 @@ from layersim.spec.cards import CARDS, CPU
 from layersim.spec.catalog import load_model
 from layersim.spec.grid import Grid
 from layersim.spec.sharding import shard
+from layersim.spec.values import Values
 from layersim.studies.calibration_plan import plan_points, within
 from layersim.studies.calibration_scope import scope
+from layersim.studies.keeping import series_of
 
 calibrating = importlib.import_module("layersim.studies.calibrate")
 GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "values": True}, {"seqlens": "8x1024"}))
@@ -108,3 +110,14 @@ def test_points_that_no_installed_backend_can_run_are_left_out_with_a_warning():
     assert [point.job.plan.seqlens for point in points] == [(128,)]
     assert no_other == "some fp8 points are left out: linear backend deep_gemm cannot be used: absent"
     assert named.startswith("some bf16 points are left out: norm backend liger cannot be used: absent")
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+def test_every_shipped_backend_was_measured_with_its_present_code(gpu):
+    """After an edit to an adapter or a kernel, calibrate again and ship the result."""
+    codes = {}
+    for series in {sample.series for point in store.read(gpu, store.SHIPPED).points for sample in point.samples}:
+        codes.setdefault((series.op, series.backend, series.dtype, series.phase), set()).add(series.code)
+    present = {key: series_of(*key[:2], Values(), phase=key[3]).code for key in codes}
+    assert len(codes) > 200
+    assert [key for key in codes if present[key] not in codes[key]] == []
