@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from layersim.spec.errors import LayersimError
 
 ENTRY_POINT_GROUP = "layersim.backends"
 TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+SOURCES = (".py", ".so", ".cu", ".cuh", ".cpp", ".h", ".hpp")
 LIBRARY = Library("plugin", (), runs_on_cpu=True)
 _imported: dict[str, int | None] = {}
 
@@ -78,6 +81,22 @@ def source_digest(target: Target) -> str:
     modules = [sys.modules[name] for name in sorted(sys.modules) if name.partition(".")[0] in packages]
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     return digest(b"".join(Path(file).read_bytes() for file in files if isinstance(file, str) and os.path.isfile(file)))
+
+
+def folder_stamp(target: Target) -> str | None:
+    """Changes with any source file in the function's top-level package, or beside its module. Nothing is imported."""
+    name = target.path.partition(":")[0].partition(".")[0]
+    try:
+        spec = find_spec(name) or PathFinder.find_spec(name, [os.getcwd()])
+        if spec and spec.submodule_search_locations:
+            files = [file for folder in spec.submodule_search_locations for file in Path(folder).rglob("*")]
+        elif spec and spec.origin and spec.has_location:
+            files = list(Path(spec.origin).parent.iterdir())
+        else:
+            return None
+    except (OSError, ValueError):
+        return None
+    return digest(repr([(file, _stamp(str(file))) for file in sorted(files) if file.suffix in SOURCES]).encode())
 
 
 def is_plugin(backend: Backend) -> bool:

@@ -65,14 +65,15 @@ class ModelWork:
 
     def identity(self) -> str | None:
         setup, training = self.setup, self.setup.plan.training
-        if setup.estimator or not (code := code_of(self._backends(), training is not None)):
+        if setup.estimator or not (code := code_of(self.backends, training is not None)):
             return None
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
         communicates = setup.plan.collectives or (training and training.dp > 1)
         extras = (extra for extra in (training, communicates and own_links.groups(setup.card.key)) if extra)
         return repr((request, setup.plan.calls, setup.card, setup.choice, code, *extras))
 
-    def _backends(self) -> list[Backend]:
+    @property
+    def backends(self) -> list[Backend]:
         sites = self.setup.choice.items()
         if self.setup.request.fastest:
             return [backend for (_, op), _ in sites for backend in backends_for(op, with_plugins=True).values()]

@@ -124,6 +124,7 @@ def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Valu
 class _Estimated:
     figures: Figures
     card = None
+    backends = ()
 
     def identity(self) -> None:
         return None
@@ -150,11 +151,15 @@ class _Measured:
         return self.case.card
 
     @property
+    def backends(self) -> tuple[Backend, ...]:
+        return (self.backend,)
+
+    @property
     def family(self) -> Hashable:
         return self.case.op, self.case.backend, self.case.shape.dims
 
     def identity(self) -> str | None:
-        code = code_of([self.backend], self.case.passes != FORWARD)
+        code = code_of(self.backends, self.case.passes != FORWARD)
         # A saved point with rates must not stand for one that has none.
         uncounted = () if _is_counted(self.backend, self.case.passes) else ("no rates",)
         return code and repr((self.case, code, *uncounted))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -46,6 +47,11 @@ class SavedPoints:
                 write_whole(path, json.dumps({"schema": SCHEMA, **plain(figures)}).encode())
             except OSError as error:
                 self.warnings[f"points were not saved: cannot write to {path.parent}: {error.strerror}"] = None
+
+    def forget(self, identity: str | None) -> None:
+        if path := self._path(identity):
+            with suppress(OSError):
+                path.unlink()
 
     def _path(self, identity: str | None) -> Path | None:
         if not self._folder or not identity:

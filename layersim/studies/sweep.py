@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
+from layersim.backends.plugins import is_plugin
 from layersim.measure.pool import Pool, worker_count
 from layersim.measure.ranks.team import Team, current
 from layersim.measure.worker import Progress, quiet
@@ -26,6 +27,11 @@ from layersim.studies.saved_points import SavedPoints
 from layersim.studies.setup import DEFAULT_GPU, make_setup, stored_for
 from layersim.studies.sweep_work import Work
 from layersim.studies.target import local_device, local_gpu, require_idle
+
+RESUMED_OWN = (
+    "points of your own kernel come from a sweep that was killed; if code outside its package has changed since, "
+    "run again"
+)
 
 
 class RunOptions(TypedDict, total=False):
@@ -70,7 +76,7 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
     if options.get("dry_run"):
         return replace(result, rows=tuple(slot.row for slot in slots), notes=scenario.notes)
 
-    with _environment(scenario.environment):
+    with _environment(scenario.environment), ExitStack() as at_end:
         progress("settling the points")
         settle, local = _settler(scenario, place, progress)
         require_same_card(local, current(), progress)
@@ -83,7 +89,12 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
                 slot.fail(error, "skipped")
                 continue
             slot.identity = slot.work.identity()
+            # A user's kernel can depend on files that its identity misses, so only a killed sweep leaves its points.
+            if own_kernel := any(map(is_plugin, slot.work.backends)):
+                at_end.callback(saved.forget, slot.identity)
             if not options.get("fresh") and (figures := saved.load(slot.identity)):
+                if own_kernel:
+                    saved.warnings[RESUMED_OWN] = None
                 slot.end(figures, resumed=True)
         _run_shared(slots, saved, place.get("timeout", DEFAULT_TIMEOUT_S), current(), progress)
 

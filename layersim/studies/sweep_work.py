@@ -1,6 +1,6 @@
 """What a sweep needs of a point once it is settled, be it an op's or a model's."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from layersim.backends import Backend, plugins
@@ -23,6 +23,10 @@ class Work(Protocol):
     def card(self) -> Card | None:
         """The device to measure on, or None for an estimate."""
 
+    @property
+    def backends(self) -> Sequence[Backend]:
+        """Those that measuring it may run."""
+
     def identity(self) -> str | None:
         """All that the result depends on. None if it is not to be saved: that cannot be told, or it costs nothing."""
 
@@ -41,10 +45,12 @@ def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
 
 
 def code_of(backends: Iterable[Backend], training: bool = False) -> str | None:
-    """None with a user's own kernel, whose code can change without a trace."""
+    """None with a user's own kernel whose files cannot be found."""
     used = list(backends)
-    if any(map(plugins.is_plugin, used)):
-        return None
-    return repr(
-        (sorted({(b.op, b.name, fingerprint(b.runner(training)), b.revision) for b in used}), versions_of(used))
-    )
+    codes = {(b.op, b.name, _digest(b, training), b.revision) for b in used}
+    return repr((sorted(codes), versions_of(used))) if all(code for _, _, code, _ in codes) else None
+
+
+def _digest(backend: Backend, training: bool) -> str | None:
+    own = backend.run
+    return plugins.folder_stamp(own) if isinstance(own, plugins.Target) else fingerprint(backend.runner(training))

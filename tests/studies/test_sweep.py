@@ -30,16 +30,21 @@ def write(folder, text):
     return folder / "mine.yaml"
 
 
-def test_sigkill_loses_at_most_the_point_in_flight(tmp_path):
-    lengths = list(range(32, 40))
-    scenario = write(tmp_path, f"set: {{op: swiglu, backend: torch, dims.width: 64}}\ngrid: {{seqlens: {lengths}}}")
+@pytest.mark.parametrize("backend", ["torch", "mine"])
+def test_sigkill_loses_at_most_the_point_in_flight(backend, shell, tmp_path):
+    """`mine` is a user's kernel, installed by an entry point."""
+    (info := tmp_path / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[layersim.backends]\nswiglu.mine = tests.kernels_for_sweeps:swiglu\n")
+    environment, lengths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}, list(range(32, 40))
+    scenario = write(tmp_path, f"set: {{op: swiglu, backend: {backend}, dims.width: 64}}\ngrid: {{seqlens: {lengths}}}")
     # It reports each point as it starts it, so the one before has ended.
     script = (
         "import sys, layersim; "
         "layersim.sweep(sys.argv[1], out=sys.argv[2], device='cpu', progress=lambda s: print(s, flush=True))"
     )
     command = [sys.executable, "-c", script, scenario, tmp_path]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, env=environment) as process:
         lines = [next(line for line in process.stdout if line.startswith("point 3 of") and "timing" in line)]
         process.kill()
         lines += process.stdout
@@ -48,9 +53,28 @@ def test_sigkill_loses_at_most_the_point_in_flight(tmp_path):
     before = sorted(json.loads(path.read_text())["ms"] for path in tmp_path.glob("points/*.json"))
     assert 2 <= started - 1 <= len(before) < len(lengths)
 
-    rows = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
-    assert [row.status for row in rows] == ["ok"] * len(lengths)
-    assert sorted(row.ms for row in rows if row.resumed) == before
+    done = shell("sweep", scenario, "--out", tmp_path, "--device", "cpu", "--plot", "none", "--json", **environment)
+    found = json.loads(done.stdout)
+    assert [row["status"] for row in found["rows"]] == ["ok"] * len(lengths)
+    assert sorted(row["ms"] for row in found["rows"] if row["resumed"]) == before
+    left = len(list(tmp_path.glob("points/*.json")))
+    assert (left, len(found["warnings"])) == ((0, 1) if backend == "mine" else (len(lengths), 0))
+
+
+@pytest.mark.parametrize(("module", "edited"), [("single", "helper.py"), ("package.api", "package/csrc/scan.cu")])
+def test_an_own_kernels_point_is_another_after_an_edit_near_it(module, edited, tmp_path, monkeypatch):
+    def identity():
+        return OpPoints(CPU, "h200", 60).settle(SWIGLU | {"backend": f"{module}:swiglu"}).identity()
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "package" / "csrc").mkdir(parents=True)
+    for name in ("single.py", "package/__init__.py", "package/api.py", edited):
+        (tmp_path / name).write_text("raise SystemExit")
+    before = identity()
+    (tmp_path / "results.json").touch()
+    assert before and identity() == before
+    os.utime(tmp_path / edited, (1, 1))
+    assert identity() != before
 
 
 def test_a_point_is_another_when_anything_that_it_depends_on_changes(monkeypatch):
@@ -63,7 +87,7 @@ def test_a_point_is_another_when_anything_that_it_depends_on_changes(monkeypatch
     others += [identity(**{key: value}) for key, value in {"seqlens": 33, "dims.width": 8, "pass": "backward"}.items()]
     monkeypatch.setattr(find_backend("swiglu", "torch").library, "installed", ("torch", "9.9"))
     assert len({usual, *others, identity()}) == 8
-    assert identity(backend="tests.kernels_for_sweeps:no_gradient") is None
+    assert identity(backend="no_such_module:swiglu") is None
 
 
 def test_large_copies_are_scaled_from_one_that_is_timed_once():
