@@ -64,10 +64,10 @@ def checked_names(backends: Mapping[str, str], in_file: bool = False) -> dict[st
     return {find_op(op).name: find_in_family(op, name, in_file)[0].name for op, name in backends.items()}
 
 
-def _among(op: Op, key: str, names: Iterable[str]) -> list[Backend]:
+def _among(op: Op, key: str, names: Iterable[str], in_file: bool = False) -> list[Backend]:
     # Plain PyTorch fuses nothing, so naming it for a fused op asks for the two ops apart.
     names = (name for name in names if not (op.fused and name == "torch"))
-    return [backend for name in names for backend in find_in_family(key, name) if backend.op == op.name]
+    return [backend for name in names for backend in find_in_family(key, name, in_file) if backend.op == op.name]
 
 
 def named_backend(op: Op, overrides: Mapping[str, str]) -> Backend | None:
@@ -79,9 +79,7 @@ def _check_names(preset: Preset) -> None:
     """A misspelt name is an error even where this model has no use for it."""
     for key, names in preset.backends.items():
         with inside(f"preset {preset.name}: backends.{key}"):
-            op = find_op(key)
-            for name in (name for name in names if not (op.fused and name == "torch")):
-                find_in_family(key, name, in_file=True)
+            _among(find_op(key), key, names, in_file=True)
 
 
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
