@@ -7,6 +7,7 @@ from dataclasses import dataclass
 GIB = 2**30
 LEAST_HEALTHY_MHZ = 1200
 """For the listed cards, whose full clock is 1,980 MHz. The power limit alone has taken them to 1,290 at the lowest."""
+THROTTLED_BELOW_MHZ = 1920
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Card:
     @property
     def is_cpu(self) -> bool:
         return self.key == "cpu"
+
+    def is_throttled(self, clock_mhz: float | None) -> bool:
+        """False for a card whose full clock is not known."""
+        return self.key in CARDS and 0 < (clock_mhz or 0) < THROTTLED_BELOW_MHZ
 
     def why_unhealthy(self, clock_mhz: float | None) -> str | None:
         if self.key not in CARDS or not clock_mhz or clock_mhz >= LEAST_HEALTHY_MHZ:

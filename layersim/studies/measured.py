@@ -24,6 +24,10 @@ from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
 NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
+HEAVY_LOSS = (
+    "the time may be a few percent high: the whole loss ran beside a part of the layers, which lowers the clock at the "
+    "power limit; `--layers all` runs the real mix, if it fits"
+)
 _why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
 """By choice of backends. A failed graph costs a second build, or a new worker, so none is tried twice."""
 
@@ -92,6 +96,8 @@ def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives
     compute_ms = math.fsum(row.ms for row in ops)
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
+    if plan.training and max(plan.scales.values()) > 1 and setup.card.is_throttled(found.load.clock_mhz):
+        warnings.append(HEAVY_LOSS)
     libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
     result = setup.result(
         [*ops, *collectives],

@@ -1,4 +1,4 @@
-"""Run with `make test-gpu`. The first run fills the compile caches, and takes about ten minutes."""
+"""Run with `make test-gpu`. The first run fills the compile caches."""
 
 import json
 import time

@@ -9,6 +9,7 @@ from layersim.measure.worker import quiet
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
 from layersim.spec.calls import Shape
+from layersim.studies.measured import HEAVY_LOSS
 from layersim.studies.target import local_gpu
 from scripts import check_reference
 
@@ -84,6 +85,13 @@ def test_the_periods_memory_is_what_all_layers_take():
     period, whole = layersim.simulate(**SMALL), layersim.simulate(**SMALL, layers="all")
     assert period.memory_gib.peak == pytest.approx(whole.allocated_gib, rel=0.1)
     assert period.compute_ms == pytest.approx(whole.compute_ms, rel=0.08)
+
+
+def test_a_period_that_its_loss_throttles_warns():
+    period, whole = (layersim.simulate("qwen35-2b", mode="train", layers=layers) for layers in ("period", "all"))
+    print(f"{period.compute_ms:.2f} against {whole.compute_ms:.2f} ms", period.load, whole.load)
+    assert HEAVY_LOSS in period.warnings
+    assert HEAVY_LOSS not in whole.warnings
 
 
 def test_122b_is_measured_on_one_card_and_its_whole_rank_does_not_fit():
