@@ -49,6 +49,12 @@ def test_every_node_says_why_a_command_is_not_for_ranks():
         assert "`verify` does not use several ranks, and would run 2 times" in done.stderr
 
 
+def test_a_slow_node_still_hears_why_the_job_ended(tmp_path):
+    for done in on_two_nodes("tests.ranks.slow_node", tmp_path / "started"):
+        assert done.returncode == 2
+        assert "rank 0: failed after rank 1 started" in done.stderr
+
+
 def test_a_script_under_torchrun_still_estimates_alone(monkeypatch):
     before = layersim.simulate("qwen35-2b", tp=2, gpu="h200")
     for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"):

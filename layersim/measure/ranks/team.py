@@ -1,10 +1,10 @@
 """The processes of one torchrun job, which exchange values through torchrun's key-value store."""
 
+import math
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from layersim.spec.errors import LayersimError, listing
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 POLL_S = 0.02
+CLOSE_S = 10.0
 PIECE_BYTES = 2**22
 """The store refuses values above 8 MiB."""
 _FAILURE, _LEFT, _CLOSED = "failure", "left", "closed"
@@ -73,18 +74,20 @@ class Team:
 
     def leave(self) -> None:
         """Waits for all to finish, since torchrun stops the other ranks as soon as one exits with an error."""
-        assert self.store is not None
-        self.store.set(f"{_LEFT}/{self.rank}", "1")
-        while not self.store.check([f"{_LEFT}/{rank}" for rank in range(self.size)]):
-            time.sleep(POLL_S)
+        self._reach(_LEFT, math.inf)
 
     def close(self) -> None:
         """A rank's last use of the store. Rank 0 may be its host, and so goes last."""
+        with suppress(RuntimeError):  # the job is over, so a store that has gone costs nothing
+            self._reach(_CLOSED, CLOSE_S if self.leads else 0)
+
+    def _reach(self, stage: str, wait_s: float) -> None:
+        """Marks this rank as there, and waits that long at most for the others."""
         assert self.store is not None
-        with suppress(RuntimeError):  # the work is done, so a store that has gone costs nothing
-            self.store.set(f"{_CLOSED}/{self.rank}", "1")
-            if self.leads:
-                self.store.wait([f"{_CLOSED}/{rank}" for rank in range(self.size)], timedelta(seconds=10))
+        self.store.set(f"{stage}/{self.rank}", "1")
+        deadline = time.monotonic() + wait_s
+        while time.monotonic() < deadline and not self.store.check([f"{stage}/{rank}" for rank in range(self.size)]):
+            time.sleep(POLL_S)
 
     def fail(self, message: str) -> None:
         """Ends the job. Only the first failure is kept, since it causes the others."""

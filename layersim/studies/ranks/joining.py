@@ -2,15 +2,15 @@
 
 import os
 import signal
-import time
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from layersim.measure.ranks.store import connect
-from layersim.measure.ranks.team import Team, acting_as
-from layersim.measure.ranks.watch import BEAT_S, Watch
+from layersim.measure.ranks.team import CLOSE_S, Team, acting_as
+from layersim.measure.ranks.watch import Watch
 from layersim.spec.errors import LayersimError
 from layersim.spec.launch import Launch
 
@@ -23,8 +23,10 @@ def joined(launch: Launch, tell: Callable[[str], None]) -> Iterator[Team]:
         try:
             if reason:
                 tell(reason)
-            # The store may end with this node, and the others have yet to read the reason.
-            time.sleep(3 * BEAT_S)
+            # In a thread, because a store whose node has vanished never answers.
+            closing = threading.Thread(target=team.close, daemon=True)
+            closing.start()
+            closing.join(CLOSE_S)
         finally:
             # The main thread may be waiting for a rank that is gone. Workers end with this process.
             os._exit(2)
@@ -35,6 +37,8 @@ def joined(launch: Launch, tell: Callable[[str], None]) -> Iterator[Team]:
     with acting_as(team), Watch(team, end) as watch:
         before = signal.signal(signal.SIGTERM, watch.stopped)
         try:
+            # The store may end with rank 0's node, and a rank that connects after that would retry for minutes.
+            team.gather(None)
             yield team
             team.leave()
         except LayersimError as error:
