@@ -16,10 +16,14 @@ from tests.blocks.small import HYBRID, random_sequences, randomised
 from tests.ops.compare import sampler
 from tests.training.steps import error, gradients, trainee
 
+# DPLR norms each head's output, which for a first token is (q . k) v. Where q . k nearly cancels, the usual
+# epsilon lets the norm magnify rounding a thousand times, by an amount that differs between CPUs.
+WELL_CONDITIONED = HYBRID.model_copy(update={"norm": HYBRID.norm.model_copy(update={"eps": 0.01})})
+
 
 @pytest.mark.parametrize("mixer", ["gdn", "kda", "comba", "dplr", "ssd", "separate gdn"])
 def test_packed_and_checkpointed_gradients_are_those_of_each_sequence_alone(mixer):
-    separate, rank = "separate" in mixer, shard(with_mixer(HYBRID, mixer.split()[-1]))
+    separate, rank = "separate" in mixer, shard(with_mixer(WELL_CONDITIONED, mixer.split()[-1]))
     model = randomised(trainee(rank, "transformers" if separate else "torch", separate_projections=separate))
     sequences = random_sequences(2, 35, 9)
     alone = [gradients(model, [sequence])[1] for sequence in sequences]
@@ -27,7 +31,7 @@ def test_packed_and_checkpointed_gradients_are_those_of_each_sequence_alone(mixe
     _, packed = gradients(model, sequences, checkpointed)
     for name, gradient in packed.items():
         expected = sum(share * each[name] for share, each in zip(shares, alone, strict=True))
-        assert (gradient - expected).norm() <= 2e-3 * expected.norm() + 1e-8, name
+        assert (gradient - expected).norm() <= 2e-4 * expected.norm() + 1e-8, name
     assert all(not cache.numel() for part in model.parts() for caches in part.caches().values() for cache in caches)
 
 
