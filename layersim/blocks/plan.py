@@ -106,7 +106,7 @@ class _Recorder:
         results = result if isinstance(result, tuple) else (result,)
         self._storages.update(tensor.untyped_storage() for tensor in results if tensor is not None)
         self.calls.append(call)
-        self.live_bytes.append(sum(storage.nbytes() for storage in self._storages))
+        self.live_bytes.append(sum(map(torch.UntypedStorage.nbytes, self._storages)))
         return result
 
 

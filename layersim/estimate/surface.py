@@ -105,32 +105,45 @@ class _Patch:
         self.kinds = {dims: number for number, dims in enumerate(dict.fromkeys(shape.dims for shape in shapes))}
         self.kind = np.array([self.kinds[shape.dims] for shape in shapes])
         self._misses: dict[tuple[int, bool], float] = {}
+        self._extents: dict[int, tuple[list[float], list[float], set[float]]] = {}
+        self._tokens_axis = len(shapes[0].dims)
+        self._fewest_tokens = float(self.points[:, self._tokens_axis].min())
 
     def predict(self, shape: Shape) -> Prediction:
-        point, kind = np.array(self.surface.coordinates(shape)), self.kinds.get(shape.dims, -1)
-        distances = self._distances(point, kind)
+        coordinates, kind = self.surface.coordinates(shape), self.kinds.get(shape.dims, -1)
+        distances = self._distances(np.array(coordinates), kind)
         residual, nearest = self._interpolate(distances)
         # An unseen width or head count is as far off as the samples are when all of their own kind is left out.
         misses = [self._miss(index, kind < 0) for index in nearest[:ERROR_NEIGHBOURS].tolist()]
         error = math.sqrt(sum(miss**2 for miss in misses) / len(misses))
-        peers = self.points[self.kind == kind] if kind >= 0 else self.points
-        beyond = float(np.maximum(peers.min(axis=0) - point, point - peers.max(axis=0)).max())
-        beyond = max(beyond, float(np.abs(peers[:, len(shape.dims)] - point[len(shape.dims)]).min()) - REACH)
+        (low, high, peers_tokens), tokens = self._extent(kind), coordinates[self._tokens_axis]
+        beyond = max(max(least - at, at - most) for least, at, most in zip(low, coordinates, high, strict=True))
+        beyond = max(beyond, min(abs(each - tokens) for each in peers_tokens) - REACH)
         if distances[nearest[0]] == 0:
             error = min(error, REPEAT_ERROR)
         if kind >= 0 and beyond <= SLACK:
             # Leaving a sample out opens a gap of two steps of the grid, and a query lies within half a step.
             error *= min(1.0, math.sqrt(distances[nearest[0]] + 0.1))
-        shorter = max(0.0, float(self.points[:, len(shape.dims)].min() - point[len(shape.dims)]))
+        shorter = max(0.0, self._fewest_tokens - tokens)
         error = max(LEAST_ERROR, math.hypot(error, ERROR_PER_DOUBLING * max(0.0, beyond), ERROR_PER_HALVING * shorter))
         ms = float(np.dot(self.surface.drivers(shape), self.trend)) * math.exp(residual)
         return Prediction(ms, error, kind < 0 or beyond > SLACK, self.samples[nearest[0]])
+
+    def _extent(self, kind: int) -> tuple[list[float], list[float], set[float]]:
+        """The lowest and highest coordinates, and the tokens, of a kind's samples; of all for an unseen kind."""
+        if kind not in self._extents:
+            peers = self.points[self.kind == kind] if kind >= 0 else self.points
+            tokens = set(peers[:, self._tokens_axis].tolist())
+            self._extents[kind] = peers.min(axis=0).tolist(), peers.max(axis=0).tolist(), tokens
+        return self._extents[kind]
 
     def _distances(self, point: Array, kind: int) -> Array:
         return np.sqrt(((self.points - point) ** 2).sum(axis=1)) + OTHER_DIMS * (self.kind != kind)
 
     def _interpolate(self, distances: Array) -> tuple[float, np.ndarray]:
-        nearest = np.argsort(distances, kind="stable")[:NEIGHBOURS]
+        last = min(NEIGHBOURS, len(distances)) - 1
+        close = np.flatnonzero(distances <= np.partition(distances, last)[last])
+        nearest = close[distances[close].argsort(kind="stable")[:NEIGHBOURS]]
         nearest = nearest[np.isfinite(distances[nearest])]
         points, kinds = self.points[nearest], self.kind[nearest]
         between = np.sqrt(((points[:, None] - points) ** 2).sum(axis=2)) + OTHER_DIMS * (kinds[:, None] != kinds)

@@ -20,7 +20,10 @@ class Shape:
         return cls(tuple((name, int(size)) for name, size in dims.items()), tokens, lengths, prefixes)
 
     def __getitem__(self, name: str) -> int:
-        return dict(self.dims)[name]
+        for key, size in self.dims:
+            if key == name:
+                return size
+        raise KeyError(name)
 
     def __str__(self) -> str:
         parts = [f"tokens={self.tokens}"]

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from layersim.spec.counts import shown
@@ -21,12 +22,16 @@ _MOE_SIZES = {"35b-a3b": "35b", "122b-a10b": "122b", "397b-a17b": "397b"}
 
 def model_names() -> list[str]:
     """The shipped models: `tiny`, then those named for their size, smallest first, then the others."""
+    return list(_shipped_names())
 
+
+@cache
+def _shipped_names() -> tuple[str, ...]:
     def billions(name: str) -> tuple[float, str]:
         size = re.search(r"-([0-9.]+)b$", name)
         return float(size[1]) if size else 0.0 if name == "tiny" else math.inf, name
 
-    return sorted((path.stem for path in shipped("model_configs").glob("*.yaml")), key=billions)
+    return tuple(sorted((path.stem for path in shipped("model_configs").glob("*.yaml")), key=billions))
 
 
 def load_model(model: str | os.PathLike[str] | Config) -> Config:

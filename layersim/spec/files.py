@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
@@ -36,6 +36,7 @@ _KINDS = {
 }
 
 
+@cache
 def shipped(folder: str) -> Path:
     """A data folder that lies inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]

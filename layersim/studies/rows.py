@@ -34,6 +34,14 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
         op = OPS[call.op]
         key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
         groups.setdefault(key, []).append((call, cost))
+    demands = {
+        (op, shape): (
+            0.0 if card.is_cpu else OPS[op].roofline_ms(shape, card),
+            OPS[op].flops(shape),
+            OPS[op].bytes(shape),
+        )
+        for op, shape in {(call.op, call.shape) for call in plan.calls}
+    }
     rows = []
     for (block, family, backend, dtype, _), calls in groups.items():
         scale = plan.repeats(calls[0][0])
@@ -41,14 +49,14 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
         shares = [plan.repeats(call) / scale for call, _ in calls]
         calls = [(call, _times(cost, share)) for (call, cost), share in zip(calls, shares, strict=True)]
         work = scale * _passes(calls[0][0], backend)
-        sized = [(OPS[call.op], call.shape, share) for (call, _), share in zip(calls, shares, strict=True)]
+        sized = [(share, *demands[call.op, call.shape]) for (call, _), share in zip(calls, shares, strict=True)]
         row = replace(
             _row(block, family, backend, calls, scale),
-            roofline_ms=None if card.is_cpu else work * sum(n * op.roofline_ms(shape, card) for op, shape, n in sized),
+            roofline_ms=None if card.is_cpu else work * sum(n * least_ms for n, least_ms, _, _ in sized),
             kernels=merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale),
             dtype=dtype,
-            flops=work * sum(n * op.flops(shape) for op, shape, n in sized),
-            moved_bytes=work * sum(n * op.bytes(shape) for op, shape, n in sized),
+            flops=work * sum(n * flops for n, _, flops, _ in sized),
+            moved_bytes=work * sum(n * moved for n, _, _, moved in sized),
         )
         rows.append(row)
     return rows
@@ -72,22 +80,17 @@ def _times(cost: CallCost, share: float) -> CallCost:
 
 
 def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
-    sizes = ((call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives)
-    training = plan.training is not None
-    costs = [
-        CallCost(*links.collective_ms(card.key, op, plan.rank.tp, size, inter_node_bytes_per_s, training))
-        for op, size in sizes
-    ]
+    sizes = [(call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives]
+    tp, training = plan.rank.tp, plan.training is not None
+    # Each look-up reads the user's link table, and most calls are alike.
+    costs = {
+        (op, size): CallCost(*links.collective_ms(card.key, op, tp, size, inter_node_bytes_per_s, training))
+        for op, size in dict.fromkeys(sizes)
+    }
+    libraries = {op: links.library_of(card.key, op, tp, training) for op, _ in costs}
     return [
-        _row(
-            block,
-            op,
-            links.library_of(card.key, op, plan.rank.tp, training),
-            calls,
-            plan.repeats(calls[0][0]),
-            collective=True,
-        )
-        for (block, op, _), calls in _by_site(plan.collectives, costs).items()
+        _row(block, op, libraries[op], calls, plan.repeats(calls[0][0]), collective=True)
+        for (block, op, _), calls in _by_site(plan.collectives, [costs[each] for each in sizes]).items()
     ]
 
 
