@@ -25,10 +25,12 @@ kernels: $(KERNELS_VENV)/.installed
 test-gpu: $(KERNELS_VENV)/.installed
 	$(KERNELS_VENV)/bin/python -m pytest -m gpu -s tests/gpu
 
+# pip compiles what it copies, but not an editable package, which then starts slowly where Python may not write .pyc files.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet "$(TORCH)"
 	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" -e .
+	$(VENV)/bin/python -m compileall -q layersim
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.installed
