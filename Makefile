@@ -12,7 +12,8 @@ demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/layersim run qwen35-122b --tp 4
 
 test: $(VENV)/.test-tools
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest -m timed
+	$(VENV)/bin/python -m pytest -m "not gpu and not timed" -n 2 --dist loadfile
 
 lint: $(VENV)/.test-tools
 	$(VENV)/bin/ruff check .

@@ -228,6 +228,7 @@ def test_what_cannot_be_estimated_is_refused(options, message):
         layersim.simulate("qwen35-2b", **options)
 
 
+@pytest.mark.timed
 def test_a_thousand_estimates_take_under_30_seconds():
     start = time.process_time()
     for index in range(1000):
@@ -247,6 +248,7 @@ def test_cost_does_not_grow_with_tokens():
     assert peak_bytes(600_000) < 2**20
 
 
+@pytest.mark.timed
 def test_an_estimate_from_the_shell_takes_at_most_twice_as_long_as_importing_torch():
     def seconds(*args):
         start = time.perf_counter()
