@@ -53,16 +53,22 @@ class Plan:
     training: Training | None = None
 
     def repeats(self, call: Call) -> float:
+        """The work of the whole model's step that one of the plan's calls stands for, in such calls."""
+        return self.runs(call) / self.shards(call)
+
+    def runs(self, call: Call) -> float:
         """How many calls of the whole model's step one of the plan's stands for."""
         scale = self.scales[call.block]
-        if not self.training:
+        if not self.training or call.phase == OPTIMIZER:
             return scale
-        if call.phase == OPTIMIZER:
-            return scale / self.training.shards
         if call.op == "accumulate":
-            # The first micro-batch's gradients have none to be added to. FSDP adds after it has split them.
-            return scale * (self.training.accumulate - 1) / self.training.shards
+            # The first micro-batch's gradients have none to be added to.
+            return scale * (self.training.accumulate - 1)
         return scale * self.training.accumulate
+
+    def shards(self, call: Call) -> int:
+        """The replicas that split the call's work. FSDP adds gradients and updates weights after it has split them."""
+        return self.training.shards if self.training and (call.phase == OPTIMIZER or call.op == "accumulate") else 1
 
     @property
     def block_calls(self) -> tuple[Call, ...]:

@@ -1,5 +1,6 @@
 """From the built layers' calls to the whole model's rows and memory."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,8 @@ from layersim.spec.training import BACKWARD, FORWARD
 
 RESERVED_BYTES = GIB
 """The CUDA context and the libraries' workspaces, which a model cannot use."""
+BY_SIZE = "multi_tensor_apply"
+"""PyTorch launches these kernels once for a fixed number of elements, so a shard needs fewer of them."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
     for call, cost in zip(plan.calls, costs, strict=True):
         op = OPS[call.op]
         key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
-        groups.setdefault(key, []).append((call, cost))
+        groups.setdefault(key, []).append((call, _one_shard(cost, plan.shards(call))))
     demands = {
         (op, shape): (
             0.0 if card.is_cpu else OPS[op].roofline_ms(shape, card),
@@ -44,12 +47,11 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
     }
     rows = []
     for (block, family, backend, dtype, _), calls in groups.items():
-        scale = plan.repeats(calls[0][0])
+        scale = plan.runs(calls[0][0])
         # Autograd's row alone can hold calls that the step repeats unequally often.
-        shares = [plan.repeats(call) / scale for call, _ in calls]
-        calls = [(call, _times(cost, share)) for (call, cost), share in zip(calls, shares, strict=True)]
+        calls = [(call, _times(cost, plan.runs(call) / scale)) for call, cost in calls]
         work = scale * _passes(calls[0][0], backend)
-        sized = [(share, *demands[call.op, call.shape]) for (call, _), share in zip(calls, shares, strict=True)]
+        sized = [(plan.repeats(call) / scale, *demands[call.op, call.shape]) for call, _ in calls]
         row = replace(
             _row(block, family, backend, calls, scale),
             roofline_ms=None if card.is_cpu else work * sum(n * least_ms for n, least_ms, _, _ in sized),
@@ -69,6 +71,16 @@ def _passes(call: Call, backend: str) -> int:
     if find_backend(call.op, backend).early_gradients:
         return 0 if call.phase == BACKWARD else 3
     return 2 if call.phase == BACKWARD else 1
+
+
+def _one_shard(cost: CallCost, shards: int) -> CallCost:
+    if shards == 1:
+        return cost
+    kernels = tuple(
+        KernelRow(each.name, math.ceil(each.calls / shards) if BY_SIZE in each.name else each.calls, each.ms / shards)
+        for each in cost.kernels
+    )
+    return CallCost(cost.ms / shards, cost.source, kernels, cost.error_ms and cost.error_ms / shards)
 
 
 def _times(cost: CallCost, share: float) -> CallCost:

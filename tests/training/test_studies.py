@@ -112,6 +112,25 @@ def test_replicas_wait_only_for_what_compute_does_not_hide(estimate):
         estimate(dp=16)
 
 
+@pytest.mark.parametrize("state", ["bf16", "fp32"])
+def test_a_shard_makes_the_same_calls_on_less_data(state):
+    step = {"gpu": "h200", "mode": "train", "accumulate": 2, "optimizer_state": state, "dp": 8}
+    whole, sharded = (layersim.simulate("qwen35-9b", **step, fsdp=fsdp) for fsdp in (False, True))
+
+    def counts(result):
+        rows = [row for row in result.ops if not row.collective]
+        calls = {(row.block, row.op, row.phase): row.calls for row in rows}
+        kernels = [(row.block, row.op, row.phase, kernel) for row in rows for kernel in row.kernels]
+        return calls, {(*site, k.name): k.calls for *site, k in kernels if "multi_tensor_apply" not in k.name}
+
+    assert counts(sharded) == counts(whole)
+    assert sharded.launches < whole.launches
+    for row in sharded.ops:
+        if row.op == "optimizer":
+            assert min(kernel.calls for kernel in row.kernels) >= row.calls >= 1
+            assert sum(kernel.ms for kernel in row.kernels) == pytest.approx(row.ms)
+
+
 def test_training_points_keep_their_memory_and_leave_prefill_estimates_alone(calibrated, monkeypatch):
     points = store.read("cpu", calibrated / "cpu").points
     assert store_format.loads(store_format.dumps(CARDS["h200"], points))[1][0].samples[0].series.phase == "forward"
