@@ -54,6 +54,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
         sized = [(plan.repeats(call) / scale, *demands[call.op, call.shape]) for call, _ in calls]
         row = replace(
             _row(block, family, backend, calls, scale),
+            calls=round(sum(plan.runs(call) for call, _ in calls)),
             roofline_ms=None if card.is_cpu else work * sum(n * least_ms for n, least_ms, _, _ in sized),
             kernels=merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale),
             dtype=dtype,

@@ -112,6 +112,14 @@ def test_replicas_wait_only_for_what_compute_does_not_hide(estimate):
         estimate(dp=16)
 
 
+def test_the_first_micro_batch_is_not_counted_as_accumulating():
+    def calls(accumulate):
+        result = layersim.simulate("qwen35-9b", gpu="h200", mode="train", accumulate=accumulate)
+        return sum(row.calls for row in result.ops if (row.block, row.op) == ("attention", "autograd"))
+
+    assert [calls(n) for n in (1, 2, 3)] == [8, 2 * 8 + 8, 3 * 8 + 2 * 8]
+
+
 @pytest.mark.parametrize("state", ["bf16", "fp32"])
 def test_a_shard_makes_the_same_calls_on_less_data(state):
     step = {"gpu": "h200", "mode": "train", "accumulate": 2, "optimizer_state": state, "dp": 8}
