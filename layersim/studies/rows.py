@@ -36,7 +36,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
     for call, cost in zip(plan.calls, costs, strict=True):
         op = OPS[call.op]
         key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
-        groups.setdefault(key, []).append((call, _one_shard(cost, plan.shards(call))))
+        groups.setdefault(key, []).append((call, cost))
     demands = {
         (op, shape): (
             0.0 if card.is_cpu else OPS[op].roofline_ms(shape, card),
@@ -47,19 +47,14 @@ def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -
     }
     rows = []
     for (block, family, backend, dtype, _), calls in groups.items():
-        scale = plan.runs(calls[0][0])
-        # Autograd's row alone can hold calls that the step repeats unequally often.
-        calls = [(call, _times(cost, plan.runs(call) / scale)) for call, cost in calls]
-        work = scale * _passes(calls[0][0], backend)
-        sized = [(plan.repeats(call) / scale, *demands[call.op, call.shape]) for call, _ in calls]
+        passes = _passes(calls[0][0], backend)
+        sized = [(passes * plan.repeats(call), *demands[call.op, call.shape]) for call, _ in calls]
         row = replace(
-            _row(block, family, backend, calls, scale),
-            calls=round(sum(plan.runs(call) for call, _ in calls)),
-            roofline_ms=None if card.is_cpu else work * sum(n * least_ms for n, least_ms, _, _ in sized),
-            kernels=merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale),
+            _row(plan, block, family, backend, calls),
+            roofline_ms=None if card.is_cpu else sum(n * least_ms for n, least_ms, _, _ in sized),
             dtype=dtype,
-            flops=work * sum(n * flops for n, _, flops, _ in sized),
-            moved_bytes=work * sum(n * moved for n, _, _, moved in sized),
+            flops=sum(n * flops for n, _, flops, _ in sized),
+            moved_bytes=sum(n * moved for n, _, _, moved in sized),
         )
         rows.append(row)
     return rows
@@ -74,24 +69,6 @@ def _passes(call: Call, backend: str) -> int:
     return 2 if call.phase == BACKWARD else 1
 
 
-def _one_shard(cost: CallCost, shards: int) -> CallCost:
-    if shards == 1:
-        return cost
-    kernels = tuple(
-        KernelRow(each.name, math.ceil(each.calls / shards) if BY_SIZE in each.name else each.calls, each.ms / shards)
-        for each in cost.kernels
-    )
-    return CallCost(cost.ms / shards, cost.source, kernels, cost.error_ms and cost.error_ms / shards)
-
-
-def _times(cost: CallCost, share: float) -> CallCost:
-    if share == 1:
-        return cost
-    return CallCost(
-        cost.ms * share, cost.source, merged_kernels(cost.kernels, share), cost.error_ms and cost.error_ms * share
-    )
-
-
 def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
     sizes = [(call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives]
     tp, training = plan.rank.tp, plan.training is not None
@@ -102,18 +79,16 @@ def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None
     }
     libraries = {op: links.library_of(card.key, op, tp, training) for op, _ in costs}
     return [
-        _row(block, op, libraries[op], calls, plan.repeats(calls[0][0]), collective=True)
+        _row(plan, block, op, libraries[op], calls, collective=True)
         for (block, op, _), calls in _by_site(plan.collectives, [costs[each] for each in sizes]).items()
     ]
 
 
 def measured_collective_rows(plan: Plan, made: Sequence[Call], costs: Sequence[CallCost], library: str) -> list[OpRow]:
-    found = []
-    for (block, op, _), calls in _by_site(made, costs).items():
-        scale = plan.repeats(calls[0][0])
-        kernels = merged_kernels((kernel for _, cost in calls for kernel in cost.kernels), scale)
-        found.append(replace(_row(block, op, library, calls, scale, collective=True), kernels=kernels))
-    return found
+    return [
+        _row(plan, block, op, library, calls, collective=True)
+        for (block, op, _), calls in _by_site(made, costs).items()
+    ]
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
@@ -155,22 +130,31 @@ def _by_site(
 
 
 def _row(
-    block: str,
-    op: str,
-    backend: str,
-    calls: list[tuple[Call, CallCost]],
-    scale: float,
-    collective: bool = False,
+    plan: Plan, block: str, op: str, backend: str, calls: list[tuple[Call, CallCost]], collective: bool = False
 ) -> OpRow:
     sources = {cost.source for _, cost in calls}
     source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
-    ms = scale * sum(cost.ms for _, cost in calls)
-    errors_ms = [cost.error_ms for _, cost in calls if cost.error_ms is not None]
-    error_ms = scale * sum(errors_ms) if errors_ms else None
-    count = round(len(calls) * scale)
+    weighed = [(plan.repeats(call), cost) for call, cost in calls]
+    errors_ms = [n * cost.error_ms for n, cost in weighed if cost.error_ms is not None]
     return OpRow(
-        op, block, backend, calls[0][0].phase or FORWARD, count, ms, source, collective=collective, error_ms=error_ms
+        op,
+        block,
+        backend,
+        calls[0][0].phase or FORWARD,
+        round(sum(plan.runs(call) for call, _ in calls)),
+        sum(n * cost.ms for n, cost in weighed),
+        source,
+        collective=collective,
+        kernels=merged_kernels((_in_step(plan, call, kernel) for call, cost in calls for kernel in cost.kernels), 1),
+        error_ms=sum(errors_ms) if errors_ms else None,
     )
+
+
+def _in_step(plan: Plan, call: Call, kernel: KernelRow) -> KernelRow:
+    """What one call's kernel comes to in the whole model's step."""
+    runs, shards = plan.runs(call), plan.shards(call)
+    launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
+    return KernelRow(kernel.name, runs * launches, runs / shards * kernel.ms)
 
 
 def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:
