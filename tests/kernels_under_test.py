@@ -42,10 +42,13 @@ def right_swiglu(gate_up):
     return swiglu(gate_up)
 
 
+SLOW_MS = 100
+"""Far above the few ms that a busy host's scheduler can add to any call."""
+
+
 def slow_swiglu(gate_up):
-    for _ in range(200):
-        out = swiglu(gate_up)
-    return out
+    time.sleep(SLOW_MS / 1e3)
+    return swiglu(gate_up)
 
 
 def three_percent_high(gate_up):

@@ -13,6 +13,7 @@ from layersim.spec.cards import CPU
 from layersim.spec.presets import load_preset
 from layersim.spec.request import make_request
 from layersim.spec.values import Values
+from tests.kernels_under_test import SLOW_MS
 
 KERNELS = "tests.kernels_under_test:"
 
@@ -37,9 +38,9 @@ def test_shadows_are_timed_apart_from_the_step_and_a_failing_one_is_only_reporte
     other = Values(routing="balanced")
     found = measure(job(Extra(Values(), {at: (right, broken)}), Extra(other, {at: (slow,)})))
     assert [(t.position, t.backend, t.values) for t in found.shadows] == [(at, right, Values()), (at, slow, other)]
-    assert 0 < found.shadows[0].ms < found.shadows[1].ms
+    assert 0 < found.shadows[0].ms < SLOW_MS <= found.shadows[1].ms
     assert [(t.position, t.backend) for t in found.calls] == [(position, "torch") for position in range(len(calls))]
-    assert found.calls[at].ms < found.shadows[1].ms
+    assert found.calls[at].ms < SLOW_MS
     (failure,) = found.failures
     assert broken in failure and "too many registers" in failure
 

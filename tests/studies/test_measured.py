@@ -5,6 +5,7 @@ import pytest
 
 import layersim
 from layersim.measure.job import Job, Pace
+from tests.kernels_under_test import SLOW_MS
 
 KERNELS = "tests.kernels_under_test:"
 
@@ -41,7 +42,7 @@ def test_a_slow_kernels_time_shows_in_its_own_row():
 
     right, slow = swiglu("right_swiglu"), swiglu("slow_swiglu")
     assert (slow.backend, slow.source) == (KERNELS + "slow_swiglu", "measured")
-    assert slow.ms > 5 * right.ms > 0
+    assert slow.ms >= slow.calls * SLOW_MS > 5 * right.ms > 0
 
 
 def test_a_wrong_kernel_gets_no_time():
