@@ -25,7 +25,7 @@ from layersim.trace.export import check_folder
 NOTABLE_SHARE = 0.01
 NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
 HEAVY_LOSS = (
-    "the time may be a few percent high: the whole loss ran beside a part of the layers, which lowers the clock at the "
+    "the time may be up to a tenth high: the whole loss ran beside a part of the layers, which lowers the clock at the "
     "power limit; `--layers all` runs the real mix, if it fits"
 )
 _why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
