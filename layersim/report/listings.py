@@ -80,6 +80,8 @@ def print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
             skipped.setdefault(verdict.reason, []).append(f"{verdict.op}={verdict.backend}")
     for reason, names in skipped.items():
         print_line(console, f"skipped, as {reason}: {', '.join(names)}", "dim")
+    if any(verdict.on_cpu for verdict in verdicts):
+        print_line(console, "checked on the CPU: no GPU kernel ran", "yellow")
     statuses = [verdict.status for verdict in verdicts]
     print_line(
         console,

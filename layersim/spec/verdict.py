@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -12,3 +12,5 @@ class Verdict:
     error: float | None = None
     """The largest relative error of any result, if it passed."""
     reason: str = ""
+    on_cpu: bool = field(default=False, compare=False)
+    """Then it says nothing of what the backend does on a GPU."""

@@ -81,7 +81,7 @@ def verify(
             key = task.args[0], task.args[1]
             found = Verdict(*key, "failed", reason=str(outcome)) if isinstance(outcome, LayersimError) else outcome
             verdicts[key] = _worse(verdicts[key], found)
-    return [verdict for verdict in verdicts.values() if verdict]
+    return [replace(verdict, on_cpu=card.is_cpu) for verdict in verdicts.values() if verdict]
 
 
 def _default_requests(card: Card, given: Options, training: bool) -> list[Request]:

@@ -89,3 +89,10 @@ def test_entry_points_are_checked_and_a_failure_exits_with_1(shell, tmp_path):
     assert done.returncode == 1, done.stderr
     checked = {v["backend"]: v["status"] for v in json.loads(done.stdout) if v["status"] != "skipped"}
     assert checked == {"mine": "passed", "forgetful": "failed", "torch": "passed"}
+
+
+def test_a_check_on_the_cpu_says_so(verdicts, shell):
+    assert all(verdict.on_cpu for verdict in verdicts.values())
+    done = shell("verify", "--backend", "swiglu=torch", "--device", "cpu")
+    assert done.returncode == 0, done.stderr
+    assert "checked on the CPU" in done.stdout
