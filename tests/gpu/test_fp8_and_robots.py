@@ -13,9 +13,8 @@ def test_fp8_row_is_within_8_percent_of_vllm(run):
         pytest.skip("the reference run is of another card")
     result = check_reference.replay(run, estimate=False)
     print(f"run {run['run']}: {result.compute_ms:.2f} against {run['compute_ms']} ms", result.load, result.warnings)
-    assert result.compute_ms == pytest.approx(float(run["compute_ms"]), rel=0.08), [
-        (row.op, row.block, row.ms) for row in result.ops
-    ]
+    ops = ", ".join(f"{row.op} in {row.block} {row.ms:.2f}" for row in result.ops)
+    assert result.compute_ms == pytest.approx(float(run["compute_ms"]), rel=0.08), ops
 
 
 @pytest.mark.parametrize(("model", "dtype"), [("qwen35-35b", "fp8"), ("qwen35-9b", "fp8-row")])
