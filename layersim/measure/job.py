@@ -12,6 +12,11 @@ from layersim.spec.cards import Card
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.values import Values
 
+DIP_S = 0.25
+"""How long the clock of a card at its power limit stays down, about once a second."""
+LIMIT_CALL_MS = 0.075
+"""The mean roofline time of a call from which a prefill can reach the power limit."""
+
 
 @dataclass(frozen=True)
 class Pace:
@@ -20,7 +25,7 @@ class Pace:
     profile_s: float = 0.55
     """Over twice as long as a dip in the clock, so that most profiled steps lie outside one."""
     most_calls: int = 2000
-    """Bounds the profiled steps, since reading a trace takes longer than recording it."""
+    """Bounds a profile that need not outlast a dip, since reading a trace takes longer than recording it."""
     warmed: bool = False
     """Whether this process has run these calls before, so that first-call costs are already paid."""
     rest_s: float = 0.0
@@ -54,8 +59,21 @@ class Job:
         """Of the calls that are run, unscaled."""
         return sum(OPS[call.op].roofline_ms(call.shape, self.card) for call in self.plan.calls)
 
+    @property
+    def call_ms(self) -> float:
+        """The mean of the calls' roofline times."""
+        return self.roofline_ms / len(self.plan.calls)
+
+    @property
+    def outlasts_dips(self) -> bool:
+        """Whether this is a prefill that can meet a dip, and whose pace leaves most of its steps outside one."""
+        if self.card.is_cpu or self.plan.training:
+            return False
+        return self.call_ms > LIMIT_CALL_MS and self.pace.profile_s > 2 * DIP_S
+
     def profiled_steps(self, step_s: float) -> int:
-        return max(1, min(math.ceil(self.pace.profile_s / step_s), self.pace.most_calls // len(self.plan.calls)))
+        steps = math.ceil(self.pace.profile_s / step_s)
+        return max(1, steps if self.outlasts_dips else min(steps, self.pace.most_calls // len(self.plan.calls)))
 
 
 @dataclass(frozen=True)

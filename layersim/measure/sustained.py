@@ -60,7 +60,7 @@ def is_dense(job: Job) -> bool:
     """Told from the plan and not from a clock, so that repeats never fall on different sides."""
     if job.card.is_cpu or job.plan.training:
         return False
-    return DENSE_CALL_MS[0] < job.roofline_ms / len(job.plan.calls) < DENSE_CALL_MS[1]
+    return DENSE_CALL_MS[0] < job.call_ms < DENSE_CALL_MS[1]
 
 
 def _host_is_marginal(stepper: Stepper, wall_s: float) -> bool:
@@ -88,8 +88,9 @@ def _eager(stepper: Stepper, job: Job, extras: list[Extra], repeats: int, wall_s
     for _ in range(ATTEMPTS):
         trace, steps = record_steps(stepper, job, [Extra(job.values, {})] * repeats + extras, lead_in)
         own = steps[: len(steps) - len(extras)]
-        usual = usual_steps(own)
-        underloaded = stepper.on_gpu and not back_to_back(own) and wall_s * 1e3 <= GAPS * usual[0].ms
+        usual = usual_eager(job, own)
+        waited = not (back_to_back(own) and back_to_back(usual))
+        underloaded = stepper.on_gpu and waited and wall_s * 1e3 <= GAPS * usual[0].ms
         if extras or not underloaded:
             break
     return Profiled(trace, usual, steps[len(own) :], power_w, warnings=(UNDERLOADED,) * underloaded)
@@ -137,7 +138,13 @@ def usual_steps(steps: list[Recorded]) -> list[Recorded]:
     return ranked[len(ranked) // 3 : len(ranked) - len(ranked) // 3]
 
 
+def usual_eager(job: Job, steps: list[Recorded]) -> list[Recorded]:
+    """A step too light for a graph may have no gaps only while a dip slows it, so there gaps must not decide."""
+    light = job.outlasts_dips and job.call_ms <= DENSE_CALL_MS[0]
+    return usual_replays(steps) if light else usual_steps(steps)
+
+
 def usual_replays(steps: list[Recorded]) -> list[Recorded]:
-    """The third that ends at the median. No host stalls a graph, but a dip in the clock can last half the profile."""
+    """The third that ends at the median, whatever the gaps, since a dip in the clock can last half the profile."""
     ranked = sorted(steps, key=lambda step: step.ms)
     return ranked[len(ranked) // 6 : (len(ranked) + 1) // 2]

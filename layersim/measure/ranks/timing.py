@@ -14,7 +14,7 @@ from layersim.measure.ranks.team import Team
 from layersim.measure.recording import Recorded, record_once
 from layersim.measure.status import announce
 from layersim.measure.stepper import Guard
-from layersim.measure.sustained import usual_steps
+from layersim.measure.sustained import usual_eager
 from layersim.measure.timing import backend_notes, per_step, stepper_for, timing_of
 from layersim.spec.calls import Call
 from layersim.spec.result import KernelRow, Load
@@ -78,7 +78,8 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     settling = math.ceil(pace.settle_s / agreed_s) if on_gpu else 0
     if settling:
         agreed_s = max(team.gather(wall_s := step_s(settling), announce))
-    repeats = job.profiled_steps(agreed_s)
+    # The count depends on the card's peaks, which each rank measures for itself if the card is not listed.
+    repeats = max(team.gather(job.profiled_steps(agreed_s), announce))
     power_w: list[float | None] = [None]
 
     def lead_in() -> None:
@@ -88,7 +89,7 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     trace, steps = _record(stepper, job, repeats, lead_in, team)
     if job.trace:
         write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{team.size}", (team.rank, team.size))
-    usual = usual_steps(steps)
+    usual = usual_eager(job, steps)
     timings = tuple(timing_of(job, guard, usual, (position, None), job.values) for position in range(len(calls)))
 
     def exchanged(position: int, call: Call) -> Exchanged:
