@@ -10,6 +10,8 @@ from torch.distributed import HashStore
 
 import layersim
 from layersim import LayersimError
+from layersim.measure.job import Pace
+from layersim.measure.ranks import timing
 from layersim.measure.ranks.links import group_sizes
 from layersim.measure.ranks.team import PIECE_BYTES, Team
 from layersim.measure.ranks.timing import Exchanged
@@ -38,6 +40,21 @@ def together(size, work):
 def test_values_larger_than_the_store_takes_arrive_whole():
     values = [bytes([rank]) * (rank * PIECE_BYTES + 5) for rank in range(3)]
     assert together(3, lambda team: team.gather(values[team.rank]) == values) == [True] * 3
+
+
+def test_ranks_that_would_profile_different_numbers_of_steps_take_the_largest(monkeypatch):
+    def record(stepper, job, repeats, lead_in, team):
+        raise InterruptedError(repeats)
+
+    def repeats_of(team):
+        stepper = SimpleNamespace(on_gpu=False, subject="a step", repeat=lambda steps: None)
+        job = SimpleNamespace(pace=Pace(), plan=SimpleNamespace(calls=()), profiled_steps=lambda s: (25, 55)[team.rank])
+        with pytest.raises(InterruptedError) as stopped:
+            timing._measure(stepper, job, None, 0, team)
+        return stopped.value.args[0]
+
+    monkeypatch.setattr(timing, "_record", record)
+    assert together(2, repeats_of) == [55, 55]
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 9])
