@@ -12,7 +12,7 @@ from layersim.kernels.launch import ceil_div, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
 TILE, SMALL_TILE = (512, 4, ""), (256, 8, "evict_last")
-"""Columns, warps and the loads' cache hint. The hint saves a tiny launch 0.1 us; a large one would crowd the cache."""
+"""Columns, warps and the loads' cache hint. The hint speeds up a tiny launch; a large one would crowd the cache."""
 FEW_VALUES = 16_384
 
 
