@@ -20,6 +20,7 @@ from layersim.spec.calls import Call
 from layersim.spec.catalog import model_names
 from layersim.spec.folders import write_whole
 from layersim.spec.values import Values
+from tests.hf_configs import imported
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 MEDIAN_LIMIT, P90_LIMIT = 0.04, 0.10
@@ -51,7 +52,7 @@ POINTS: list[dict[str, Any]] = [
 def simulate(point: dict[str, Any], gpu: str | None = None) -> layersim.Result:
     options = dict(point)
     name = options.pop("model")
-    return layersim.simulate(DATA / "hf_configs" / name if name.endswith(".json") else name, gpu=gpu, **options)
+    return layersim.simulate(imported(Path(name).stem) if name.endswith(".json") else name, gpu=gpu, **options)
 
 
 def measure() -> None:

@@ -2,7 +2,6 @@ import gzip
 import json
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,6 @@ from layersim.measure.job import Job, Pace
 from layersim.measure.worker import Worker
 from layersim.trace.attribute import attribute
 
-FP8 = Path(__file__).parents[1] / "data" / "hf_configs" / "Qwen3.5-122B-A10B-FP8.json"
 NOISY = """
 import os
 from layersim.ops import OPS
@@ -119,12 +117,12 @@ def test_the_report_fits_100_columns(run, monkeypatch):
         (["tiny", "--backend", "gdn=fla"], ["needs an NVIDIA GPU", "can be torch"]),
         (["tiny", "--preset", "nope"], ["unknown preset 'nope'", "torch", "vllm"]),
         (["tiny", "--preset", "vllm"], ["needs an NVIDIA GPU", "can be"]),
-        ([FP8, "--tp", "16"], ["fp8", "expert width of 64", "--dtype bf16"]),
+        (["Qwen/Qwen3.5-122B-A10B-FP8", "--tp", "16"], ["fp8", "expert width of 64", "--dtype bf16"]),
         (["tiny", "--mode", "decode"], ["prefill", "train"]),
         (["tiny", "--layers", 3], ["period, all, or 4 to 8"]),
         (["tiny", "--timeout", 0], ["--timeout", "above 0"]),
         (["tiny", "--gpu", "h200"], ["give only one"]),
-        (["tiny", "--trace", FP8], ["it is a file"]),
+        (["tiny", "--trace", __file__], ["it is a file"]),
     ],
 )
 def test_bad_input_exits_with_2_and_a_way_out_before_any_work(run, monkeypatch, args, words):

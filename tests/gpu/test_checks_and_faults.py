@@ -1,11 +1,11 @@
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 import layersim
 from layersim.measure.company import TRUSTED_S
+from tests.hf_configs import imported
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +21,7 @@ def test_experts_spread_over_ranks_match_their_reference():
 
 
 def test_rotary_without_norm_or_gate_matches_its_reference():
-    llama = Path(__file__).parent.parent / "data" / "hf_configs" / "Llama-3.1-8B.json"
+    llama = imported("Llama-3.1-8B")
     others = [(v.backend, v.status) for v in layersim.verify(llama, ops=["rotary"]) if v.status != "passed"]
     assert others == [("vllm", "skipped")]
 

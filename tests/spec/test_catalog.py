@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +8,9 @@ import pytest
 from layersim.spec.catalog import load_model, model_names
 from layersim.spec.errors import LayersimError
 from layersim.spec.presets import load_preset
+from tests.hf_configs import checkpoint, imported, published
 
 ROOT = Path(__file__).parents[2]
-CONFIGS = ROOT / "tests" / "data" / "hf_configs"
 SIZES = ["0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"]
 
 
@@ -21,7 +20,7 @@ def shapes(model):
 
 @pytest.mark.parametrize("size", [*SIZES, "122B-A10B-FP8"])
 def test_a_shipped_model_equals_its_published_config(size):
-    assert shapes(f"Qwen/Qwen3.5-{size}") == shapes(CONFIGS / f"Qwen3.5-{size}.json")
+    assert shapes(f"Qwen/Qwen3.5-{size}") == shapes(published(f"Qwen3.5-{size}"))
 
 
 def test_names_are_listed_by_size():
@@ -37,9 +36,7 @@ def test_other_spellings_of_a_name(name):
 
 @pytest.mark.parametrize("folder", ["Qwen3-8B", "models--Qwen--Qwen3-8B/snapshots/0123abc"])
 def test_a_checkpoint_folder_gives_the_name(tmp_path, folder):
-    (tmp_path / folder).mkdir(parents=True)
-    shutil.copy(CONFIGS / "Qwen3-8B.json", tmp_path / folder / "config.json")
-    assert load_model(str(tmp_path / folder)) == load_model(CONFIGS / "Qwen3-8B.json")
+    assert load_model(str(checkpoint(tmp_path / folder, "Qwen3-8B"))) == imported("Qwen3-8B")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +48,7 @@ def test_a_checkpoint_folder_gives_the_name(tmp_path, folder):
         ("", "unknown model"),
         ("x" * 5000, "unknown model"),
         ("absent.yaml", "no such file"),
-        (CONFIGS, "holds no config.json"),
+        (ROOT / "tests", "holds no config.json"),
         (4, "a model is a name"),
     ],
     ids=lambda value: str(value)[-20:],

@@ -1,11 +1,10 @@
-from pathlib import Path
-
 import pytest
 
 from layersim.spec.errors import LayersimError
 from layersim.spec.fp8_sizes import padding_notes
 from layersim.spec.precision import Precision
 from layersim.spec.request import make_request
+from tests.hf_configs import imported
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ def test_a_split_that_breaks_the_blocks_is_refused_with_the_ways_out(size, first
 
 def test_expert_parallelism_is_offered_only_where_it_helps():
     with pytest.raises(LayersimError, match="--ep, which keeps experts whole"):
-        make_request(Path(__file__).parents[1] / "data" / "hf_configs" / "Qwen3-30B-A3B.json", tp=4, dtype="fp8")
+        make_request(imported("Qwen3-30B-A3B"), tp=4, dtype="fp8")
     with pytest.raises(LayersimError, match="a shared expert width of 64"):
         make_request("qwen35-35b", tp=8, ep=True, dtype="fp8")
 

@@ -1,4 +1,4 @@
-from pathlib import Path
+from copy import deepcopy
 
 import pytest
 import torch
@@ -6,16 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError
-from layersim.spec.files import read_json
 from layersim.spec.huggingface import import_config
+from tests.hf_configs import CONFIGS, imported, published
 
-CONFIGS = Path(__file__).parents[1] / "data" / "hf_configs"
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-
-
-def text_config(name, **changes):
-    data = read_json(CONFIGS / f"{name}.json")
-    return data.get("text_config", data) | changes
 
 
 def matrix_sizes(spec, hidden):
@@ -35,7 +29,7 @@ def matrix_sizes(spec, hidden):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("Qwen3.6-27B", {}),
+        ("Qwen3.5-4B", {}),
         ("Qwen3.5-35B-A3B", {}),
         ("Qwen3-Next-80B-A3B", {}),
         ("Qwen3-Next-80B-A3B", {"mlp_only_layers": [0, 3], "full_attention_interval": 3}),
@@ -46,7 +40,7 @@ def matrix_sizes(spec, hidden):
     ],
 )
 def test_each_layer_has_the_projections_that_transformers_builds(name, changes):
-    data = text_config(name, **changes)
+    data = deepcopy(CONFIGS[name] | changes)
     config = import_config(data, name)
     theirs = AutoConfig.for_model(**data)
     with torch.device("meta"):
@@ -69,22 +63,37 @@ def test_each_layer_has_the_projections_that_transformers_builds(name, changes):
     ],
 )
 def test_what_the_model_type_implies(name, zero_centered, qk_norm, rotary_dim, theta):
-    config = load_model(CONFIGS / f"{name}.json")
+    config = imported(name)
     attention = config.blocks["attention"]
     assert config.norm.zero_centered == zero_centered
     assert (attention.qk_norm, attention.rotary_dim, attention.rope_theta) == (qk_norm, rotary_dim, theta)
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_published_config_gives_the_same_model_as_its_sizes_alone(name):
+    assert load_model(published(name)).model_dump(exclude={"description"}) == imported(name).model_dump(
+        exclude={"description"}
+    )
+
+
+def test_the_text_model_is_taken_from_a_multimodal_config():
+    wrapped = {"model_type": "qwen3_5", "text_config": CONFIGS["Qwen3.5-4B"], "vision_config": {"hidden_size": 64}}
+    free_text = {"name", "description"}
+    assert import_config(wrapped, "m").model_dump(exclude=free_text) == load_model("qwen35-4b").model_dump(
+        exclude=free_text
+    )
+
+
 def test_yarn_added_by_hand_keeps_the_other_rope_settings():
     yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 262144}
-    attention = import_config(text_config("Qwen3.5-4B", rope_scaling=yarn), "m").blocks["attention"]
+    attention = imported("Qwen3.5-4B", rope_scaling=yarn).blocks["attention"]
     assert (attention.rope_scaling.type, attention.rope_theta, attention.rotary_dim) == ("yarn", 1e7, 64)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("DeepSeek-V3", {}, "MLA"),
+        ("Qwen3-8B", {"model_type": "deepseek_v3", "kv_lora_rank": 512}, "MLA"),
         ("Qwen3-8B", {"linear_attn_config": {"kda_layers": [1]}}, "KDA"),
         ("Qwen3-8B", {"model_type": "gemma2"}, "model_type 'gemma2'"),
         ("Qwen3-8B", {"model_type": None}, "model_type: this key is required"),
@@ -112,4 +121,4 @@ def test_yarn_added_by_hand_keeps_the_other_rope_settings():
 )
 def test_what_is_not_modelled_is_refused_by_name(name, changes, message):
     with pytest.raises(LayersimError, match=rf"^config\.json: .*{message}"):
-        import_config(text_config(name, **changes), name)
+        imported(name, **changes)

@@ -1,27 +1,23 @@
 """Configs of Mamba2 and Nemotron-H, and replacing a model's mixer."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from layersim import LayersimError
 from layersim.spec.catalog import load_model
-from layersim.spec.huggingface import import_config
 from layersim.spec.mixers import MIXERS
 from layersim.spec.model import ModelConfig
 from layersim.spec.request import make_request
+from tests.hf_configs import imported, published
 
-CONFIGS = Path(__file__).parents[1] / "data" / "hf_configs"
 NANO = "Nemotron-3-Nano-30B-A3B"
 
 
 @pytest.mark.parametrize("name", ["mamba2-2.7b", "Nemotron-H-56B"])
 def test_the_config_json_gives_the_shipped_model(name):
-    imported, shipped = load_model(CONFIGS / f"{name}.json"), load_model(name)
-    assert imported.layer_list() == shipped.layer_list()
+    theirs, shipped = load_model(published(name)), load_model(name)
+    assert theirs.layer_list() == shipped.layer_list()
     left_out = {"name", "description", "pattern"}
-    assert imported.model_dump(exclude=left_out) == shipped.model_dump(exclude=left_out)
+    assert theirs.model_dump(exclude=left_out) == shipped.model_dump(exclude=left_out)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +40,7 @@ def test_the_config_json_gives_the_shipped_model(name):
 )
 def test_what_is_not_modelled_is_refused_by_name(name, changes, message):
     with pytest.raises(LayersimError, match=message):
-        import_config(json.loads((CONFIGS / f"{name}.json").read_text()) | changes, name)
+        imported(name, **changes)
 
 
 @pytest.mark.parametrize("mixer", MIXERS)
@@ -71,13 +67,13 @@ def test_the_models_own_attention_serves_when_it_is_as_wide():
     [
         ("qwen35-9b", {"mixer": "kdaa"}, "did you mean kda"),
         ("pi0", {"mixer": "kda"}, "pi0 has none"),
-        (CONFIGS / "Qwen3-8B.json", {"mixer": "kda"}, "Qwen3-8B has none"),
+        (imported("Qwen3-8B"), {"mixer": "kda"}, "Qwen3-8B has none"),
         ("qwen35-9b", {"ssd_chunk": 64}, "add --mixer ssd"),
         ("mamba2-2.7b", {"ssd_chunk": 100}, "use 16, 32, 64"),
         ("mamba2-2.7b", {"tp": 3}, "80 SSD heads"),
         ("nemotron-h-56b", {"tp": 16}, "8 SSD groups; use 1, 2, 4 or 8"),
         ("mamba2-2.7b", {"dtype": "fp8"}, "SSD projection width of 10576"),
-        (CONFIGS / f"{NANO}.json", {"dtype": "fp8-row"}, "squared-ReLU experts.*use --dtype bf16"),
+        (imported(NANO), {"dtype": "fp8-row"}, "squared-ReLU experts.*use --dtype bf16"),
     ],
 )
 def test_bad_requests_say_why(model, options, message):

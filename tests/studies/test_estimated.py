@@ -18,6 +18,7 @@ from layersim.backends import backends_for
 from layersim.spec.catalog import model_names
 from layersim.spec.model import DTYPES
 from scripts import check_held_out, check_reference
+from tests.hf_configs import imported
 
 DATA = Path(__file__).parent.parent / "data"
 GPUS = ("h100", "h200")
@@ -113,7 +114,7 @@ def test_every_mixer_and_ssd_model_is_covered(gpu, mode):
 
 def test_an_op_that_was_never_measured_is_named():
     with pytest.raises(layersim.LayersimError, match=r"no measurements of its route_sigmoid .*`layersim calibrate`"):
-        layersim.simulate(DATA / "hf_configs" / "Nemotron-3-Nano-30B-A3B.json", gpu="h200")
+        layersim.simulate(imported("Nemotron-3-Nano-30B-A3B"), gpu="h200")
 
 
 def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_out():
@@ -121,7 +122,7 @@ def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_ou
         layersim.simulate("mamba2-2.7b", mode="train", gpu="h200", backends={"ssd": "fla"})
     assert "layersim calibrate" not in str(caught.value)
     with pytest.raises(layersim.LayersimError, match="`layersim calibrate --mode train`"):
-        layersim.simulate(DATA / "hf_configs" / "Nemotron-3-Nano-30B-A3B.json", mode="train", gpu="h200")
+        layersim.simulate(imported("Nemotron-3-Nano-30B-A3B"), mode="train", gpu="h200")
 
 
 def test_points_that_calibration_never_saw_are_met():
@@ -177,9 +178,7 @@ def test_any_estimate_is_finite_adds_up_and_lies_in_its_range(model, gpu, tp, se
 
 
 def test_an_unseen_model_is_marked_and_less_sure():
-    seen, unseen = (
-        layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", DATA / "hf_configs" / "Llama-3.1-8B.json")
-    )
+    seen, unseen = (layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", imported("Llama-3.1-8B")))
     assert next(row.source for row in unseen.ops if row.op == "attention") == "extrapolated"
     assert any("extrapolated" in warning for warning in unseen.warnings)
     assert not seen.warnings
