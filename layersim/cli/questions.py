@@ -63,7 +63,7 @@ def tune(
     **step: Any,
 ) -> None:
     """Find the fastest backend for each op, and write them as a preset file."""
-    path = output or _unused_name(f"{load_model(model).name}-tp{step['tp'] or 1}-fastest")
+    path = output or _unused_name(f"{load_model(model, dtype_given=True).name}-tp{step['tp'] or 1}-fastest")
     page = page_path(html, inputs=[model, str(path)])
     backends = o.pairs("--backend", backend, "gdn=fla")
     with progress() as update:

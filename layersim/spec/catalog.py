@@ -34,8 +34,11 @@ def _shipped_names() -> tuple[str, ...]:
     return tuple(sorted((path.stem for path in shipped("model_configs").glob("*.yaml")), key=billions))
 
 
-def load_model(model: str | os.PathLike[str] | Config) -> Config:
-    """A name, a YAML file, a Hugging Face `config.json`, or a folder that holds one."""
+def load_model(model: str | os.PathLike[str] | Config, dtype_given: bool = False) -> Config:
+    """A name, a YAML file, a Hugging Face `config.json`, or a folder that holds one.
+
+    With `dtype_given` the caller chooses the dtype, so a checkpoint in a number format that is not modelled loads too.
+    """
     if isinstance(model, Config):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -46,7 +49,7 @@ def load_model(model: str | os.PathLike[str] | Config) -> Config:
     path = os.path.expanduser(model)
     # A downloaded checkpoint may have been edited, so it goes before the hub name that its folder has.
     if os.path.exists(path):
-        return _from_path(Path(path))
+        return _from_path(Path(path), dtype_given)
     if (robot := name.replace("gr00t", "groot")) in names:
         return _shipped_model(robot)
     if hub := _HUB_NAME.fullmatch(name):
@@ -69,7 +72,7 @@ def _shipped_model(name: str) -> Config:
     return _from_path(shipped("model_configs") / f"{name}.yaml")
 
 
-def _from_path(path: Path) -> Config:
+def _from_path(path: Path, dtype_given: bool = False) -> Config:
     if path.is_dir():
         if not os.path.exists(path / "config.json"):
             raise LayersimError(f"{path}: the folder holds no config.json")
@@ -78,7 +81,8 @@ def _from_path(path: Path) -> Config:
     data = read_json(path) if is_json else read_yaml(path)
     keys = {lower_case(key) for key in data} if isinstance(data, dict) else set()
     if not keys & {"blocks", "pattern", "stages"} and (is_json or "model_type" in keys):
-        return import_config(data, _default_name(path), str(path))
+        folder = path.parent if path.stem.lower() == "config" else None
+        return import_config(data, _default_name(path), str(path), folder, dtype_given)
     if keys and "name" not in keys:
         data = {"name": _default_name(path), **data}
     if "stages" in keys:
@@ -88,9 +92,11 @@ def _from_path(path: Path) -> Config:
 
 def _default_name(path: Path) -> str:
     """The file's name, or for a `config.json` the checkpoint's."""
+    # Python spells a name that the locale cannot decode with surrogates, which are not text.
+    path = Path(os.fsencode(os.path.abspath(path)).decode(errors="replace"))
     if path.stem.lower() != "config":
         return path.stem
-    folder = Path(os.path.abspath(path)).parent
+    folder = path.parent
     # The hub's cache keeps a checkpoint in models--OWNER--NAME/snapshots/COMMIT.
     if folder.parent.name == "snapshots":
         return folder.parent.parent.name.rpartition("--")[2] or folder.name

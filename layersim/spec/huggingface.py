@@ -1,8 +1,8 @@
 """A Hugging Face `config.json` as a ModelConfig. What is not modelled is refused by name."""
 
 import math
-import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
@@ -13,6 +13,7 @@ from layersim.spec.fields import Count, Factor, Name, Real, Size, SmallSize, Spe
 from layersim.spec.files import check_spelling, validated
 from layersim.spec.mamba_configs import READERS, mamba_type
 from layersim.spec.model import ModelConfig, Positions, repeating_unit
+from layersim.spec.quantization import number_format
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,6 @@ _FEATURES = {
     "attn_logit_softcapping": "soft-capped attention",
     "final_logit_softcapping": "soft-capped logits",
     "per_layer_config": "settings for single layers",
-    "compression_config": "compressed weights",
-    "quantization": "MLX quantisation",
 }
 
 # Any other value of these keys is not modelled.
@@ -67,13 +66,6 @@ _CHOICES = {
 }
 
 _MIXERS = {"linear_attention": "gdn", "full_attention": "attention"}
-
-# The modules that dtype fp8 quantises, and their parents.
-_FP8_MODULE = re.compile(
-    r"(^|\.)((q|k|v|o|qkv|out|gate|up|gate_up|down)_proj|in_proj_(qkv|z|qkvz)"
-    r"|in_proj|mixer|self_attn|linear_attn|mlp|experts|shared_expert|layers\.[0-9]+)(\.weight|\.?\*)?$"
-)
-_LEFT_OUT = re.compile(r"(^|\.)(visual|mtp)\.")
 
 
 class _Keys(Spec):
@@ -134,11 +126,26 @@ class _Rope(Spec):
     truncate: bool | None = None
 
 
-def import_config(data: Any, name: str, origin: str = "config.json") -> ModelConfig:
-    """The text model of a parsed `config.json`, without its vision tower and multi-token prediction."""
+def import_config(
+    data: Any, name: str, origin: str = "config.json", folder: Path | None = None, dtype_given: bool = False
+) -> ModelConfig:
+    """The text model of a parsed `config.json`, without its vision tower and multi-token prediction.
+
+    `folder` is the checkpoint's. With `dtype_given` the caller chooses the dtype, so no number format is refused.
+    """
     settings = _flattened(data, origin)
-    if kind := mamba_type(settings):
-        return _import_mamba(kind, settings, name, origin)
+    kind = mamba_type(settings)
+    config = READERS[kind](settings, origin) if kind else _decoder(settings, origin)
+    config |= {"name": name, "description": f"Hugging Face config of type {kind or lower_case(settings['model_type'])}"}
+    try:
+        config |= number_format(settings, origin, folder)
+    except LayersimError:
+        if not dtype_given:
+            raise
+    return validated(ModelConfig, config, f"{origin}, once imported")
+
+
+def _decoder(settings: dict[str, Any], origin: str) -> dict[str, Any]:
     family = _family(settings, origin)
     keys = validated(_Keys, settings, origin)
     with inside(origin):
@@ -147,28 +154,15 @@ def import_config(data: Any, name: str, origin: str = "config.json") -> ModelCon
         builders = {"gdn": _gdn, "attention": _attention, "mlp": _mlp, "moe": _moe}
         used = {block for layer in layers for block in layer}
         blocks = {block: build(keys, family) for block, build in builders.items() if block in used}
-        dtype = _dtype(settings)
-    config = {
-        "name": name,
-        "description": f"Hugging Face config of type {lower_case(settings['model_type'])}",
+    return {
         "hidden": keys.hidden_size,
         "layers": keys.num_hidden_layers,
         "vocab": keys.vocab_size,
         "tie_embeddings": keys.tie_word_embeddings,
-        "dtype": dtype,
         "norm": {"eps": keys.rms_norm_eps, "zero_centered": family.hybrid},
         "blocks": {block: {"type": block, **sizes} for block, sizes in blocks.items()},
         "pattern": repeating_unit(layers),
     }
-    return validated(ModelConfig, config, f"{origin}, once imported")
-
-
-def _import_mamba(kind: str, settings: dict[str, Any], name: str, origin: str) -> ModelConfig:
-    sizes = READERS[kind](settings, origin)
-    with inside(origin):
-        dtype = _dtype(settings)
-    config = {"name": name, "description": f"Hugging Face config of type {kind}", "dtype": dtype, **sizes}
-    return validated(ModelConfig, config, f"{origin}, once imported")
 
 
 def _flattened(data: Any, origin: str) -> dict[str, Any]:
@@ -317,40 +311,3 @@ def _moe(keys: _Keys, family: _Family) -> dict[str, Any]:
         "shared_width": _required(keys, "shared_expert_intermediate_size") if family.hybrid else 0,
         "renormalize": family.renormalize if keys.norm_topk_prob is None else keys.norm_topk_prob,
     }
-
-
-def _dtype(settings: dict[str, Any]) -> str:
-    key = "dtype" if "dtype" in settings else "torch_dtype"
-    if lower_case(settings.get(key, "auto")) not in ("bfloat16", "auto"):
-        raise _not_modelled(f"{shown(settings[key])} weights [{key}]", "set it to bfloat16 to time that")
-    quantization = settings.get("quantization_config")
-    if not quantization:
-        return "bf16"
-    if feature := _unlike_block_fp8(quantization):
-        way_out = "only FP8 in 128 x 128 blocks is imported; remove the key to time the model in bf16"
-        raise _not_modelled(f"{feature} [quantization_config]", way_out)
-    return "fp8"
-
-
-def _unlike_block_fp8(quantization: Any) -> str | None:
-    """The first way in which a `quantization_config` differs from dtype fp8."""
-    if not isinstance(quantization, dict):
-        return shown(quantization)
-    given = {"activation_scheme": "dynamic", "fmt": "e4m3"} | quantization
-    block_fp8 = {
-        "quant_method": "fp8",
-        "weight_block_size": [128, 128],
-        "activation_scheme": "dynamic",
-        "fmt": "e4m3",
-    }
-    for key, value in block_fp8.items():
-        if lower_case(given.get(key)) != value:
-            return f"{key} {shown(given[key])}" if given.get(key) else f"quantisation without {key}"
-    for key in ("weight_per_tensor", "act_per_tensor", "kv_cache_scheme"):
-        if given.get(key):
-            return key
-    kept = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
-    for module in map(str, kept if isinstance(kept, list) else [kept]):
-        if _FP8_MODULE.search(module) and not _LEFT_OUT.search(module):
-            return f"FP8 that leaves {module} in bf16"
-    return None

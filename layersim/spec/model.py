@@ -262,6 +262,8 @@ class Described(Spec):
     name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
     description: Text = ""
     dtype: Dtype = "bf16"
+    notes: tuple[str, ...] = Field((), repr=False)
+    """Reports repeat these. They change no time, so they stay out of the repr that names a sweep's saved points."""
 
 
 class ModelConfig(Described):

@@ -93,7 +93,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     if stray := [name for name in options if name not in Options.__annotations__]:
         raise unknown("option", stray[0], Options.__annotations__)
     given: dict = {name: value for name, value in options.items() if value is not None}
-    config = _with_call(load_model(model), given)
+    config = _with_call(load_model(model, "dtype" in given), given)
     if "mixer" in given:
         config = with_mixer(config, given["mixer"])
     if "ssd_chunk" in given:

@@ -44,7 +44,8 @@ def compare(
     """
     if type(rounds) is not int or not 2 <= rounds <= 100:
         raise LayersimError(f"--rounds must be from 2 to 100, not {rounds!r}")
-    config, options = load_model(model), {name: value for name, value in options.items() if value is not None}
+    options = {name: value for name, value in options.items() if value is not None}
+    config = load_model(model, "dtype" in options)
     axes: list[Axis] = [(name, False, _listed(name, options.pop(name))) for name in LISTABLE if name in options]
     for op, names in (backends or {}).items():
         found = [find_in_family(op, str(name))[0].name for name in _listed(op, names)]

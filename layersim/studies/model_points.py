@@ -29,7 +29,7 @@ def check_names(point: Point) -> None:
     """A misspelt name is an error. A point that is well named but cannot run is a row."""
     settings = point.settings
     with point.blame("model"):
-        load_model(settings["model"])
+        load_model(settings["model"], "dtype" in settings)
     for op, name in group_of(settings, "backends").items():
         with point.blame(f"backends.{op}"):
             find_in_family(op, name, in_file=bool(point.file))

@@ -89,6 +89,7 @@ class Setup:
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
         memory = rows.training_memory(plan, footprints or {}) if plan.training else rows.memory(plan, activation_bytes)
         used = {OPS[call.op].family for call in plan.calls}
+        of_model = (*request.config.notes, *padding_notes(request.config, plan.precision))
         return Result(
             model=request.config.name,
             gpu=card.key,
@@ -111,9 +112,7 @@ class Setup:
             fits=rows.fits(memory, card),
             versions=versions,
             load=load,
-            notes=tuple(
-                dict.fromkeys(filter(None, (*caveats, *padding_notes(request.config, plan.precision), *notes)))
-            ),
+            notes=tuple(dict.fromkeys(filter(None, (*caveats, *of_model, *notes)))),
             warnings=tuple(cautions),
             control=_control(request, ops, wall_ms, graph_ms),
             training=_trained(plan, card, traffic_ms),

@@ -58,7 +58,7 @@ def verify(
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
     With `mode="train"`, the calls are those of a training step in bf16, and every gradient is checked too.
     """
-    request = make_request(model or CPU_MODEL[0], device=device, timeout=timeout)
+    request = make_request(model or CPU_MODEL[0], dtype="bf16", device=device, timeout=timeout)
     training = check_mode_name(mode) == "train"
     kinds = [
         find_in_family(op, name)

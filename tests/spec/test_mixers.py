@@ -35,7 +35,7 @@ def test_the_config_json_gives_the_shipped_model(name):
         (NANO, {"num_hidden_layers": 50}, "lists 52 layers"),
         (NANO, {"n_routed_experts": None}, "n_routed_experts: this key is required"),
         (NANO, {"n_groups": None, "n_groupss": 4}, "did you mean n_groups"),
-        (NANO, {"torch_dtype": "float32"}, "set it to bfloat16"),
+        (NANO, {"torch_dtype": "float32"}, "pass --dtype bf16"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(name, changes, message):
