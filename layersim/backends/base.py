@@ -40,7 +40,7 @@ class Backend:
     most_profiled_tokens: int | None = None
     """For a reference that loops in Python: beyond this it launches too many kernels to be timed beside the others."""
     revision: int = 0
-    """Raised when something outside the adapter's code changes its times, so that `calibrate` measures it again."""
+    """Raise it when an edit changes the kernels that it launches, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """For a library that switches kernels by a known rule: which it takes, and what drives their time."""
     caveat: str = ""

@@ -15,7 +15,7 @@ class Series:
     library: str
     version: str
     code: str
-    """A digest of the adapter."""
+    """A built-in backend's revision, or a digest of the source of our own or a user's kernel."""
     dtype: str
     values: str
     """The gates for `gdn`, the routing for `moe`, and empty for other ops."""
@@ -56,6 +56,8 @@ class Point:
     """The wall time as a CUDA graph, for a step whose own calls were timed in one."""
     by_turns: bool = False
     """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""
+    long_run: bool = False
+    """Whether it was profiled for long enough to hold the clock's dips in their true proportion."""
 
     @property
     def training(self) -> bool:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 from collections.abc import Hashable, Iterable
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from itertools import groupby
 from typing import Any
 
@@ -16,7 +17,11 @@ from layersim.spec.workload import MAX_SEQUENCES
 SCHEMA = 1
 NAME_CHARACTERS = 200
 SHARE_UNITS = 1000
-OPTIONAL = "graph_ms", "by_turns"
+OPTIONAL = "graph_ms", "by_turns", "long_run"
+DIGESTED_LIBRARIES = (
+    *("torch", "vllm", "fla-core", "flash-qla", "flashinfer-python", "flash-attn", "flash-attn-3", "flash-attn-4"),
+    *("sglang-kernel", "sgl-kernel", "liger-kernel", "mamba-ssm"),
+)
 
 
 class _Table(dict[Any, int]):
@@ -87,7 +92,7 @@ def _card(data: dict[str, Any]) -> Card:
 
 
 def _points(data: dict[str, Any]) -> list[Point]:
-    series = [Series(*_texts(*entry)) for entry in data["series"]]
+    series = [_migrated(Series(*_texts(*entry))) for entry in data["series"]]
     dims = [tuple((name, _count(size)) for name, size in entry.items()) for entry in data["dims"]]
     workloads = [(_count(_positive(n)), _expanded(a), _expanded(b)) for n, a, b in data["workloads"]]
     names = _texts(*data["names"])
@@ -119,6 +124,12 @@ def _points(data: dict[str, Any]) -> list[Point]:
         _texts(point.subject, point.measured_at)
         _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1, point.graph_ms or 1)
     return points
+
+
+def _migrated(series: Series) -> Series:
+    """Version 0.1 wrote a digest of a library's adapter, followed by `.REVISION` if that was above 0."""
+    found = re.fullmatch(r"[0-9a-f]{8}(?:\.(\d+))?", series.code)
+    return replace(series, code=f"r{found[1] or 0}") if found and series.library in DIGESTED_LIBRARIES else series
 
 
 def _positive(*numbers: Any) -> Any:

@@ -21,9 +21,7 @@ def series_of(
 ) -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
-    code = (plugin_code or fingerprint(backend.runner(training=bool(phase)))) + (
-        f".{backend.revision}" if backend.revision else ""
-    )
+    code = plugin_code or fingerprint(backend)
     return Series(op, name, library, version, code, dtype, OPS[op].setting(values), phase)
 
 

@@ -65,7 +65,7 @@ class ModelWork:
 
     def identity(self) -> str | None:
         setup, training = self.setup, self.setup.plan.training
-        if setup.estimator or not (code := code_of(self.backends, training is not None)):
+        if setup.estimator or not (code := code_of(self.backends)):
             return None
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
         communicates = setup.plan.collectives or (training and training.dp > 1)

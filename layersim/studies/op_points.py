@@ -159,7 +159,7 @@ class _Measured:
         return self.case.op, self.case.backend, self.case.shape.dims
 
     def identity(self) -> str | None:
-        code = code_of(self.backends, self.case.passes != FORWARD)
+        code = code_of(self.backends)
         # A saved point with rates must not stand for one that has none.
         uncounted = () if _is_counted(self.backend, self.case.passes) else ("no rates",)
         return code and repr((self.case, code, *uncounted))

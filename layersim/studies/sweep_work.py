@@ -44,13 +44,13 @@ def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
     return dict(sorted({library.installed for library in libraries if library.installed}))
 
 
-def code_of(backends: Iterable[Backend], training: bool = False) -> str | None:
+def code_of(backends: Iterable[Backend]) -> str | None:
     """None with a user's own kernel whose files cannot be found."""
     used = list(backends)
-    codes = {(b.op, b.name, _digest(b, training), b.revision) for b in used}
-    return repr((sorted(codes), versions_of(used))) if all(code for _, _, code, _ in codes) else None
+    codes = {(b.op, b.name, _digest(b)) for b in used}
+    return repr((sorted(codes), versions_of(used))) if all(code for _, _, code in codes) else None
 
 
-def _digest(backend: Backend, training: bool) -> str | None:
+def _digest(backend: Backend) -> str | None:
     own = backend.run
-    return plugins.folder_stamp(own) if isinstance(own, plugins.Target) else fingerprint(backend.runner(training))
+    return plugins.folder_stamp(own) if isinstance(own, plugins.Target) else fingerprint(backend)

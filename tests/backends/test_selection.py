@@ -110,7 +110,7 @@ from layersim.backends import LIBRARIES, fingerprint
 for library in LIBRARIES:
     library.why_missing()
     for backend in library.backends:
-        fingerprint.fingerprint(backend.run)
+        fingerprint.fingerprint(backend)
 print(*asked)
 """
     asked = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

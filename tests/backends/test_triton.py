@@ -47,7 +47,7 @@ def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monk
 )
 def test_a_fingerprint_covers_the_code_of_the_kernels_that_it_imports(monkeypatch, tmp_path, file, old, new, changed):
     def fingerprints():
-        return {(b.op, fingerprint.fingerprint.__wrapped__(b.run)) for b in triton.LIBRARY.backends}
+        return {(b.op, fingerprint.fingerprint.__wrapped__(b)) for b in triton.LIBRARY.backends}
 
     before, copy = fingerprints(), shutil.copytree(fingerprint.KERNELS, tmp_path / "kernels")
     source = (copy / file).read_text()
