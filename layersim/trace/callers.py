@@ -3,12 +3,12 @@
 from collections import defaultdict
 
 from layersim.trace.matching import find_idioms
+from layersim.trace.nodes import GRADIENT_SUMS
 from layersim.trace.rules import GRADIENT_SUM, IDIOM, OPTIMIZER_STEP
 from layersim.trace.timeline import RUNNING_NODE, Record, correlation, enclosing
 
 _NODE = "autograd node"
 """Among callers, the end of those that a backward node brings."""
-_SUMS = ("aten::add", "aten::add_")
 _FITTINGS = ("aten::sum", "aten::to")
 """How autograd gives a node's result the shape and dtype of the forward op's input."""
 
@@ -53,7 +53,7 @@ def _chains(scopes: list[Record], shared: dict[Callers, Callers]) -> tuple[dict[
             chain: Callers = (RUNNING_NODE,)
         elif outer and outer["name"] == RUNNING_NODE + name:
             chain = (RUNNING_NODE, *causes[id(outer)], name, _NODE)
-        elif id(outer) in causes and name in _SUMS:
+        elif id(outer) in causes and name in GRADIENT_SUMS:
             chain = (RUNNING_NODE, *causes[id(outer)], GRADIENT_SUM)
         elif id(outer) in causes and name in _FITTINGS:
             chain = (RUNNING_NODE, *causes[id(outer)], name)
