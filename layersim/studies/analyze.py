@@ -46,7 +46,7 @@ def analyze(
     rows = {site: _row(site, kernels, divisor) for site, kernels in found.kernels.items()}
     analysis = Analysis(
         trace=str(file),
-        gpu=recording.gpu_names.get(device),
+        gpu=recording.gpu_name(device),
         steps=found.steps,
         divided_by=divisor,
         labelled=found.labelled,
@@ -100,8 +100,8 @@ def _warnings(analysis: Analysis, found: Sorted) -> tuple[str, ...]:
         f"--steps {analysis.divided_by} differs from the {found.steps} that the trace marks": (
             found.steps is not None and analysis.divided_by not in (1, found.steps)
         ),
-        f"{found.without_callers:,} GPU events have no callers (CUDA graphs, or no CPU activity recorded); by name "
-        "alone, any GEMM counts as linear, and as forward": found.without_callers
+        f"{found.without_callers:,} GPU events have no callers (CUDA graphs, or launches that were not recorded); by "
+        "name alone, any GEMM counts as linear, and as forward": found.without_callers
         > NOTABLE_UNKNOWN * analysis.launches * analysis.divided_by,
         f"{analysis.unknown_ms / analysis.total_ms:.0%} of the time is unknown, and any op may have a part in it": (
             analysis.unknown_ms > NOTABLE_UNKNOWN * analysis.total_ms

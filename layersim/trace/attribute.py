@@ -25,6 +25,9 @@ _KERNEL_LAUNCHES = (
     "cuLaunchKernel",
     "cudaLaunchCooperativeKernel",
     "cuLaunchCooperativeKernel",
+    "hipLaunchKernel",
+    "hipModuleLaunchKernel",
+    "hipExtModuleLaunchKernel",
 )
 
 

@@ -8,9 +8,22 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from layersim.spec.analysis import UNKNOWN
+from layersim.trace import kernel_names as names
 from layersim.trace.idioms import IDIOMS
+from layersim.trace.kernel_names import any_of, excluding, inductor
 
-COLLECTIVES = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"})
+_COLLECTIVE_CALLS = {
+    "all_reduce": "all_?reduce",
+    "all_gather": "all_?gather",
+    "reduce_scatter": "reduce_scatter",
+    "all_to_all": "all_?to_?all",
+    "broadcast": "broadcast",
+    "send_recv": "send|recv",
+}
+"""How the operator that asks for each collective is named."""
+OTHER_COLLECTIVE = "collective"
+"""A kernel of NCCL, when neither its name nor its callers say which collective it ran."""
+COLLECTIVES = frozenset({*_COLLECTIVE_CALLS, OTHER_COLLECTIVE})
 OPTIMIZER_STEP = "Optimizer.step#"
 IDIOM = "idiom of "
 """With an op's name, a caller of each operator in one of that op's idioms."""
@@ -50,55 +63,43 @@ def found(pattern: str, name: str) -> bool:
     return re.search(pattern, name, re.IGNORECASE) is not None
 
 
-def _inductor(*ops: str) -> str:
-    """A generated kernel whose name lists each of `ops` among those fused into it."""
-    return r"^triton_(poi|per|red)_fused" + "".join(rf"(?=.*_({op})(_|$))" for op in ops)
-
-
-_GEMM = r"^nvjet|gemm|gemv|splitKreduce|cutlass_\d+_\w*tensorop|_scaled_mm$|^_w8a8_\w*matmul|^triton_tem_fused\w*mm_"
-_EXPERT_GEMM = r"fused_moe_kernel|GroupProblemShape|grouped_gemm|moe_?gemm|GemmType\)[1-9]"
-_ACTIVATION = r"act_and_mul|silu_and_mul|swiglu"
-_DELTA_RULE = r"gated_?delta_?rule|flashinfergdn|chunk_gdr|sigmoid_gating_delta_rule"
 _GDN_CORE = r"gdn_attention_core"
 _RMS = r"rms_norm|layer_norm|mean_\w*rsqrt"
-_SCANS = {
-    "gdn": rf"^(?!chunk_gated_delta_rule_(fwd_kernel_h|bwd_kernel_dhu)).*({_DELTA_RULE})|^chunk_scaled_dot_kkt",
-    "kda": r"(^|_)kda_",
-    "comba": r"_comba_",
-    "dplr": r"_dplr_",
-}
-"""The kernels that only one of fla's delta rules launches."""
-_SCAN_PARTS = (
-    r"^(chunk_(gated_delta_rule_(fwd_kernel_h|bwd_kernel_dhu)|(gla_)?fwd_kernel_o|bwd_kernel_d|local_cumsum"
-    r"|rwkv6_fwd_cumsum)|recompute_w_u|prepare_wy_repr|solve_tril|merge_16x16_to|wu_fwd_kernel|l2norm_(fwd|bwd))"
-)
-"""Those that they share."""
 _OTHER_SCANS = ("kda", "comba", "dplr")
 
 
 def _scans_but(op: str) -> str:
-    return "|".join(kernels for other, kernels in _SCANS.items() if other != op)
+    return "|".join(kernels for other, kernels in names.SCANS.items() if other != op)
+
+
+def _calling(collective: str) -> tuple[str]:
+    return (rf"^(nccl:|(\w*c10d\w*|vllm|sglang)::)(_|inplace_|outplace_|reg_)?({_COLLECTIVE_CALLS[collective]})",)
+
+
+def _on_its_own(kernel: str) -> str:
+    """A GEMM's name may list what is fused into it, and nearly all of its time is still the GEMM's."""
+    return excluding(kernel, names.GEMM)
 
 
 RULES = (
-    # NCCL's kernel names can show another collective than the one that ran, so its callers come first.
-    Rule("all_reduce", r"^nccl", under=(r"^(nccl:|c10d::)_?all_?reduce",)),
-    Rule("all_gather", r"^nccl", under=(r"^(nccl:|c10d::)_?all_?gather",)),
-    Rule("reduce_scatter", r"^nccl", under=(r"^(nccl:|c10d::)_?reduce_scatter",)),
-    Rule("all_to_all", r"^nccl", under=(r"^(nccl:|c10d::)_?all_?to_?all",)),
-    Rule(UNKNOWN, _inductor("all_reduce|all_gather|reduce_scatter") + rf"(?!.*_({_RMS}))"),
-    Rule("all_reduce", r"^(?!triton_).*(all_?reduce|cross_device_reduce)"),
-    Rule("all_gather", r"^(?!triton_).*all_?gather"),
-    Rule("reduce_scatter", r"^(?!triton_).*reduce_?scatter"),
-    Rule("broadcast", r"^nccl.*Broadcast"),
-    Rule("send_recv", r"^nccl.*SendRecv"),
+    # NCCL's kernel names can show another collective than the one that ran, so its callers come first. A collective
+    # also owns the copies into and out of its buffers.
+    *(Rule(op, any_of(names.NCCL, "^Memcpy"), under=_calling(op)) for op in _COLLECTIVE_CALLS),
+    Rule(UNKNOWN, inductor("all_reduce|all_gather|reduce_scatter") + rf"(?!.*_({_RMS}))"),
+    Rule("all_reduce", excluding(r"(?<!sm)all_?reduce|cross_device_reduce", "^triton_")),
+    Rule("all_gather", excluding(r"(?<!sm)all_?gather", "^triton_")),
+    Rule("reduce_scatter", excluding(r"reduce_?scatter", "^triton_")),
+    Rule("all_to_all", excluding(names.ALL_TO_ALL, "^triton_")),
+    Rule("broadcast", names.NCCL + ".*Broadcast"),
+    Rule("send_recv", names.NCCL + ".*SendRecv"),
+    Rule(OTHER_COLLECTIVE, names.NCCL),
     # Training. These callers own even the GEMMs that they launch.
     Rule("optimizer", under=(rf"^{OPTIMIZER_STEP}|^aten::_fused_(adam|sgd|adagrad)",)),
     Rule("optimizer", r"FusedAdam|FusedSgd|AdamFunctor"),
     Rule("loss", under=(r"^aten::(cross_entropy_loss|nll_loss)|CrossEntropy\w*Function",)),
     Rule("loss", r"cross_entropy|nll_loss"),
     # As in `run`, a gradient sum is an op's own if that op read the tensor twice, which a projection never does.
-    Rule("autograd", under=(f"^{GRADIENT_SUM}$", rf"^aten::linear$|^{IDIOM}linear$")),
+    Rule("autograd", under=(f"^{GRADIENT_SUM}$", rf"^aten::(linear|addmm)$|^{IDIOM}linear$")),
     *(Rule(op, under=(f"^{IDIOM}{op}$",)) for op in dict.fromkeys(idiom.op for idiom in IDIOMS)),
     Rule("autograd", under=(rf"^({GRADIENT_SUM}|torch::autograd::AccumulateGrad)$",)),
     # A recurrence's function owns the norms and copies that it makes of its inputs.
@@ -108,13 +109,14 @@ RULES = (
     Rule("dplr", under=(r"DPLRDeltaRuleFunction",)),
     Rule("ssd", under=(r"^MambaChunkScanCombinedFn",)),
     # Inductor names a kernel for all that went into it, even for its inputs' makers, so no later rule may see one.
-    Rule(UNKNOWN, _inductor(_RMS, "cat|cos|sin|neg|index|index_select|embedding|sigmoid|gelu")),
-    Rule("gated_norm", _inductor(_RMS, "silu")),
-    Rule("norm", _inductor(_RMS)),
-    Rule(UNKNOWN, _inductor("silu", "convolution")),
-    Rule("swiglu", _inductor("silu", "mul")),
-    Rule("embedding", _inductor("embedding")),
-    Rule(UNKNOWN, _inductor()),
+    Rule(UNKNOWN, inductor(_RMS, "cat|cos|sin|neg|index|index_select|embedding|sigmoid|gelu")),
+    Rule("gated_norm", inductor(_RMS, "silu")),
+    Rule("norm", inductor(_RMS)),
+    Rule(UNKNOWN, inductor("silu", "convolution")),
+    Rule("swiglu", inductor("silu", "mul")),
+    Rule("gelu", inductor("gelu", "mul")),
+    Rule("embedding", inductor("embedding")),
+    Rule(UNKNOWN, inductor()),
     # Ours. `layersim_activation` serves three ops, and the names of the others fit the rules below.
     Rule("norm", r"^layersim_(add|adaptive)_norm"),
     Rule("gated_norm", r"^layersim_gated_norm"),
@@ -122,58 +124,62 @@ RULES = (
     Rule("gdn_inputs", r"^layersim_gdn_inputs"),
     Rule("moe", r"^layersim_(experts_(up|down)|(count|place)_rows)"),
     # Experts.
-    Rule("route", r"topkGating|moeTopK|moeSoftmax|grouped_topk|moe_fused_gate"),
-    Rule("moe_sum", r"moe_sum|finalizeMoeRouting"),
-    Rule("moe", rf"{_EXPERT_GEMM}|moe_align_block_size|count_and_sort_expert_tokens"),
-    Rule("moe", _ACTIVATION, after=_EXPERT_GEMM),
+    Rule("route", names.ROUTE),
+    Rule("moe_sum", names.EXPERT_SUM),
+    # `triton_kernels` has one kernel for two sums: over the first GEMM's splits, and over each token's experts.
+    Rule("moe", r"^_reduce(_grouped)?$", after=names.OGS_GEMM + ".*swiglu"),
+    Rule("moe_sum", r"^_reduce(_grouped)?$", beside=names.OGS_GEMM),
+    Rule("moe", any_of(names.EXPERT_GEMM, names.EXPERT_STEPS)),
+    Rule("moe", _on_its_own(names.ACTIVATION), after=names.EXPERT_GEMM),
     Rule("moe", under=(r"^aten::_(scaled_)?grouped_mm|::(inplace_|outplace_)?fused_experts$",)),
     # Other recurrences. The kernels that delta rules share are evidence only where the trace has one such rule.
-    Rule("ssd", r"^_(chunk_(cumsum|state|scan)|state_passing|bmm_chunk)_\w*kernel"),
-    *(Rule(op, _SCANS[op]) for op in _OTHER_SCANS),
-    *(Rule(op, _SCAN_PARTS, beside=_SCANS[op], without=_scans_but(op)) for op in _OTHER_SCANS),
-    Rule(UNKNOWN, _SCAN_PARTS, beside=_scans_but("gdn")),
+    Rule("ssd", names.SSD),
+    *(Rule(op, names.SCANS[op]) for op in _OTHER_SCANS),
+    *(Rule(op, names.SCAN_PARTS, beside=names.SCANS[op], without=_scans_but(op)) for op in _OTHER_SCANS),
+    Rule(UNKNOWN, names.SCAN_PARTS, beside=_scans_but("gdn")),
     # Gated DeltaNet.
     Rule("conv", r"causal_conv1d"),
     Rule("conv", r"conv_depthwise", under=(r"^aten::conv1d$",)),
     Rule("gdn_inputs", r"fused_post_conv|fused_gdn_gating|fused_qkvzba_split"),
-    Rule("gdn_inputs", r"^l2norm_(fwd|bwd)", beside=_DELTA_RULE),
-    Rule("gdn", _DELTA_RULE),
+    Rule("gdn_inputs", r"^l2norm_(fwd|bwd)", beside=names.DELTA_RULE),
+    Rule("gdn", names.DELTA_RULE),
     # Other linear attentions launch these too.
     Rule(
         "gdn",
         r"^(chunk_(fwd_kernel_o|bwd_kernel_d|local_cumsum|scaled_dot_kkt)|recompute_w_u|prepare_wy_repr|solve_tril"
         r"|merge_16x16_to|tilelang_(chunk_local_cumsum|correct_h0|get_warmup_chunks|kkt_solve|prepare_d?h"
         r"|group_reduce_vector))",
-        beside=_DELTA_RULE,
+        beside=names.DELTA_RULE,
     ),
     # vLLM gathers the states and zeroes the new ones; afterwards it scatters them and copies the output.
     Rule("state_load", under=(_GDN_CORE, r"^aten::(index|bitwise_not|masked_fill_)$")),
     Rule("state_store", under=(_GDN_CORE, r"^aten::index_put_$")),
     Rule("state_store", r"^Memcpy DtoD", under=(_GDN_CORE,), after=r"index_put"),
     # Attention.
-    Rule(
-        "attention",
-        r"FlashAttn|FlashAttention|flash_(fwd|bwd)|_sdpa_|fmha|(Prefill|Decode)With\w*KVCache|paged_attention"
-        r"|^kernel_unified_attention|prepare_varlen_num_blocks|cudnn::fusion::(compute_dot_do_o|convert_dq)"
-        r"|^triton_tem_fused\w*flex_attention",
-    ),
-    Rule("rotary", r"rotary|(\b|_)m?rope(\b|_)|QKNormRope"),
-    Rule("kv_cache", r"reshape_and_cache|concat_and_cache|store_kv_?cache|set_\w*kv_buffer|AppendPagedKVCache"),
+    Rule("attention", names.ATTENTION),
+    # The Triton kernel for prefills has this bare name in both engines.
+    Rule("attention", r"^_fwd_kernel$", under=(r"^nn\.Module: RadixAttention|::unified_attention",)),
+    Rule("attention", r"^_fwd_kernel$", beside=r"^create_flashinfer_kv_indices|^kernel_paged_attention"),
+    Rule("rotary", _on_its_own(names.ROTARY)),
+    Rule("kv_cache", names.KV_CACHE),
     Rule("attention", under=(r"^aten::_?scaled_dot_product\w*attention|^_vllm_fa\d_C::|^flash_attn\w*::|^FlashAttn",)),
     # Norms and activations. `layer_norm_fwd_kernel` is gated in one engine and plain in another.
     Rule("gated_norm", r"norm_gated"),
     Rule("gated_norm", under=(r"^nn\.Module: \w*NormGated|NormGatedFunction",)),
-    Rule("norm", r"rms_?norm|vectorized_layer_norm"),
+    Rule("norm", _on_its_own(names.NORM)),
     Rule("norm", under=(r"^aten::(_fused_rms|rms|layer|native_layer)_norm|^nn\.Module: \w*(RMS|Layer)Norm(_\d+)?$",)),
-    Rule("swiglu", _ACTIVATION),
-    Rule("quantize", r"fp8_quant_kernel|per_(token|tensor)_(group_)?quant|per_tensor_absmax|segmented_max_reduction"),
+    # One kernel serves every gated activation, and its template arguments say which.
+    Rule("gelu", "^(?=.*ge(lu|glu))" + _on_its_own(names.ACTIVATION)),
+    Rule("swiglu", _on_its_own(names.ACTIVATION)),
+    Rule("quantize", r"scale_1x128_kernel"),  # Its namespace is named for the GEMM that it feeds.
+    Rule("quantize", _on_its_own(names.QUANTIZE)),
     Rule("embedding", under=(r"^aten::embedding(_dense_backward|_backward)?$",)),
     # A GEMM is a linear layer's, unless it is batched or a convolution's.
     Rule("linear", under=(r"^aten::linear$",)),
     Rule(UNKNOWN, under=(r"^aten::(bmm|baddbmm|einsum|\w*conv\w*|linalg_\w+|triangular_solve)$",)),
-    Rule(UNKNOWN, r"implicit_?(conv)?_?gemm|convolve|fprop|dgrad|wgrad|_bmm_"),
+    Rule(UNKNOWN, names.NOT_A_PROJECTION),
     Rule("linear", under=(r"^aten::(mm|addmm|_scaled_mm)$",)),
-    Rule("linear", _GEMM),
+    Rule("linear", names.GEMM),
     # A gradient that has to be copied into the layout of a view between two ops.
-    Rule("autograd", under=(r"^ViewBackward0$",)),
+    Rule("autograd", under=(r"^ViewBackward0?$",)),
 )

@@ -3,22 +3,24 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, compress
+from math import inf
 from typing import NamedTuple
 
 from layersim.spec.analysis import UNKNOWN
 from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
 from layersim.trace.callers import Callers, launch_callers
 from layersim.trace.labels import parse_op_label, parse_step_label
+from layersim.trace.nodes import with_node_scopes
 from layersim.trace.reading import Recording
 from layersim.trace.rules import COLLECTIVES, RULES, found
 from layersim.trace.timeline import RUNNING_NODE, Record, StepRecords, correlation, end, in_order
 
 NO_BLOCK = "-"
-_ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Z_]+ ")
+_ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Za-z_]+[ \]]")
 _PROFILER_STEP = re.compile(r"ProfilerStep#\d+")
 
 
@@ -49,7 +51,7 @@ class Sorted:
 
 def sort_kernels(recording: Recording, device: int) -> Sorted:
     gpu = in_order(record for record in recording.gpu if record["args"]["device"] == device)
-    scopes, api_calls = in_order(recording.scopes), in_order(recording.api_calls)
+    scopes, api_calls = with_node_scopes(in_order(recording.scopes)), in_order(recording.api_calls)
     ran = set(map(correlation, gpu)) - {None}
     launches = [call for call in api_calls if correlation(call) in ran]
     callers = launch_callers(scopes, launches)
@@ -120,10 +122,19 @@ def _count_steps(scopes: list[Record], launches: list[Record]) -> int | None:
     names = {scope["name"] for scope in scopes}
     for is_step in (parse_step_label, _ENGINE_STEP.match, _PROFILER_STEP.fullmatch):
         marks = {name for name in names if is_step(name) is not None}
-        steps = (scope for scope in scopes if scope["name"] in marks)
+        steps = _outermost(scope for scope in scopes if scope["name"] in marks)
         if count := sum(bisect_left(starts, step["ts"]) < bisect_left(starts, end(step)) for step in steps):
             return count
     return None
+
+
+def _outermost(marks: Iterable[Record]) -> Iterator[Record]:
+    """An engine's scheduler and its model runner may both mark one step. `marks` are `in_order`."""
+    open_until = -inf
+    for mark in marks:
+        if end(mark) > open_until:
+            open_until = end(mark)
+            yield mark
 
 
 def _lost_kernels(api_calls: list[Record], gpu: list[Record]) -> bool:

@@ -164,6 +164,52 @@ def test_empty_steps_do_not_count_and_lost_kernels_are_reported(trace):
     assert "may be too low" in analysis.warnings[0]
 
 
+def test_deep_ep_and_any_kernel_of_nccl_have_only_the_time_that_nothing_hides(trace):
+    dispatch = kernel("void deep_ep::intranode::dispatch<8, 768>(int4*)", 0, 8)
+    analysis = analyze(trace(dispatch, kernel("nvjet_tst", 2, 5), kernel("ncclDevKernel_Generic_4", 6, 4)))
+    assert op_ms(analysis) == approx({"linear": 5, "all_to_all": 3, "collective": 2})
+    assert analysis.comm_ms == approx(5)
+
+
+def test_a_step_that_is_marked_twice_counts_once(trace):
+    events = []
+    for n in range(3):
+        mark = {"cat": "user_annotation", "tid": 1, "ts": 100 * n}
+        events += [
+            {**mark, "name": "execute_8_context_1(sq8sk8)_generation_0(sq0sk0)", "dur": 90},
+            {**mark, "name": "step[EXTEND bs=1 toks=8]", "ts": 100 * n + 5 * n, "dur": 60},
+            call(100 * n + 20, n),
+            kernel("gemm", n, 1, correlation=n),
+        ]
+    assert analyze(trace(*events)).steps == 3
+
+
+def test_capitalised_categories_and_nodes_without_a_scope(trace):
+    def operator(name, tid, at, **args):
+        return {"cat": "Operator", "name": name, "tid": tid, "ts": at, "dur": 5, "args": args}
+
+    def launched(name, category, tid, at):
+        return {**call(at, at), "cat": "Runtime", "tid": tid}, {**kernel(name, at, 1, correlation=at), "cat": category}
+
+    analysis = analyze(
+        trace(
+            *launched("Memcpy HtoD", "Memcpy", 1, 1),
+            operator("aten::addmm", 1, 10, **{"Sequence number": 4, "Fwd thread id": 0}),
+            *launched("volta_sgemm", "Kernel", 1, 11),
+            operator("AddmmBackward", 2, 20, **{"Sequence number": 4, "Fwd thread id": 1}),
+            *launched("Memset", "Memset", 2, 21),
+            operator("aten::add_", 2, 30),
+            *launched("AddFunctor", "Kernel", 2, 31),
+        )
+    )
+    assert {row.kernels[0].name: (row.op, row.phase, row.ms) for row in analysis.ops} == {
+        "Memcpy HtoD": ("unknown", "forward", 1),
+        "volta_sgemm": ("linear", "forward", 1),
+        "Memset": ("linear", "backward", 1),
+        "AddFunctor": ("autograd", "backward", 1),
+    }
+
+
 def test_what_if():
     before, after = analyze(VLLM), analyze(VLLM, what_if={"gdn": "2.5x"})
     assert after.total_ms == approx(before.total_ms - 0.6 * op_ms(before)["gdn"], rel=1e-3)

@@ -55,6 +55,34 @@ def test_rules_name_ops_as_results_do():
         ("ncclDevKernel_AllReduce_Sum_bf16_RING_LL", [], "all_reduce"),
         ("ncclDevKernel_SendRecv", ["nccl:all_to_all"], "all_to_all"),
         ("vllm::cross_device_reduce_2stage", [], "all_reduce"),
+        ("ncclDevKernel_Generic(ncclDevKernelArgsStorage<4096ul>)", [], "collective"),
+        ("ncclDevKernel_Generic", ["c10d::_reduce_scatter_base_"], "reduce_scatter"),
+        ("void rccl_main_kernel<1, false>(ncclDevComm*)", ["vllm::all_reduce"], "all_reduce"),
+        ("Memcpy DtoD (Device -> Device)", ["vllm::all_reduce", "aten::copy_"], "all_reduce"),
+        ("void deep_ep::internode_ll::combine<3, 10, 7168, 9>(void*)", [], "all_to_all"),
+        ("small_reduce_kernel", [], "unknown"),
+        ("Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT256x32x64", [], "linear"),
+        ("Cijk_Ailk_Bljk_SB_MT64x16x32", ["aten::miopen_convolution"], "unknown"),
+        ("void wvSplitK_hf_sml_<__hip_bfloat16, 64, 4, 16, 8, 1, 4>(int)", [], "linear"),
+        ("void marlin::Marlin<__half, 256, 1, 8>(int4 const*)", [], "linear"),
+        ("void marlin_moe_wna16::Marlin<__half, 256, 1, 8>(int4 const*)", [], "moe"),
+        ("dual_gemm_swiglu_kernel", [], "linear"),
+        ("gemma_scale_kernel", [], "unknown"),
+        ("_gemma_rmsnorm_kernel", [], "norm"),
+        ("_matmul_ogs_NNT_bf16xbf16xmxfp4_128x128x128x1_swiglu", [], "moe"),
+        ("bmm_MxE4m3_MxE2m1MxE4m3_Fp32_t128x16x256u2_s3_clmp_swiGlu_dynBatch_sm100f", [], "moe"),
+        ("void deep_gemm::fp8_gemm_kernel<4096u, (deep_gemm::GemmType)2>(float*)", [], "moe"),
+        ("void deep_gemm::fp8_gemm_kernel<4096u, (deep_gemm::GemmType)0>(float*)", [], "linear"),
+        ("void deep_gemm::sm90_fp8_paged_mqa_logits<1u>(int)", [], "unknown"),
+        ("_ZN5aiter45fmoe_bf16_blockscaleFp8_g1u1_vs_silu_1tg_32x256E", [], "moe"),
+        ("void ck_tile::kentry<2, ck_tile::MoeSortingKernel<int>>()", [], "moe"),
+        ("_finalize_matmul_scatter_bf16", [], "moe_sum"),
+        ("_topk_forward", [], "route"),
+        ("void vllm::act_and_mul_kernel<c10::BFloat16, &vllm::gelu_tanh_kernel<c10::BFloat16>>()", [], "gelu"),
+        ("_fwd_grouped_kernel_stage1", [], "attention"),
+        ("_fwd_kernel", ["nn.Module: RadixAttention_3"], "attention"),
+        ("_fwd_kernel", [], "unknown"),
+        ("_selective_scan_update_kernel", [], "ssd"),
         ("layersim_activation", [], "unknown"),
         ("layersim_place_rows", [], "moe"),
         ("layersim_experts_down", [], "moe"),
@@ -103,6 +131,21 @@ def test_kernels_that_delta_rules_share_go_to_the_only_one_there(tmp_path, besid
     shared = ["chunk_gated_delta_rule_fwd_kernel_h_blockdim64", "chunk_local_cumsum_scalar_kernel"]
     found = sites(tmp_path, [event for n, name in enumerate(shared + beside, start=1) for event in launch(n, name, n)])
     assert [found[name] for name in shared] == [{(op, "forward")}] * 2
+
+
+@pytest.mark.parametrize(
+    ("kernels", "op"),
+    [
+        (["fused_recurrent_gated_delta_rule_fwd_kernel"], "gdn"),
+        (["kda_gate_fwd_kernel", "fused_recurrent_gated_delta_rule_fwd_kernel"], "kda"),
+        (["_matmul_ogs_NNT_bf16xbf16xmxfp4_16x256x128x1", "_reduce_grouped"], "moe_sum"),
+        (["_matmul_ogs_NNT_bf16xbf16xmxfp4_16x256x128x4_swiglu", "_reduce_grouped"], "moe"),
+        (["create_flashinfer_kv_indices_triton", "_fwd_kernel"], "attention"),
+    ],
+)
+def test_a_kernel_with_two_uses_goes_by_its_neighbours(tmp_path, kernels, op):
+    found = sites(tmp_path, [event for n, name in enumerate(kernels, start=1) for event in launch(n, name, n)])
+    assert found[kernels[-1]] == {(op, "forward")}
 
 
 def test_the_scope_around_a_graph_replay_does_not_own_its_kernels(tmp_path):
