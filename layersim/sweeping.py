@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from layersim.measure.ranks import team
-from layersim.report.sweep_files import check_plot_format, write_files
+from layersim.report.sweep_files import check_folder, check_plot_format, write_files
 from layersim.spec.request import ModelSource
 from layersim.spec.scenario_files import load_scenario
 from layersim.spec.sweep import Sweep
@@ -26,7 +27,7 @@ def sweep(scenario: str | os.PathLike[str], *, plot: str = "png", **options: "Un
     # Imported late, so that a bad file is refused before torch loads.
     from layersim.studies.sweep import run_scenario
 
-    result = run_scenario(loaded, DEFAULT_PARENT, **options)
+    result = run_scenario(loaded, DEFAULT_PARENT, partial(check_folder, plot=plot), **options)
     return write_files(result, plot) if team.current().leads else result
 
 
@@ -61,4 +62,4 @@ def bench(
     settings: dict[str, Any] = {"dims": dims, "seqlens": seqlens, "batch": batch, "split": split, "prefix": prefix}
     settings |= {"pass": passes, "graphs": graphs, "gates": gates, "seed": seed}
     scenario = bench_scenario(op, backends, model, {"tp": tp, "ep": ep, "dtype": dtype}, settings)
-    return write_files(run_scenario(scenario, None, **options), plot)
+    return write_files(run_scenario(scenario, None, partial(check_folder, plot=plot), **options), plot)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from layersim.estimate.store import user_folder
 from layersim.spec.errors import listing
-from layersim.spec.folders import write_whole
+from layersim.spec.own_files import LINK_TABLE
 
 SCHEMA = 1
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
@@ -61,7 +61,8 @@ def save(gpu: str, measured: list[Group], folder: Path) -> Path:
     path = path_of(gpu, folder)
     kept = _read(path)[0] | {group.ranks: group for group in measured}
     table = _Table(schema=SCHEMA, groups=[kept[ranks] for ranks in sorted(kept)])
-    write_whole(path, table.model_dump_json(by_alias=True).encode() + b"\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    LINK_TABLE.write(path, table.model_dump_json(by_alias=True).encode() + b"\n")
     return path
 
 

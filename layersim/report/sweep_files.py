@@ -3,13 +3,14 @@
 import csv
 import io
 import json
+import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from layersim.report.text import printable
-from layersim.spec.errors import unknown
-from layersim.spec.folders import write_whole
+from layersim.spec.errors import LayersimError, inside, unknown
+from layersim.spec.own_files import SWEEP_CSV, SWEEP_JSON, SWEEP_PLOT, FileKind
 from layersim.spec.settings import text_of
 from layersim.spec.sweep import Figures, Sweep, SweepRow
 
@@ -24,27 +25,43 @@ def check_plot_format(name: str) -> str:
     return plain
 
 
+def check_folder(folder: Path, plot: str) -> None:
+    """Raises if a file of the user's has a name that `write_files` needs."""
+    with inside("--out"):
+        SWEEP_JSON.check(folder / "results.json")
+        SWEEP_CSV.check(folder / "results.csv")
+        for path in _plots_in(folder, plot):
+            SWEEP_PLOT.check(path)
+
+
+def _plots_in(folder: Path, *formats: str) -> list[Path]:
+    numbered = (path for path in folder.iterdir() if re.fullmatch(r"results-plot-[1-9]", path.stem))
+    return [path for path in numbered if path.suffix[1:] in formats]
+
+
 def write_files(sweep: Sweep, plot: str) -> Sweep:
     """Returns the sweep with its files listed. One that cannot be written costs a warning, not the result."""
     if not sweep.folder:
         return sweep
     folder, written = Path(sweep.folder), list[str]()
 
-    def write(name: str, data: bytes) -> None:
-        write_whole(folder / name, data)
+    def write(kind: FileKind, name: str, data: bytes) -> None:
+        kind.write(folder / name, data)
         written.append(str(folder / name))
 
     try:
-        write("results.json", json.dumps(sweep.to_dict(), indent=1).encode())
-        write("results.csv", csv_text(sweep).encode())
+        write(SWEEP_JSON, "results.json", json.dumps(sweep.to_dict(), indent=1).encode())
+        write(SWEEP_CSV, "results.csv", csv_text(sweep).encode())
         # An earlier run's plots would show other points than the tables beside them.
-        for stale in folder.glob(f"results-plot-*.{plot}" if plot != "none" else "results-plot-*.*"):
-            stale.unlink()
+        for stale in _plots_in(folder, *(PLOT_FORMATS if plot == "none" else [plot])):
+            SWEEP_PLOT.delete(stale)
         if plot != "none":
             from layersim.report.sweep_plots import pages
 
             for number, page in enumerate(pages(sweep, plot), 1):
-                write(f"results-plot-{number}.{plot}", page)
+                write(SWEEP_PLOT, f"results-plot-{number}.{plot}", page)
+    except LayersimError as error:
+        sweep = replace(sweep, warnings=(*sweep.warnings, str(error)))
     except OSError as error:
         sweep = replace(sweep, warnings=(*sweep.warnings, f"cannot write to {folder}: {error.strerror}"))
     except ImportError as error:

@@ -32,11 +32,12 @@ def pages(sweep: Sweep, image_format: str) -> Iterator[bytes]:
         panels.setdefault(title, []).append(row)
     series = list(dict.fromkeys(row.labels[last] for row in timed))
     items = list(panels.items())[: PANELS_PER_PAGE * MOST_PAGES]
+    signature = {"Software" if image_format == "png" else "Creator": "layersim sweep"}
     for start in range(0, len(items), PANELS_PER_PAGE):
         # A label is text, even with dollar signs in it or letters that the font lacks.
         with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
-            image = io.BytesIO()
-            _page(sweep, items[start : start + PANELS_PER_PAGE], x, series).savefig(image, format=image_format, dpi=110)
+            image, page = io.BytesIO(), _page(sweep, items[start : start + PANELS_PER_PAGE], x, series)
+            page.savefig(image, format=image_format, dpi=110, metadata=signature)
         yield image.getvalue()
 
 

@@ -14,7 +14,7 @@ from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.files import read_yaml, validated
-from layersim.spec.folders import write_whole
+from layersim.spec.own_files import TUNED_PRESET
 
 SCHEMA = 1
 
@@ -80,17 +80,15 @@ def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
 
 
 def write_preset(
-    path: str | os.PathLike[str], backends: Mapping[str, str], description: str, separate_projections: bool = False
+    path: str | os.PathLike[str], backends: Mapping[str, str], subject: str, separate_projections: bool = False
 ) -> None:
-    """Replace `path` in one step, so that a failure leaves what was there."""
+    """Writes what `tune` found for `subject`."""
     layout = {"separate_projections": True} if separate_projections else {}
-    data = {"schema": SCHEMA, "description": description, **layout, "backends": dict(backends)}
+    data = {
+        "schema": SCHEMA,
+        "description": f"The fastest backends for {subject}",
+        **layout,
+        "backends": dict(backends),
+    }
     validated(_PresetFile, data, f"cannot write {path}")
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise LayersimError(f"cannot write {path}: it is not a plain file")
-    try:
-        target.parent.stat()  # a misspelt folder is an error, not something to create
-        write_whole(target, yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode())
-    except OSError as error:
-        raise LayersimError(f"cannot write {path}: {error.strerror}") from None
+    TUNED_PRESET.write(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode())

@@ -61,8 +61,17 @@ class _Slot:
         self.row, self.work = replace(self.row, status=status, reason=str(error)), None
 
 
-def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unpack[RunOptions]) -> Sweep:
-    """Without `out`, the folder lies in `default_parent`; without either, nothing is saved."""
+def run_scenario(
+    scenario: Scenario,
+    default_parent: Path | None,
+    check_folder: Callable[[Path], None] | None = None,
+    /,
+    **options: Unpack[RunOptions],
+) -> Sweep:
+    """Without `out`, the folder lies in `default_parent`; without either, nothing is saved.
+
+    `check_folder` may refuse the folder before any point runs.
+    """
     if stray := [name for name in options if name not in RunOptions.__annotations__]:
         raise unknown("option", stray[0], RunOptions.__annotations__)
     progress, points = options.get("progress", quiet), scenario.points(options.get("only"))
@@ -81,6 +90,8 @@ def run_scenario(scenario: Scenario, default_parent: Path | None, **options: Unp
         settle, local = _settler(scenario, place, progress)
         require_same_card(local, current(), progress)
         folder = _folder(scenario, options.get("out"), default_parent, local, place.get("gpu", DEFAULT_GPU))
+        if folder and check_folder and current().leads:
+            check_folder(folder)
         saved = SavedPoints(folder, os.environ)
         for slot in (slot for slot in slots if not slot.row.reason):
             try:

@@ -1,12 +1,12 @@
 """The fastest backend for each op."""
 
 import os
-from pathlib import Path
 from typing import Unpack
 
 from layersim.measure.worker import Progress, quiet
 from layersim.spec.comparison import Tuning
 from layersim.spec.errors import LayersimError
+from layersim.spec.own_files import TUNED_PRESET
 from layersim.spec.presets import write_preset
 from layersim.spec.request import ModelSource, Options, make_request
 from layersim.spec.workload import describe_seqlens
@@ -30,8 +30,8 @@ def tune(
         raise LayersimError("tune takes neither --what-if nor --trace; use them with run")
     if any(":" in name for name in request.backends.values()):
         raise LayersimError("a preset cannot name package.module:function; give the kernel an entry point instead")
-    if output is not None and not Path(output).expanduser().absolute().parent.is_dir():
-        raise LayersimError(f"cannot write {output}: its folder does not exist")
+    if output is not None:
+        TUNED_PRESET.check(output)
     before = make_setup(request, where(request, progress))
     ranking, warnings = rank_backends(before, progress)
     after = with_fastest(before, {entry.op: entry.fastest for entry in ranking}, warnings)
@@ -42,6 +42,6 @@ def tune(
         how = "estimated" if before.estimator else "measured"
         subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"
         separate = bool(before.plan.training and before.plan.training.separate_projections)
-        write_preset(output, backends, f"The fastest backends for {subject}, {how} on {before.card.name}", separate)
+        write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate)
     comparison = contest([Entrant(before.preset, before), Entrant(after.preset, after)], (), DEFAULT_ROUNDS, progress)
     return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

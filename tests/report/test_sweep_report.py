@@ -45,8 +45,9 @@ def test_the_terminal_shows_names_as_text_and_failed_points_with_their_reason():
 
 
 def test_the_files_hold_the_result_and_replace_earlier_plots(tmp_path):
-    (tmp_path / "results-plot-2.svg").touch()
     sweep = replace(SWEEP, folder=str(tmp_path))
+    write_files(sweep, "svg")
+    (tmp_path / "results-plot-1.svg").rename(tmp_path / "results-plot-2.svg")
     written = write_files(sweep, "svg")
     assert sorted(written.files) == sorted(map(str, tmp_path.iterdir()))
     assert json.loads((tmp_path / "results.json").read_text()) == sweep.to_dict()
@@ -57,7 +58,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(tmp_path):
     (tmp_path / "file").touch()
     written = write_files(replace(SWEEP, folder=str(tmp_path / "file")), "none")
     assert (written.rows, written.files) == (ROWS, ())
-    assert "cannot write to" in written.warnings[0]
+    assert "cannot write" in written.warnings[0]
 
 
 def test_a_what_if_is_marked_in_every_report_even_from_a_file_without_the_key(tmp_path):

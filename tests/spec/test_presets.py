@@ -50,6 +50,6 @@ def test_a_written_preset_is_read_back_and_survives_a_failed_write(tmp_path):
         write_preset(path, {"gdn": "my.module:scan"}, "")
     for unwritable in (tmp_path / "absent" / "best.yaml", tmp_path):
         with pytest.raises(LayersimError, match="cannot write"):
-            write_preset(unwritable, {}, "")
+            write_preset(unwritable, {"gdn": "fla"}, "")
     assert load_preset(path) == Preset("best", {"gdn": ("fla",)})
     assert list(tmp_path.iterdir()) == [path]

@@ -9,11 +9,12 @@ from layersim.measure.ranks.links import group_sizes, measure_links
 from layersim.measure.ranks.team import Team
 from layersim.measure.worker import SHARED, Progress
 from layersim.spec.cards import Card
-from layersim.spec.errors import LayersimError
+from layersim.spec.own_files import LINK_TABLE
 
 
 def calibrate_links(card: Card, team: Team, folder: Path, timeout_s: float, progress: Progress) -> Path:
     """A point's time is its slowest rank's. The table is saved on every node."""
+    LINK_TABLE.check(own_links.path_of(card.key, folder))
     meeting = Meeting(team.launch, team.new_name(), timeout_s)
     own = SHARED.call(measure_links, card, meeting, timeout_s=timeout_s, progress=progress)
     nodes, times = zip(*team.gather((team.launch.node, own), progress), strict=True)
@@ -33,7 +34,4 @@ def calibrate_links(card: Card, team: Team, folder: Path, timeout_s: float, prog
         )
         for ranks in group_sizes(team.size)
     ]
-    try:
-        return own_links.save(card.key, groups, folder)
-    except OSError as error:
-        raise LayersimError(f"cannot write the link table to {folder}: {error.strerror}") from None
+    return own_links.save(card.key, groups, folder)
