@@ -7,7 +7,7 @@ from layersim.report.subject import subject
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import format_ms, gpu_name
 from layersim.spec.result import Result
-from layersim.spec.side_by_side import SideBySide
+from layersim.spec.side_by_side import UNCHANGED, SideBySide
 
 
 def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
@@ -27,6 +27,15 @@ def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
         ("op", *(f">#{number} ms" for number in range(1, len(runs) + 1))),
         [(op, *("-" if ms is None else format_ms(ms) for ms in times)) for op, times in op_times(results).items()],
     )
+    console.print()
+    if changes := side_by_side.changes:
+        print_table(
+            console,
+            ("differs", *(f"#{number}" for number in range(1, len(runs) + 1))),
+            [(key, *(value or "-" for value in values)) for key, values in changes.items()],
+        )
+    else:
+        print_line(console, UNCHANGED)
     console.print()
     for warning in (*side_by_side.warnings, *named_warnings(list(runs.items()))):
         print_line(console, f"warning: {warning}", "yellow")

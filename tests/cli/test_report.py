@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -76,7 +77,23 @@ def test_runs_of_one_workload_get_a_speedup(command):
     assert "speedup" in printed
     assert "2.000x" in printed
     assert "mislead" not in printed
+    assert "No op has another backend" in printed
     assert "after.json is 2.000x as fast (45.57 to 22.79 ms)" in Path("page.html").read_text()
+
+
+def test_the_backends_and_versions_that_differ_are_listed(command):
+    before = read_result(RESULT)
+    ops = [replace(row, backend="fla") if row.op == "gdn" else row for row in before.ops]
+    ops = [replace(row, backend="liger") if (row.op, row.block) == ("norm", "mlp") else row for row in ops]
+    save("before.json", before)
+    save("after.json", replace(before, ops=tuple(ops), versions=before.versions | {"torch": "2.16.0"}))
+    printed = command("report", "before.json", "after.json", "--html", "page.html")[1]
+    page = re.search(r"Backends and versions(.*?)</section>", Path("page.html").read_text())[1]
+    for text in (" ".join(printed.split()), " ".join(re.sub("<.*?>", " ", page).split())):
+        assert "gdn backend flashinfer fla " in text
+        assert "liger in mlp" in text
+        assert "torch version 2.11.0 2.16.0" in text
+        assert "linear backend" not in text and "vllm version" not in text
 
 
 def test_a_step_on_more_replicas_does_more_work_and_gets_no_speedup(command):
@@ -148,10 +165,11 @@ def test_a_full_disk_loses_neither_the_answer_nor_the_old_page(command, monkeypa
     def full(_):
         raise OSError(28, "No space left on device")
 
-    Path("page.html").write_text("old")
+    command("report", COMPARISON, "--html", "page.html")
+    old = Path("page.html").read_text()
     monkeypatch.setattr(os, "fsync", full)
     code, printed, said = command("report", RESULT, "--html", "page.html")
-    assert (code, os.listdir(), Path("page.html").read_text()) == (2, ["page.html"], "old")
+    assert (code, os.listdir(), Path("page.html").read_text()) == (2, ["page.html"], old)
     assert "45.57 ms" in printed
     assert "No space left" in said
 

@@ -11,11 +11,11 @@ from layersim.report.html.palette import Palette
 from layersim.report.html.provenance import provenance
 from layersim.report.html.roofline import roofline
 from layersim.report.html.stacks import stacks
-from layersim.report.html.variant_tables import control_table, ranking_table, run_table, variant_table
+from layersim.report.html.variant_tables import change_table, control_table, ranking_table, run_table, variant_table
 from layersim.report.subject import subject
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.result import Result
-from layersim.spec.side_by_side import SideBySide
+from layersim.spec.side_by_side import UNCHANGED, SideBySide
 
 Runs = Sequence[tuple[str, Result]]
 
@@ -58,6 +58,9 @@ def side_by_side_page(side_by_side: SideBySide) -> str:
         side_by_side_answer(side_by_side),
         [*side_by_side.warnings, *_warnings(runs)],
         section("variants", "Runs", run_table(side_by_side)),
+        section(
+            "stack", "Backends and versions", change_table(side_by_side) if side_by_side.changes else note(UNCHANGED)
+        ),
         _breakdown(runs),
         provenance(runs, "the runs were made apart, so small differences may be noise"),
     )

@@ -55,6 +55,11 @@ def run_table(side_by_side: SideBySide) -> Markup:
     return table(("run", ratio, ">model ms", ">tokens/s", ">TP", "dtype", "source", "remarks"), rows)
 
 
+def change_table(side_by_side: SideBySide) -> Markup:
+    rows = [Row([key, *(value or "-" for value in values)]) for key, values in side_by_side.changes.items()]
+    return table(("differs", *side_by_side.runs), rows)
+
+
 def ranking_table(tuning: Tuning) -> Markup:
     def row(entry: OpRanking) -> Row:
         ms = {time.backend: time.ms for time in entry.times}
