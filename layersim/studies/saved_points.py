@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
+from layersim.spec.counts import shown
 from layersim.spec.folders import write_whole
 from layersim.spec.result import plain
 from layersim.spec.scenario_files import SWITCH_PREFIXES
@@ -32,13 +33,14 @@ class SavedPoints:
     def load(self, identity: str | None) -> Figures | None:
         if not (path := self._path(identity)) or not path.exists():
             return None
-        try:
-            figures = _FIGURES.validate_json(path.read_bytes())
-        except (OSError, ValidationError):
-            figures = Figures()
-        if figures.ms and 0 < figures.ms < float("inf"):
-            return figures
-        self.warnings[f"{path} could not be read, so its point was measured again"] = None
+        problem = "could not be read"
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            data = path.read_bytes()
+            if (schema := json.loads(data)["schema"]) != SCHEMA:
+                problem = f"has schema {shown(schema)} and this version reads {SCHEMA}"
+            elif 0 < ((figures := _FIGURES.validate_json(data)).ms or 0) < float("inf"):
+                return figures
+        self.warnings[f"{path} {problem}, so its point was measured again"] = None
         return None
 
     def save(self, identity: str | None, figures: Figures) -> None:

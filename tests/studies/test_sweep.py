@@ -114,6 +114,16 @@ def test_a_saved_point_is_not_used_under_other_switches_or_when_it_is_damaged(tm
     assert path.name in next(iter(saved.warnings))
 
 
+@pytest.mark.parametrize("schema", [99, 0, "1", None])
+def test_a_saved_point_of_another_schema_is_measured_again(tmp_path, schema):
+    saved = SavedPoints(tmp_path, {})
+    saved.save("point", Figures(ms=1.5, source="measured"))
+    (path,) = tmp_path.glob("points/*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"schema": schema}))
+    assert saved.load("point") is None
+    assert "and this version reads 1, so its point was measured again" in next(iter(saved.warnings))
+
+
 def test_a_sweep_sets_its_switches_and_goes_on_past_wrong_and_crashing_backends(tmp_path, monkeypatch):
 
     monkeypatch.delenv("FLA_USE_TMA", raising=False)
