@@ -1,6 +1,5 @@
 """Reading YAML and JSON as people save them, and saying what is wrong by file, key and cause."""
 
-import codecs
 import copy
 import json
 import os
@@ -45,9 +44,11 @@ def shipped(folder: str) -> Path:
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """Plain data only: no tag builds an object or imports code."""
-    text = _read_text(path, MAX_YAML_BYTES)
+    raw = _read(path, MAX_YAML_BYTES)
     try:
-        return copy.deepcopy(_parsed_yaml(text))
+        data = _parsed_yaml(raw)
+    except yaml.reader.ReaderError as error:
+        raise _not_text(path, error.position) from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(part for part in (error.context, error.problem) if part)
@@ -61,20 +62,32 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML's constructors let Python's own errors through for values such as `!!bool maybe`.
         raise LayersimError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    if data is None:
+        raise LayersimError(f"{path}: the file is empty")
+    return copy.deepcopy(data)
+
+
+def yaml_text(path: str | os.PathLike[str]) -> str:
+    """The text that `read_yaml` parsed."""
+    return _Loader(_read(path, MAX_YAML_BYTES)).buffer
 
 
 @lru_cache(maxsize=64)
-def _parsed_yaml(text: str) -> Any:
+def _parsed_yaml(raw: bytes) -> Any:
     """Parsing a model and a preset would be a third of each estimate."""
-    return yaml.load(text, _Loader)
+    return yaml.load(raw, _Loader)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    text = _read_text(path, MAX_JSON_BYTES)
+    raw = _read(path, MAX_JSON_BYTES)
     try:
-        return json.loads(text, object_pairs_hook=_unique_keys)
+        return json.loads(raw, object_pairs_hook=_unique_keys)
+    except UnicodeDecodeError as error:
+        raise _not_text(path, error.start) from None
     except json.JSONDecodeError as error:
-        near = shown(text[error.pos : error.pos + 20])
+        if not error.doc.strip():
+            raise LayersimError(f"{path}: the file is empty") from None
+        near = shown(error.doc[error.pos : error.pos + 20])
         raise LayersimError(f"{path}: line {error.lineno}: not valid JSON near {near}: {error.msg}") from None
     except RecursionError:
         raise LayersimError(f"{path}: it is nested too deeply") from None
@@ -107,26 +120,21 @@ def check_spelling(given: Iterable[str], keys: BaseModel) -> None:
             raise LayersimError(f"unknown key {key!r} (did you mean {close[0]}?)")
 
 
-def _read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
+def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
     try:
         with open(path, "rb") as file:
             raw = file.read(max_bytes + 1)
     except OSError as error:
         raise LayersimError(f"{path}: cannot read it: {error.strerror}") from None
+    except ValueError:
+        raise LayersimError(f"{os.fspath(path)!r} is not the path of a file") from None
     if len(raw) > max_bytes:
         raise LayersimError(f"{path}: it is larger than the limit of {max_bytes // 1024:,} KiB")
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        # Windows' own code page. A wrong guess harms only comments and descriptions: the rest is ASCII.
-        text = raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise LayersimError(f"{path}: it is not a text file")
-    # Text copied from a web page is indented with no-break spaces.
-    text = text.lstrip("\ufeff").replace("\u00a0", " ")
-    if not text.strip():
-        raise LayersimError(f"{path}: the file is empty")
-    return text
+    return raw
+
+
+def _not_text(path: str | os.PathLike[str], position: int) -> LayersimError:
+    return LayersimError(f"{path}: it is not UTF-8 text at position {position:,}; save it as UTF-8")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -145,6 +153,11 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, form) for tag, form in forms if tag in (f"{_TAG}bool", f"{_TAG}null", f"{_TAG}merge")]
         for first, forms in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        # Text copied from a web page is indented with no-break spaces, which YAML takes for part of the key.
+        self.buffer = self.buffer.replace("\u00a0", " ")
 
     def construct_document(self, node: yaml.Node) -> Any:
         _checked_size(node, {})

@@ -35,8 +35,7 @@ def read_saved(path: str | os.PathLike[str]) -> Saved:
 
 
 def _read(path: str | os.PathLike[str], way_out: str) -> Saved:
-    if "\0" in (name := os.path.expanduser(path)):
-        raise LayersimError(f"{name!r} is not the path of a file")
+    name = os.path.expanduser(path)
     try:
         data = read_json(name)
     except LayersimError as error:

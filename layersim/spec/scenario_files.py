@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from layersim.spec.counts import shown
 from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
-from layersim.spec.files import read_yaml, shipped, validated
+from layersim.spec.files import read_yaml, shipped, validated, yaml_text
 from layersim.spec.scenario import Entry, Scenario, check_size
 from layersim.spec.settings import GROUPS, MODEL_KEYS, OP_KEYS, Settings, cleaned, text_of
 from layersim.spec.workload import parse_seqlens
@@ -134,7 +134,7 @@ def _environment(given: Mapping[str, Any]) -> dict[str, str]:
 
 def _check_commas(path: Path) -> None:
     """YAML reads `[8,192, 16,384]` as four numbers."""
-    text = path.read_bytes().replace(b"\0", b"").decode(errors="replace") if path.is_file() else ""
+    text = yaml_text(path) if path.is_file() else ""
     text = re.sub(r"#.*|\"[^\"\n]*\"|'[^'\n]*'", "", text)
     for inner in re.finditer(r"\[([^\[\]]*)\]", text):
         for item in (item.strip() for item in re.split(r",\s", inner[1]) if "," in item):

@@ -8,7 +8,7 @@ TINY = (shipped("model_configs") / "tiny.yaml").read_text()
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encoding_and_line_ends_do_not_matter(tmp_path, encoding, newline):
     path = tmp_path / "m.yaml"
@@ -16,6 +16,13 @@ def test_encoding_and_line_ends_do_not_matter(tmp_path, encoding, newline):
     assert load_model(path) == load_model("tiny")
     path.write_text('{\n"a": "è"}', encoding=encoding, newline=newline)
     assert read_json(path) == {"a": "è"}
+
+
+@pytest.mark.parametrize("read", [read_yaml, read_json])
+def test_bytes_that_are_not_text_are_refused(tmp_path, read):
+    (tmp_path / "m").write_text('{"a": "è"}', encoding="cp1252")
+    with pytest.raises(LayersimError, match="m: it is not UTF-8 text at position 7; save it as UTF-8"):
+        read(tmp_path / "m")
 
 
 @pytest.mark.parametrize(
