@@ -1,12 +1,12 @@
 """What is a faster kernel worth in the whole model?"""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from layersim.spec.errors import LayersimError
-from layersim.spec.result import Result
-
+# Importing anything here, even typing, would delay the command's handling of Ctrl-C.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+    from layersim.spec.errors import LayersimError
+    from layersim.spec.result import Result
     from layersim.studies.analyze import analyze
     from layersim.studies.calibrate import calibrate
     from layersim.studies.compare import compare
@@ -30,10 +30,13 @@ __all__ = [
     "verify",
 ]
 
+_MODULES = {"LayersimError": "spec.errors", "Result": "spec.result", "bench": "sweeping", "sweep": "sweeping"}
 
-def __getattr__(name: str) -> Any:
-    """The studies load on first use, because they import torch."""
+
+def __getattr__(name: str) -> "Any":
+    """Everything loads on first use, because the studies import torch."""
+    from importlib import import_module
+
     if name in __all__:
-        module = "sweeping" if name in ("bench", "sweep") else f"studies.{name}"
-        return getattr(import_module(f"layersim.{module}"), name)
+        return getattr(import_module(f"layersim.{_MODULES.get(name, f'studies.{name}')}"), name)
     raise AttributeError(f"module 'layersim' has no attribute {name!r}")

@@ -1,11 +1,13 @@
 """Answers go to stdout; progress and errors go to stderr."""
 
+import errno
+import io
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -16,6 +18,32 @@ from layersim.report.text import printable
 from layersim.spec.launch import launch_of
 
 LOG_EVERY_S = 10.0
+
+_WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
+
+
+@contextmanager
+def guarded_streams() -> Iterator[None]:
+    """Escapes what the locale cannot encode, and exits with a message if the output cannot be written."""
+    # A stream that the shell closed is None.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS:
+            raise
+        # Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:
+            sys.exit(1)
+        with suppress(OSError):
+            print_error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+        sys.exit(2)
 
 
 def stdout() -> Console:

@@ -1,6 +1,8 @@
 """Commands that set backends against each other: `compare` and `tune`."""
 
+import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,7 +79,8 @@ def tune(
 
 def _unused_name(stem: str) -> Path:
     """A preset that the user has edited is not overwritten unasked."""
-    stem = re.sub(r"[^\w.-]+", "-", stem).lstrip(".-")
+    nameable = os.fsdecode(stem.encode(sys.getfilesystemencoding(), "replace"))
+    stem = re.sub(r"[^\w.-]+", "-", nameable).lstrip(".-")
     path, number = Path(f"{stem}.yaml"), 1
     while path.exists():
         number += 1
