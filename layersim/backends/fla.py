@@ -8,12 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.backends.base import Library, at_most
-from layersim.backends.shared import batched, norm_then_rotate, packed_scan, tuned_at, unbatched
+from layersim.backends.shared import norm_then_rotate, packed_scan
+from layersim.backends.tuning import Lengths, tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.gdn import L2_EPS, split_heads
 from layersim.ops.norm import norm_scale
+from layersim.spec.calls import Shape
 
 LIBRARY = Library("fla", ("fla-core",), "fla")
+WIDEST_TILED_ROW = 512
+"""Up to this width, fla's norms take several rows at once and are tuned for each range of row counts."""
+
+
+def _norm_range(shape: Shape) -> list[Lengths]:
+    """The ranges end at 2,048 rows and at each doubling of that."""
+    return [(max(2048, 1 << (shape.tokens - 1).bit_length()),)] if shape["hidden"] <= WIDEST_TILED_ROW else []
+
+
+def gated_norm_range(shape: Shape) -> list[Lengths]:
+    """The ranges end at the multiples of 65,536 rows, and each head of a token is a row."""
+    rows = -(-shape.tokens * shape["heads"] // 2**16) * 2**16
+    return [(rows // shape["heads"],)] if shape["dim"] <= WIDEST_TILED_ROW else []
 
 
 def delta_rule(*inputs: Tensor, state: Tensor, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
@@ -24,40 +39,22 @@ def delta_rule(*inputs: Tensor, state: Tensor, batch: Batch, **options: Any) -> 
     return packed_scan(chunk_gated_delta_rule, *inputs, state=state, batch=batch, state_v_first=True, **options)
 
 
-@tuned_at("gdn", 8192)
-def trained_gdn(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch)
-
-
 @LIBRARY.backend(
     "gdn",
     "chunk_gated_delta_rule_fwd_kernel_inter_solve",
     limits=(at_most("key_dim", 256),),
     slow_compile=True,
-    trains=trained_gdn,
+    trains=True,
 )
-@tuned_at("gdn", 8192)
+@tuned_at("gdn")
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    # Otherwise fla hands the call to FlashQLA whenever that is installed.
-    os.environ["FLA_FLASH_QLA"] = "0"
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    return unbatched(
-        chunk_gated_delta_rule(
-            *batched(q, k, v, log_decay, beta),
-            initial_state=state,
-            output_final_state=True,
-            state_v_first=True,
-            cu_seqlens=batch.cu_seqlens,
-        )
-    )
+    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch)
 
 
 @LIBRARY.backend("gdn_inputs", "l2norm_fwd_kernel", trains=True)
+@tuned_at("gdn_inputs")
 def gdn_inputs(
     qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
 ) -> tuple[Tensor, ...]:
@@ -70,9 +67,7 @@ def gdn_inputs(
     return l2norm(q, L2_EPS), l2norm(k, L2_EPS), v, log_decay, b.float().sigmoid()
 
 
-@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel")
-@tuned_at("conv", 8192)
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
     # fla's state is [sequences, channels, width], with one column that it never reads.
@@ -80,16 +75,27 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     out, after = causal_conv1d(
         x[None],
         weight,
+        bias,
         initial_state=before,
         output_final_state=True,
         activation="silu",
         cu_seqlens=batch.cu_seqlens,
     )
-    cache[batch.slots] = after[..., 1:].mT
+    cache[batch.slots] = after.detach()[..., 1:].mT
     return out[0]
 
 
+@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel")
+@tuned_at("conv")
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    return _conv(x, weight, None, cache, batch)
+
+
+LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel")(tuned_at("conv_bias")(_conv))
+
+
 @LIBRARY.backend("norm", "layer_norm_fwd_kernel", trains=True)
+@tuned_at("norm", then=_norm_range)
 def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from fla.modules.norm.layernorm import rms_norm
 
@@ -100,6 +106,7 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
 
 
 @LIBRARY.backend("gated_norm", "layer_norm_gated_fwd_kernel", trains=True)
+@tuned_at("gated_norm", then=gated_norm_range)
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
@@ -107,6 +114,7 @@ def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @LIBRARY.backend("swiglu", "swiglu_fwd_kernel", trains=True)
+@tuned_at("swiglu")
 def swiglu(gate_up: Tensor) -> Tensor:
     from fla.modules.activations import swiglu
 

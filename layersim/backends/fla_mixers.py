@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.backends.base import at_most
-from layersim.backends.fla import LIBRARY, delta_rule
+from layersim.backends.fla import LIBRARY, delta_rule, gated_norm_range
 from layersim.backends.gradients import refuse_gradients
-from layersim.backends.shared import packed_scan, tuned_at
+from layersim.backends.shared import packed_scan
 from layersim.backends.ssd_limits import WHOLE_GROUPS
+from layersim.backends.tuning import Lengths, tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.dplr import LEAST_LOG_DECAY
+from layersim.ops.gdn import CHUNK_TOKENS
+from layersim.spec.calls import Shape
 
 SCAN: dict[str, Any] = {"slow_compile": True, "trains": True}
 KEYS = (at_most("key_dim", 256),)
@@ -32,15 +35,23 @@ def _can_use_tilelang() -> bool:
 
 
 @LIBRARY.backend("gdn_l2", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=KEYS, **SCAN)
-@tuned_at("gdn_l2", 8192)
+@tuned_at("gdn_l2")
 def gdn_l2(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
     return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch, use_qk_l2norm_in_kernel=True)
 
 
+def _kda_range(shape: Shape) -> list[Lengths]:
+    """fla fuses all that it can up to 1,024 chunks over all heads, and least for one sequence of more than 3,072."""
+    heads = shape["value_heads"]
+    chunks = heads * sum(-(-length // CHUNK_TOKENS) for length in shape.lengths)
+    needed = {1024: chunks <= 3072 or len(shape.lengths) > 1, 4096: chunks > 1024}
+    return [(max(1, count // heads) * CHUNK_TOKENS,) for count in needed if needed[count]]
+
+
 @LIBRARY.backend("kda", "chunk_kda_fwd_kernel", limits=KEYS, **SCAN)
-@tuned_at("kda", 8192)
+@tuned_at("kda", then=_kda_range)
 def kda(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
@@ -63,7 +74,7 @@ def kda(
 
 
 @LIBRARY.backend("comba", "chunk_scaled_dot_comba_pkt_fwd_kernel", limits=KEYS, **SCAN)
-@tuned_at("comba", 8192)
+@tuned_at("comba")
 def comba(
     q: Tensor, k: Tensor, v: Tensor, p: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
@@ -83,7 +94,7 @@ def comba(
 
 
 @LIBRARY.backend("dplr", "chunk_dplr_fwd", limits=KEYS, **SCAN)
-@tuned_at("dplr", 8192)
+@tuned_at("dplr")
 def dplr(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_decay: Tensor, state: Tensor, batch: Batch, bounded: bool
 ) -> tuple[Tensor, Tensor]:
@@ -104,7 +115,7 @@ def dplr(
 @LIBRARY.backend(
     "ssd", "chunk_fwd_kernel_h", caveat="fla's ssd works in chunks of 64 tokens, whatever chunk_size is", **SCAN
 )
-@tuned_at("ssd", 8192)
+@tuned_at("ssd")
 def ssd(
     x: Tensor,
     b: Tensor,
@@ -133,26 +144,6 @@ def ssd(
     return torch.addcmul(out, x, skip[:, None]), states
 
 
-@LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel")
-@tuned_at("conv_bias", 8192)
-def conv_bias(x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    from fla.modules.causal_conv1d import causal_conv1d
-
-    # fla's state is [sequences, channels, width], with one column that it never reads.
-    before = F.pad(cache[batch.slots].mT * batch.continues[:, None, None], (1, 0))
-    out, after = causal_conv1d(
-        x[None],
-        weight,
-        bias,
-        initial_state=before,
-        output_final_state=True,
-        activation="silu",
-        cu_seqlens=batch.cu_seqlens,
-    )
-    cache[batch.slots] = after.detach()[..., 1:].mT
-    return out[0]
-
-
 @LIBRARY.backend("group_norm", "layer_norm_fwd_kernel_group", limits=WHOLE_GROUPS, trains=True)
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
     from fla.modules.norm.layernorm_gated import rmsnorm_fn
@@ -161,6 +152,7 @@ def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: 
 
 
 @LIBRARY.backend("sigmoid_norm", "layer_norm_gated_fwd_kernel", trains=True)
+@tuned_at("sigmoid_norm", then=gated_norm_range)
 def sigmoid_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 

@@ -7,14 +7,15 @@ from torch import Tensor
 from layersim.backends import flash_qla
 from layersim.backends.base import at_most, one_of
 from layersim.backends.fla import LIBRARY
-from layersim.backends.shared import tuned_at
+from layersim.backends.tuning import TUNING_TOKENS, Lengths, tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.loss import NO_TARGET
 from layersim.ops.separate import in_rows, is_ragged
+from layersim.spec.calls import Shape
 
 
 @LIBRARY.backend("fresh_conv", "causal_conv1d_fwd_kernel", trains=True)
-@tuned_at("fresh_conv", 8192)
+@tuned_at("fresh_conv")
 def fresh_conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
@@ -25,6 +26,13 @@ def fresh_conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> 
 @LIBRARY.backend("row_conv", "causal_conv1d_fwd_kernel", trains=True)
 def row_conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
     return in_rows(fresh_conv(x, weight, bias, batch), batch)
+
+
+def _same_rows(shape: Shape) -> list[Lengths]:
+    """fla tunes some kernels anew for packed sequences, and for each number of rows."""
+    if len(set(shape.lengths)) > 1:
+        return [(TUNING_TOKENS - 1, 1)]
+    return [(-(-TUNING_TOKENS // len(shape.lengths)),) * len(shape.lengths)]
 
 
 def _dispatched(to_flash_qla: bool, batch: Batch, *inputs: Tensor) -> Tensor:
@@ -43,7 +51,7 @@ def _dispatched(to_flash_qla: bool, batch: Batch, *inputs: Tensor) -> Tensor:
     slow_compile=True,
     trains=True,
 )
-@tuned_at("row_gdn", 8192)
+@tuned_at("row_gdn", then=_same_rows)
 def row_gdn(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:
     return _dispatched(False, batch, q, k, v, log_decay, beta)
 
@@ -57,11 +65,13 @@ def row_gdn(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, ba
     slow_compile=True,
     trains=True,
 )
+@tuned_at("row_gdn")  # for its compiled L2 norm
 def row_gdn_by_flash_qla(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:
     return _dispatched(True, batch, q, k, v, log_decay, beta)
 
 
 @LIBRARY.backend("swiglu_pair", "swiglu_fwd_kernel", trains=True)
+@tuned_at("swiglu_pair")
 def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
     from fla.modules.activations import swiglu
 

@@ -19,6 +19,13 @@ MODULES = {
 LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
 
 
+def _installed_module() -> ModuleType:
+    assert LIBRARY.installed
+    name = MODULES[LIBRARY.installed[0]]
+    # Later builds of version 3 keep their interface inside a package.
+    return import_module(f"flash_attn_3.{name}" if name == "flash_attn_interface" and not find_spec(name) else name)
+
+
 @LIBRARY.backend(
     "attention",
     "FlashAttentionForward",
@@ -28,15 +35,8 @@ LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
     trains=True,
 )
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    assert LIBRARY.installed
-    try:
-        module = import_module(MODULES[LIBRARY.installed[0]])
-    except ModuleNotFoundError as error:
-        if error.name != "flash_attn_interface":
-            raise
-        module = import_module("flash_attn_3.flash_attn_interface")
     # By keyword: version 4 has another argument in fourth place.
-    out = module.flash_attn_varlen_func(
+    out = _installed_module().flash_attn_varlen_func(
         q,
         *with_prefixes(k, v, cache, batch),
         cu_seqlens_q=batch.cu_seqlens,
@@ -46,13 +46,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> T
         causal=True,
     )
     return out[0] if isinstance(out, tuple) else out
-
-
-def _installed_module() -> ModuleType:
-    assert LIBRARY.installed
-    name = MODULES[LIBRARY.installed[0]]
-    # Later builds of version 3 keep their interface inside a package.
-    return import_module(f"flash_attn_3.{name}" if name == "flash_attn_interface" and not find_spec(name) else name)
 
 
 @LIBRARY.backend(

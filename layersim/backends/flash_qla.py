@@ -3,18 +3,10 @@
 from torch import Tensor
 
 from layersim.backends.base import Library, one_of
-from layersim.backends.shared import batched, packed_scan, unbatched
+from layersim.backends.shared import packed_scan
 from layersim.ops.batch import Batch
 
 LIBRARY = Library("flash_qla", ("flash-qla",), "flash-qla")
-
-
-def trained_gdn(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    from flash_qla import chunk_gated_delta_rule
-
-    return packed_scan(chunk_gated_delta_rule, q, k, v, log_decay, beta, state=state, batch=batch, state_v_first=True)
 
 
 @LIBRARY.backend(
@@ -24,19 +16,11 @@ def trained_gdn(
     generations=(9, 10, 12),
     sensitive=True,
     slow_compile=True,
-    trains=trained_gdn,
+    trains=True,
 )
 def gdn(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> tuple[Tensor, Tensor]:
     from flash_qla import chunk_gated_delta_rule
 
-    return unbatched(
-        chunk_gated_delta_rule(
-            *batched(q, k, v, log_decay, beta),
-            initial_state=state,
-            output_final_state=True,
-            state_v_first=True,
-            cu_seqlens=batch.cu_seqlens,
-        )
-    )
+    return packed_scan(chunk_gated_delta_rule, q, k, v, log_decay, beta, state=state, batch=batch, state_v_first=True)

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from layersim.backends import cute_cache
 from layersim.backends.base import Library, multiple_of, one_of
-from layersim.backends.shared import norm_then_rotate
+from layersim.backends.shared import fp32_table, norm_then_rotate
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch
 from layersim.ops.occupancy import MULTIPROCESSORS, makespan
@@ -18,7 +17,6 @@ from layersim.spec.calls import Shape
 LIBRARY = Library("flashinfer", ("flashinfer-python",), "flashinfer")
 PIECE_TOKENS = 512
 WORKSPACE_BYTES = 256 * 2**20
-_FP32_TABLES = WeakTensorKeyDictionary()
 
 
 def _gdn_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
@@ -94,13 +92,6 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return silu_and_mul(gate_up)
 
 
-def _fp32(table: Tensor) -> Tensor:
-    """An engine would keep the table in fp32 from the start, so the cast is not part of a call."""
-    if table not in _FP32_TABLES:
-        _FP32_TABLES[table] = table.to(torch.float32, copy=True)
-    return _FP32_TABLES[table]
-
-
 @LIBRARY.backend(
     "rotary", "BatchQKApplyRotary", limits=(one_of("head_dim", 64, 128, 256), multiple_of("rotary_dim", 16))
 )
@@ -108,7 +99,9 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace
 
     def rotate(q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        apply_rope_with_cos_sin_cache_inplace(positions, q.flatten(1), k.flatten(1), q.shape[2], _fp32(table), True)
+        apply_rope_with_cos_sin_cache_inplace(
+            positions, q.flatten(1), k.flatten(1), q.shape[2], fp32_table(table), True
+        )
         return q, k
 
     return norm_then_rotate(norm, rotate, *args)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.base import Library, scaled_by
+from layersim.backends.tuning import TUNING_TOKENS, needing_gradients, run_both_passes
 from layersim.ops import OPS, Op
 
 LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
-TUNING_TOKENS = 8192
 
 
 def _layout(arg: Any, per_token: bool) -> Hashable:
@@ -40,13 +40,14 @@ class Compiled:
         # Each set of fixed sizes is a recompile of the same function, and the limit is only 8.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
         self._function = self._function or torch.compile(self.op.reference, dynamic=False, fullgraph=True)
-        stand_ins = list(args)
+        positions = needing_gradients(args)
+        probes = [arg.detach() if at in positions else arg for at, arg in enumerate(args)]
         for position in self.op.per_token:
-            if (arg := args[position]) is not None:
+            if (arg := probes[position]) is not None:
                 size = (TUNING_TOKENS, *arg.shape[1:])
-                stand_ins[position] = arg.new_empty_strided(size, arg.stride()).copy_(arg[:1])
-                torch._dynamo.mark_dynamic(stand_ins[position], 0)
-        self._function(*stand_ins)
+                probes[position] = arg.new_empty_strided(size, arg.stride()).copy_(arg[:1])
+                torch._dynamo.mark_dynamic(probes[position], 0)
+        run_both_passes(self._function, probes, positions)
 
 
 # Block scales are left to `quantize`, as vLLM leaves them.

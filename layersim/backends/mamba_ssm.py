@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from layersim.backends.base import Library, offsets_fit
-from layersim.backends.shared import tuned_at
 from layersim.backends.ssd_limits import WHOLE_GROUPS
+from layersim.backends.tuning import tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.ssd import projection_width
 from layersim.spec.calls import Shape
@@ -53,7 +53,7 @@ def _calls_made(shape: Shape) -> str:
     note=_calls_made,
     trains=True,
 )
-@tuned_at("ssd", 8192)
+@tuned_at("ssd")
 def ssd(
     x: Tensor,
     b: Tensor,

@@ -21,6 +21,7 @@ from layersim.spec.precision import BLOCK, Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
 AMPERE_ON = (8, 9, 10, 11, 12)
+GROUPED_LIMITS = multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)
 
 
 @LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_flash", trains=True)
@@ -43,23 +44,19 @@ def _not_only_single_tokens(shape: Shape) -> str | None:
 CUDNN_LIMITS = (*FUSED_HEADS, _no_prefix, _not_only_single_tokens)
 
 
+def cudnn_attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if k.shape[2] == 1:  # cuDNN refuses a lone key, whose weight is 1
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
 @LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, generations=AMPERE_ON, name="sdpa_cudnn", trains=True)
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if k.shape[2] == 1:  # cuDNN refuses a lone key, whose weight is 1
-            return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return by_equal_lengths(attend, q, k, v, cache, batch)
+        return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
 
 
-@LIBRARY.backend(
-    "moe",
-    limits=(multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)),
-    sensitive=True,
-    trains=swiglu_experts,
-)
+@LIBRARY.backend("moe", limits=GROUPED_LIMITS, sensitive=True, trains=swiglu_experts)
 def grouped_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
 ) -> Tensor:

@@ -1,21 +1,19 @@
 """Steps that several libraries' adapters need in the same form."""
 
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from layersim.ops import OPS
-from layersim.ops.base import Sampler
 from layersim.ops.batch import Batch
 from layersim.ops.rotary import split_gate
-from layersim.spec.calls import Shape
 
-T = TypeVar("T")
 NormFunction = Callable[[Tensor, Tensor | None, Tensor, float, bool], tuple[Tensor, Tensor]]
 Rotate = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+_FP32_TABLES = WeakTensorKeyDictionary()
 
 
 def norm_then_rotate(norm: NormFunction, rotate: Rotate, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -31,42 +29,33 @@ def norm_then_rotate(norm: NormFunction, rotate: Rotate, *args: Any) -> tuple[Te
     return *rotate(normed(q, q_weight), normed(k, k_weight), positions, table), gate
 
 
-def unbatched(result: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Drops the batch axis of 1 from the output of a scan that follows fla's conventions."""
-    out, state = result
-    return out[0], state
+def fp32_table(table: Tensor) -> Tensor:
+    """An engine would keep its rotary table in fp32 from the start, so the cast is not part of a call."""
+    if table not in _FP32_TABLES:
+        _FP32_TABLES[table] = table.to(torch.float32, copy=True)
+    return _FP32_TABLES[table]
+
+
+@cache
+def expert_map(first: int, held: int, experts: int, device: torch.device) -> Tensor | None:
+    """Each expert's place on this rank, or -1. None if the rank holds them all."""
+    if held == experts:
+        return None
+    places = torch.full((experts,), -1, dtype=torch.int32)
+    places[first : first + held] = torch.arange(held)
+    return places.to(device)
 
 
 def packed_scan(
     scan: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, state: Tensor, batch: Batch, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Calls a scan that follows fla's conventions. The backward pass of `unbatched` would fill and copy."""
+    """Calls a scan that follows fla's conventions."""
     out, state = scan(
         *batched(*inputs), initial_state=state, output_final_state=True, cu_seqlens=batch.cu_seqlens, **options
     )
+    # The backward pass of indexing would fill and copy, and that of `squeeze` is a view.
     return out.squeeze(0), state
 
 
 def batched(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor[None] for tensor in tensors)
-
-
-def tuned_at(op: str, tokens: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """For kernels whose autotuner keeps the tiles of the first length that it sees, across runs too.
-
-    The first call at each set of sizes is preceded by one of `tokens` tokens, so times do not depend on order.
-    """
-
-    def decorate(run: Callable[..., T]) -> Callable[..., T]:
-        @cache
-        def tune(dims: tuple[tuple[str, int], ...], device: torch.device, dtype: torch.dtype) -> None:
-            run(*OPS[op].sample(Shape(dims, tokens), Sampler(device, dtype)))
-
-        @wraps(run)
-        def tuned(*args: Any) -> T:
-            tune(OPS[op].shape(*args).dims, args[0].device, args[0].dtype)
-            return run(*args)
-
-        return tuned
-
-    return decorate

@@ -1,16 +1,20 @@
 """Plain PyTorch that casts and copies as transformers' Qwen3.5 does. The library itself is not needed."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library
-from layersim.backends.pytorch import CUDNN_LIMITS
+from layersim.backends.pytorch import CUDNN_LIMITS, GROUPED_LIMITS, cudnn_attend
 from layersim.ops.attention import ANY_KERNEL, by_equal_lengths
 from layersim.ops.batch import Batch
+from layersim.ops.dense import Swiglu
 from layersim.ops.norm import norm_scale, rms_normed
 from layersim.ops.separate import RowConv, in_rows, is_ragged
+from layersim.ops.ungated import Relu2
 
 LIBRARY = Library("transformers", ("torch",), runs_on_cpu=True)
 
@@ -67,18 +71,52 @@ def rotary(
     return turned(q, q_weight), turned(k, k_weight), gate
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if k.shape[2] == 1:  # cuDNN refuses a lone key, whose weight is 1
-        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-
-
 @LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, trains=True, imitates=True)
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # `set_priority` would leave another order behind, and the `torch` backend would then run other kernels.
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else ANY_KERNEL):
         if is_ragged(batch):
-            return by_equal_lengths(_attend, q, k, v, cache, batch)
-        return (
-            _attend(*(in_rows(x, batch).transpose(1, 2) for x in (q, k, v))).transpose(1, 2).contiguous().flatten(0, 1)
-        )
+            return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
+        mixed = cudnn_attend(*(in_rows(x, batch).transpose(1, 2) for x in (q, k, v)))
+        return mixed.transpose(1, 2).contiguous().flatten(0, 1)
+
+
+def _experts(
+    activate: Callable[[Tensor], Tensor],
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    first: int,
+    experts: int,
+) -> Tensor:
+    """The `grouped_mm` experts, up to their sum. They mask other ranks' rows three times, even where there are none."""
+    held, top_k = len(down), ids.shape[1]
+    local = ids if held == experts else (ids - first) % experts
+    by_expert, order = local.flatten().long().sort()
+    rows, shares = x[order // top_k], weights.flatten()[order]
+    counts = torch.histc(by_expert.int() if x.is_cuda else by_expert.float(), held + 1, 0, held)
+    ends, elsewhere = counts[:held].cumsum(0, dtype=torch.int32), (by_expert >= held)[:, None]
+
+    def project(rows: Tensor, weight: Tensor) -> Tensor:
+        return torch._grouped_mm(rows, weight.mT, ends).masked_fill(elsewhere, 0)
+
+    outputs = project(activate(project(rows.masked_fill_(elsewhere, 0), up)), down) * shares[:, None]
+    places = torch.empty_like(order)
+    places[order] = torch.arange(len(order), device=x.device)
+    return outputs[places].unflatten(0, ids.shape)
+
+
+@LIBRARY.backend("moe", limits=GROUPED_LIMITS, sensitive=True, trains=True, imitates=True)
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
+    # transformers' softmax routers end with this cast, and are otherwise the reference of `route`.
+    return _experts(Swiglu.reference, x, gate_up, down, weights.to(x.dtype), ids, first, experts)
+
+
+@LIBRARY.backend("moe_relu2", limits=GROUPED_LIMITS, sensitive=True, trains=True, imitates=True)
+def experts_relu2(
+    x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+) -> Tensor:
+    # Nemotron-H's router leaves its weights in fp32.
+    return _experts(Relu2.reference, x, up, down, weights, ids, first, experts).to(x.dtype)

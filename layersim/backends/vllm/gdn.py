@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 
 from layersim.backends.base import at_most, offsets_fit, one_of
-from layersim.backends.shared import batched, tuned_at, unbatched
+from layersim.backends.gradients import refuse_gradients
+from layersim.backends.shared import packed_scan
+from layersim.backends.tuning import tuned_at
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import qkv_channels
+from layersim.ops.gdn import CHUNK_TOKENS, qkv_channels
 from layersim.spec.calls import Shape
 
-SCAN_CHUNK = 64
+CONV_LIMITS = (one_of("width", 2, 3, 4),)
 
 
-@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),))
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+@LIBRARY.backend("conv_bias", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS)
+def conv_bias(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+    refuse_gradients("conv backend vllm has no backward pass; use fla for that", x, weight, bias)
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
 
@@ -28,8 +31,13 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # Without the tables, every call would wait for the GPU.
     metadata = batch.memo("vllm conv", tables)
     return causal_conv1d_fn(
-        x.T, weight, None, cache.mT, batch.cu_seqlens, batch.slots, batch.continues, metadata=metadata
+        x.T, weight, bias, cache.mT, batch.cu_seqlens, batch.slots, batch.continues, metadata=metadata
     ).T
+
+
+@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS)
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    return conv_bias(x, weight, None, cache, batch)
 
 
 @LIBRARY.backend("gdn_inputs", "_fused_post_conv_kernel", limits=(offsets_fit(qkv_channels),))
@@ -47,14 +55,14 @@ def gdn_inputs(
 def state_load(cache: Tensor, batch: Batch) -> Tensor:
     state = cache[batch.slots]
     state[~batch.continues] = 0
-    return state
+    return state.float()
 
 
 def _starts_fit(shape: Shape) -> str | None:
     """It finds where a sequence's rows and its chunks' states start in 32 bits, and goes on from there in 64."""
     heads, key_dim, value_dim = shape["value_heads"], shape["key_dim"], shape["value_dim"]
     earlier = shape.lengths[:-1]
-    chunks = sum(-(-length // SCAN_CHUNK) for length in earlier)
+    chunks = sum(-(-length // CHUNK_TOKENS) for length in earlier)
     if heads * max(sum(earlier) * max(key_dim, value_dim), (chunks + 1) * key_dim * value_dim) <= 2**31:
         return None
     return f"its 32-bit offsets do not reach the last of these {len(shape.lengths):,} sequences; use --chunk"
@@ -92,21 +100,19 @@ def gdn(
             index.prepare_chunk_offsets(batch.cu_seqlens, utils.FLA_CHUNK_SIZE),
         ),
     )
-    return unbatched(
-        chunk.chunk_gated_delta_rule(
-            *batched(q, k, v, log_decay, beta),
-            initial_state=state,
-            output_final_state=True,
-            cu_seqlens=batch.cu_seqlens,
-            chunk_indices=indices,
-            chunk_offsets=offsets,
-        )
+    return packed_scan(
+        chunk.chunk_gated_delta_rule,
+        *(q, k, v, log_decay, beta),
+        state=state,
+        batch=batch,
+        chunk_indices=indices,
+        chunk_offsets=offsets,
     )
 
 
 @LIBRARY.backend("state_store")
 def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    cache[batch.slots] = state
+    cache[batch.slots] = state.to(cache.dtype)
     # The scan runs inside an opaque op, which fills a buffer that the compiled graph has zeroed.
     return torch.zeros_like(out).copy_(out)
 

@@ -1,11 +1,14 @@
 """The steps of vLLM's Triton mixture of experts, with the tiles that vLLM itself would choose."""
 
-from functools import cache
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layersim.backends.base import FP8_CARDS, at_most
+from layersim.backends.gradients import refuse_gradients
+from layersim.backends.shared import expert_map
 from layersim.backends.vllm.dense import swiglu
 from layersim.backends.vllm.fp8 import quantize
 from layersim.backends.vllm.library import LIBRARY
@@ -13,6 +16,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.precision import BLOCK, Scaling
 
 FP8_TILES = "fp8_w8a8"
+EXPERTS: dict[str, Any] = {"limits": (at_most("experts", 992),), "sensitive": True}
 
 
 @LIBRARY.backend("route", "topkGating", "moeTopK")
@@ -23,60 +27,64 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     return weights, ids
 
 
-@cache
-def _expert_map(first: int, held: int, experts: int, device: torch.device) -> Tensor | None:
-    if held == experts:
-        return None
-    places = torch.full((experts,), -1, dtype=torch.int32)
-    places[first : first + held] = torch.arange(held)
-    return places.to(device)
-
-
-def _tiles_used(shape: Shape, dtype: str | None = None, block: int = 0) -> str:
+def _tiles_used(shape: Shape) -> str:
     from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_moe_configs
 
+    sizes = dict(shape.dims)
+    dtype, block = FP8_TILES if "by_block" in sizes else None, BLOCK * sizes.get("by_block", 0)
     name = get_config_file_name(shape["held"], shape["width"], dtype, [block, block])
     tuned = get_moe_configs(shape["held"], shape["width"], dtype, block, block)
     return f"vllm's experts use the tiles of {name}" if tuned else f"vllm's experts use default tiles: no {name}"
 
 
-@LIBRARY.backend("moe", "fused_moe_kernel", limits=(at_most("experts", 992),), sensitive=True, note=_tiles_used)
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
-    """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
+def _projector(
+    up: Tensor, down: Tensor, ids: Tensor, first: int, experts: int, scaling: Scaling | None = None
+) -> Callable[..., Tensor]:
+    """Sorts the choices by expert and returns the grouped GEMM. The down projection takes the routing weights."""
     import triton.language as tl
-    from vllm.model_executor.layers.fused_moe.fused_moe import (
-        _prepare_expert_assignment,
-        invoke_fused_moe_triton_kernel,
-        try_get_optimal_moe_config,
-    )
+    from vllm.model_executor.layers.fused_moe import fused_moe
 
-    tokens, top_k = ids.shape
-    tiles = try_get_optimal_moe_config(gate_up.shape, down.shape, top_k, None, tokens)
-    places = _expert_map(first, len(down), experts, x.device)
-    assignment = _prepare_expert_assignment(ids, tiles, tokens, top_k, experts, places)
+    (tokens, top_k), blocks = ids.shape, [BLOCK, BLOCK] if scaling == "block" else None
+    tiles = fused_moe.try_get_optimal_moe_config(up.shape, down.shape, top_k, scaling and FP8_TILES, tokens, blocks)
+    places = expert_map(first, len(down), experts, ids.device)
+    assignment = fused_moe._prepare_expert_assignment(ids, tiles, tokens, top_k, experts, places)
 
-    def project(rows: Tensor, weight: Tensor, scale: Tensor | None, repeats: int) -> Tensor:
-        out = x.new_empty(tokens, top_k, weight.shape[1])
-        quantised = dict.fromkeys(("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False)
-        invoke_fused_moe_triton_kernel(
-            *(rows, weight, out, None, None, scale, *assignment, scale is not None, repeats, tiles),
+    def project(
+        rows: Tensor, weight: Tensor, routed: Tensor | None = None, scales: tuple[Tensor | None, ...] = (None, None)
+    ) -> Tensor:
+        out = rows.new_empty(tokens, top_k, weight.shape[1], dtype=torch.bfloat16)
+        fused_moe.invoke_fused_moe_triton_kernel(
+            *(rows, weight, out, *scales, routed, *assignment),
+            *(routed is not None, top_k if routed is None else 1, tiles),
             compute_type=tl.bfloat16,
-            per_channel_quant=False,
-            **quantised,
+            use_fp8_w8a8=scaling is not None,
+            per_channel_quant=scaling == "row",
+            block_shape=blocks,
+            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
         )
         return out
 
-    return project(swiglu(project(x, gate_up, None, top_k).flatten(0, 1)), down, weights, 1)
+    return project
 
 
-@LIBRARY.backend(
-    "moe_fp8",
-    "fused_moe_kernel",
-    limits=(at_most("experts", 992),),
-    generations=FP8_CARDS,
-    sensitive=True,
-    note=lambda shape: _tiles_used(shape, FP8_TILES, BLOCK * shape["by_block"]),
-)
+@LIBRARY.backend("moe", "fused_moe_kernel", note=_tiles_used, **EXPERTS)
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
+    """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
+    project = _projector(gate_up, down, ids, first, experts)
+    return project(swiglu(project(x, gate_up).flatten(0, 1)), down, weights)
+
+
+@LIBRARY.backend("moe_relu2", "fused_moe_kernel", note=_tiles_used, **EXPERTS)
+def experts_relu2(
+    x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+) -> Tensor:
+    refuse_gradients("moe backend vllm has no backward pass; use torch for that", x, up, down, weights)
+    project = _projector(up, down, ids, first, experts)
+    # The activation is two kernels, as in vLLM.
+    return project(project(x, up).flatten(0, 1).relu_().square(), down, weights)
+
+
+@LIBRARY.backend("moe_fp8", "fused_moe_kernel", generations=FP8_CARDS, note=_tiles_used, **EXPERTS)
 def experts_fp8(
     x: Tensor,
     x_scales: Tensor,
@@ -91,32 +99,16 @@ def experts_fp8(
     scale: Tensor | None,
     scaling: Scaling,
 ) -> Tensor:
-    import triton.language as tl
-    from vllm.model_executor.layers.fused_moe import fused_moe
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-    (tokens, top_k), blocks = ids.shape, [BLOCK, BLOCK] if scaling == "block" else None
-    tiles = fused_moe.try_get_optimal_moe_config(gate_up.shape, down.shape, top_k, FP8_TILES, tokens, blocks)
-    places = _expert_map(first, len(down), experts, x.device)
-    assignment = fused_moe._prepare_expert_assignment(ids, tiles, tokens, top_k, experts, places)
-
-    def project(rows: tuple[Tensor, Tensor], weight: Tensor, scales: Tensor, routed: Tensor | None) -> Tensor:
-        out = x.new_empty(tokens, top_k, weight.shape[1], dtype=torch.bfloat16)
-        fused_moe.invoke_fused_moe_triton_kernel(
-            *(rows[0], weight, out, rows[1], scales, routed, *assignment),
-            *(routed is not None, top_k if routed is None else 1, tiles),
-            compute_type=tl.bfloat16,
-            use_fp8_w8a8=True,
-            per_channel_quant=scaling == "row",
-            block_shape=blocks,
-            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
-        )
-        return out
-
+    project = _projector(gate_up, down, ids, first, experts, scaling)
     # vLLM gives this kernel row-major scales.
-    hidden = swiglu(project((x, x_scales.contiguous()), gate_up, gate_up_scales, None).flatten(0, 1))
-    rows = per_token_group_quant_fp8(hidden, BLOCK, use_ue8m0=False) if blocks else quantize(hidden, scale, scaling)
-    return project(rows, down, down_scales, weights)
+    hidden = swiglu(project(x, gate_up, scales=(x_scales.contiguous(), gate_up_scales)).flatten(0, 1))
+    if scaling == "block":
+        rows, row_scales = per_token_group_quant_fp8(hidden, BLOCK, use_ue8m0=False)
+    else:
+        rows, row_scales = quantize(hidden, scale, scaling)
+    return project(rows, down, weights, (row_scales, down_scales))
 
 
 @LIBRARY.backend("moe_sum", "moe_sum", "reduce_kernel")

@@ -1,0 +1,83 @@
+"""The `transformers` experts do transformers' work. tests/training holds a whole model's gradients against it."""
+
+import csv
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from layersim.blocks.base import Site
+from layersim.blocks.plan import make_plan
+from layersim.blocks.trained import TrainedModel
+from layersim.measure.training.alone import Alone
+from layersim.measure.training.checking import check_training
+from layersim.spec.calls import Call, Shape
+from layersim.spec.cards import CPU as CPU_CARD
+from layersim.spec.catalog import load_model
+from layersim.spec.sharding import shard
+from layersim.spec.training import BACKWARD, FORWARD, Training
+from layersim.spec.values import Values
+from layersim.studies.rows import training_memory
+from tests.ops.compare import CPU
+from tests.training.steps import adapter, trainee
+from tests.training.test_against_transformers import their_model, watched
+
+REFERENCE = Path(__file__).parents[3] / "shared" / "reference"
+TOKENS = 50
+
+
+@pytest.mark.parametrize("op", ["moe", "moe_relu2"])
+@pytest.mark.parametrize("held", [8, 4, 1])
+def test_results_and_gradients_are_the_references_whatever_share_of_the_experts_a_rank_holds(op, held):
+    shape = Shape.of(TOKENS, hidden=32, width=16, experts=8, held=held, top_k=3)
+    verdict = check_training(op, "transformers", [shape], CPU_CARD)
+    assert verdict.status == "passed", verdict.reason
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-moe"])
+def test_the_block_dispatches_transformers_operations_and_saves_its_bytes(name):
+    model, rank = their_model(name)
+    assert model.config._experts_implementation == "grouped_mm"
+    theirs = model.model.layers[0].mlp.bfloat16()
+    ours = trainee(rank, "transformers", torch.bfloat16, separate_projections=True).blocks[1]
+    x, gradient = (torch.randn(TOKENS, rank.config.hidden, dtype=torch.bfloat16) for _ in range(2))
+
+    def work_of(block, *args):
+        leaf = x.clone().requires_grad_()
+        rows = leaf if args else leaf[None]
+        return watched(block, lambda: (block(rows, *args).view(x.shape) * gradient).sum())
+
+    (their_work, their_bytes), (our_work, our_bytes) = work_of(theirs), work_of(ours, None)
+
+    def beyond_indices(work):
+        """Each casts and counts the tokens' choices in its own way."""
+        return Counter({key: n for key, n in work.items() if key[1][-1][0] > TOKENS * ours.spec.top_k})
+
+    assert beyond_indices(their_work).total() > 40
+    assert (beyond_indices(our_work - their_work), beyond_indices(their_work - our_work)) == ({}, {})
+    assert our_bytes == pytest.approx(their_bytes, rel=0.02)
+
+
+@pytest.mark.skipif(not REFERENCE.is_dir(), reason="the reference runs are not beside the repository")
+@pytest.mark.parametrize("run", ["158", "159"])
+def test_counted_memory_meets_the_reference_runs(run):
+    """At full size on tensors without memory."""
+    row = next(row for row in csv.DictReader((REFERENCE / "steps.csv").read_text().splitlines()) if row["run"] == run)
+    rank, seqlens = shard(load_model(REFERENCE / "configs" / row["config"])), (int(row["seqlens"].removeprefix("1x")),)
+    layers, training, footprints = tuple(dict.fromkeys(rank.config.period())), Training(separate_projections=True), {}
+
+    def runner(block, op, args):
+        call = Alone(op, adapter(op, "transformers", stand_in=True), args)
+        phases = (Call(block, op.name, op.shape(*args), phase) for phase in (FORWARD, BACKWARD))
+        footprints.update(zip(phases, call.footprints(CPU), strict=True))
+        return call.handed_on()
+
+    with FakeTensorMode():
+        model = TrainedModel(Site(rank, CPU, torch.bfloat16, Values(), runner, training=training), layers)
+        [(ids, batch)] = model.prepare(seqlens)
+        with torch.enable_grad():
+            model.requires_grad_()(ids, batch)
+    memory = training_memory(make_plan(rank, layers, seqlens, training=training), footprints)
+    assert memory.peak == pytest.approx(float(row["peak_gib"]), rel=0.03)
