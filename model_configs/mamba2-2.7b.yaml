@@ -15,5 +15,6 @@ blocks:
     state_dim: 128
     conv_width: 4
     chunk_size: 256
+    state_dtype: bf16
 pattern:
   - [ssd]

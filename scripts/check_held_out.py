@@ -95,7 +95,7 @@ def report_models_left_out(gpu: str) -> bool:
         estimator = Estimator(contents.card, others, training)
         for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
             calls = [Call("", s.series.op, s.shape, s.series.phase) for s in own for _ in range(s.calls)]
-            step = estimator.step(calls, {"": 1}, {("", s.series.op): s.series.backend for s in own}, Values())
+            step = estimator.step(calls, {("", s.series.op): s.series.backend for s in own}, Values())
             kind = "training" if training else "bf16" if all(s.series.dtype == "bf16" for s in own) else "FP8"
             errors[kind].append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
     for kind, each in errors.items():

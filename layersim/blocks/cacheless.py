@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layersim.blocks.site import Ops
@@ -24,7 +25,7 @@ class CachelessOps(Ops):
         """Zeros that all layers share. No backend that trains writes to them."""
 
         def zeros() -> Tensor:
-            state = self._site.empty(len(batch.pieces), *cache.shape[1:], dtype=cache.dtype)
+            state = self._site.empty(len(batch.pieces), *cache.shape[1:], dtype=torch.float32)
             return state if state.is_meta else state.zero_()
 
         return batch.memo(("zero state", cache.shape), zeros)

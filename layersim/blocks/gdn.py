@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from layersim.blocks.base import Block, Site
+from layersim.blocks.recurrent import STATE_DTYPES
 from layersim.ops.batch import Batch, Layout
 from layersim.spec.model import GdnSpec
 
@@ -60,7 +61,8 @@ class GatedDeltaNet(Block):
     def allocate(self, layout: Layout) -> None:
         spec, slots = self.spec, layout.state_slots
         self.conv_cache = self.site.empty(slots, spec.conv_width - 1, self.widths[0])
-        self.state_cache = self.site.empty(slots, spec.value_heads, spec.value_dim, spec.key_dim, dtype=torch.float32)
+        state = spec.value_heads, spec.value_dim, spec.key_dim
+        self.state_cache = self.site.empty(slots, *state, dtype=STATE_DTYPES[spec.state_dtype])
 
     def fill(self) -> None:
         self.conv_cache.zero_()

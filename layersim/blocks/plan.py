@@ -1,5 +1,6 @@
 """The calls and the memory of a step, found by running the real blocks on meta tensors."""
 
+import math
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -16,10 +17,14 @@ from layersim.blocks.training_calls import step_calls, step_collectives
 from layersim.ops import COLLECTIVES, Op
 from layersim.spec.calls import Call
 from layersim.spec.precision import BF16_PRECISION, Precision
+from layersim.spec.result import KernelRow
 from layersim.spec.sharding import Rank
 from layersim.spec.training import FORWARD, OPTIMIZER, STATE_BYTES, Training
 from layersim.spec.values import Values
 from layersim.spec.vla import VlaConfig
+
+BY_SIZE = "multi_tensor_apply"
+"""PyTorch launches these kernels once for a fixed number of elements, so a shard needs fewer of them."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,12 @@ class Plan:
     def shards(self, call: Call) -> int:
         """The replicas that split the call's work. FSDP adds gradients and updates weights after it has split them."""
         return self.training.shards if self.training and (call.phase == OPTIMIZER or call.op == "accumulate") else 1
+
+    def in_step(self, call: Call, kernel: KernelRow) -> KernelRow:
+        """What one call's kernel comes to in the whole model's step."""
+        runs, shards = self.runs(call), self.shards(call)
+        launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
+        return KernelRow(kernel.name, runs * launches, runs / shards * kernel.ms)
 
     @property
     def block_calls(self) -> tuple[Call, ...]:

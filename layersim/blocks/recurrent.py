@@ -11,10 +11,14 @@ from layersim.blocks.base import Block, Site
 from layersim.ops.batch import Batch, Layout
 
 CONV_STD = 0.3
+STATE_DTYPES = {"fp32": torch.float32, "bf16": None}
+"""None stands for the dtype of the activations."""
 
 
 class Recurrent(Block):
     """`state_size` is one sequence's state, and `past_sizes` are the inputs that it keeps from earlier tokens."""
+
+    state_dtype: torch.dtype | None = torch.float32
 
     def __init__(self, site: Site, name: str, state_size: tuple[int, ...], *past_sizes: tuple[int, ...]) -> None:
         super().__init__(site, name)
@@ -26,7 +30,7 @@ class Recurrent(Block):
         return self.ops.state_store(mixed, state, self.state_cache, batch)
 
     def allocate(self, layout: Layout) -> None:
-        self.state_cache = self.site.empty(layout.state_slots, *self.state_size, dtype=torch.float32)
+        self.state_cache = self.site.empty(layout.state_slots, *self.state_size, dtype=self.state_dtype)
         self.past_caches = [self.site.empty(layout.state_slots, *size) for size in self.past_sizes]
 
     def fill(self) -> None:

@@ -4,11 +4,11 @@ from torch import Tensor, nn
 
 from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, Site
-from layersim.blocks.ffn import Mlp
+from layersim.blocks.ffn import MixtureOfExperts, Mlp
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.ops.batch import Batch
 from layersim.ops.separate import in_rows
-from layersim.spec.model import AttentionSpec, GdnSpec, MlpSpec
+from layersim.spec.model import AttentionSpec, GdnSpec, MlpSpec, MoeSpec
 
 
 def _apart(block: Block, name: str, widths: list[int]) -> list[nn.Parameter]:
@@ -52,3 +52,12 @@ class SeparateMlp(Mlp):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops = self.ops
         return ops.linear(ops.swiglu_pair(ops.linear(x, self.gate_proj), ops.linear(x, self.up_proj)), self.down_proj)
+
+
+class SeparateMixtureOfExperts(MixtureOfExperts):
+    """Only the shared expert differs: the routed ones keep their gate and up projections in one tensor."""
+
+    def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
+        super().__init__(site, name, spec)
+        if self.shared is not None:
+            self.shared = SeparateMlp(site, name, MlpSpec(width=spec.shared_width))

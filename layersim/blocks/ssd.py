@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from layersim.blocks.base import Site
-from layersim.blocks.recurrent import CONV_STD, Recurrent, initialise_decay
+from layersim.blocks.recurrent import CONV_STD, STATE_DTYPES, Recurrent, initialise_decay
 from layersim.ops.batch import Batch
 from layersim.spec.model import SsdSpec
 from layersim.spec.sharding import SplitSsdSpec
@@ -15,6 +15,7 @@ class Mamba2(Recurrent):
         channels = sum(xbc_widths)
         super().__init__(site, name, (spec.heads, spec.head_dim, spec.state_dim), (spec.conv_width - 1, channels))
         self.spec, self.widths, self.xbc_widths = spec, [inner, channels, spec.heads], xbc_widths
+        self.state_dtype = STATE_DTYPES[spec.state_dtype]
         self.in_proj = self.ops.matrix(sum(self.widths), hidden)
         self.conv_weight = site.parameter(channels, spec.conv_width)
         self.conv_bias = site.parameter(channels)

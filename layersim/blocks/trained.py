@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from layersim.blocks.base import MATRIX_STD, Block, Site
 from layersim.blocks.model import BLOCKS, Kinds, Model
-from layersim.blocks.separate import SeparateAttention, SeparateGatedDeltaNet, SeparateMlp
+from layersim.blocks.separate import SeparateAttention, SeparateGatedDeltaNet, SeparateMixtureOfExperts, SeparateMlp
 from layersim.ops.batch import Batch, Layout
 from layersim.ops.loss import NO_TARGET
 
@@ -18,6 +18,7 @@ SEPARATE_BLOCKS: Kinds = {
     "gdn": SeparateGatedDeltaNet,
     "attention": SeparateAttention,
     "mlp": SeparateMlp,
+    "moe": SeparateMixtureOfExperts,
 }
 
 Stream = tuple[Tensor, Tensor]

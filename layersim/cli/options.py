@@ -65,12 +65,20 @@ WhatIf = Annotated[
     list[str] | None,
     Option(metavar="OP=GAIN", help="Assume an op is faster, as gdn=2.5x or moe=roofline.", rich_help_panel=_KERNELS),
 ]
+HostUs = Annotated[
+    str | None,
+    Option(
+        metavar="US",
+        help="The engine's host time for each launch outside a CUDA graph; 0 if all runs in graphs.",
+        rich_help_panel=_WHERE,
+    ),
+]
 Gpu = Annotated[
     str | None,
     Option(help="Estimate for this card: h100, h200 or one you calibrated.", rich_help_panel=_WHERE),
 ]
 Device = Annotated[str | None, Option(help="Really run on cuda or cpu.", rich_help_panel=_WHERE)]
-Layers = Annotated[str, Option(help="Layers to build: period, all or a number.", rich_help_panel=_WHERE)]
+Layers = Annotated[str | None, Option(help="Layers to build: period, all or a number.", rich_help_panel=_WHERE)]
 Timeout = Annotated[
     float | None,
     Option(help="Seconds that one compile or timing loop may take (600).", rich_help_panel=_WHERE),
@@ -133,9 +141,10 @@ def _step(
     gates: Gates = "init",
     routing: Routing = "random",
     seed: Seed = 0,
+    host_us: HostUs = None,
     gpu: Gpu = None,
     device: Device = None,
-    layers: Layers = "period",
+    layers: Layers = None,
     timeout: Timeout = None,
     checkpoint: Checkpoint = False,
     accumulate: Accumulate = None,

@@ -31,10 +31,10 @@ def compare(
 
     Give a list, as in --backend gdn=fla,flashinfer. The first variant is the baseline.
 
-    Lists also go with --tp, --dtype, --mixer, --ssd-chunk, --preset, --gates, --routing and --what-if.
+    Lists also go with --tp, --dtype, --mixer, --ssd-chunk, --preset, --gates, --routing, --host-us and --what-if.
     """
     page = page_path(html, inputs=[model])
-    listable = ("dtype", "mixer", "ssd_chunk", "preset", "gates", "routing")
+    listable = ("dtype", "mixer", "ssd_chunk", "preset", "gates", "routing", "host_us")
     lists = {name: o.listed(step[name]) for name in listable if step[name] is not None}
     with progress() as update:
         comparison = layersim.compare(

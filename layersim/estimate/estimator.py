@@ -8,33 +8,39 @@ from functools import lru_cache
 from statistics import median
 
 from layersim.backends import Backend, find_backend, plugins
+from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
-from layersim.estimate.footprints import footprint_at
+from layersim.estimate import store
 from layersim.estimate.load import Demand, LoadModel, Sensitivities
 from layersim.estimate.records import Point, Sample, Series
 from layersim.estimate.store import Contents
-from layersim.estimate.surface import Surface, dim_names
+from layersim.estimate.surface import Surface
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.model import DTYPES
-from layersim.spec.result import KernelRow
+from layersim.spec.result import KernelRow, RowSource
 from layersim.spec.training import BACKWARD, OPTIMIZER
 from layersim.spec.values import Values
+
+REFERENCE_CARD, PROJECTED_CARDS = "h200", ("h100",)
+"""These have the same processor and run the same kernels, so one card's samples can fill the other's holes."""
 
 
 @dataclass(frozen=True)
 class CallEstimate:
     ms: float
     error_ms: float
-    extrapolated: bool
+    source: RowSource
     kernels: tuple[KernelRow, ...]
     """Those of the nearest sample, in its proportions."""
-    scratch_bytes: float
     series: Series
-    footprint: Footprint | None = None
-    """In training."""
+    footprint: Footprint
+
+    @property
+    def extrapolated(self) -> bool:
+        return self.source == "extrapolated"
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,14 @@ class StepEstimate:
 
 
 class Estimator:
-    def __init__(self, card: Card, points: Sequence[Point], training: bool = False) -> None:
-        """Prefill and training draw different power, so each is estimated from its own points."""
+    def __init__(
+        self, card: Card, points: Sequence[Point], training: bool = False, reference: "Estimator | None" = None
+    ) -> None:
+        """Prefill and training draw different power, so each is estimated from its own points.
+
+        `reference` is a card with the same processor. It gives the samples that this card lacks, and all memory.
+        """
+        self._reference = reference
         self.card, self._phases = card, (BACKWARD, OPTIMIZER) if training else ("",)
         points = [point for point in points if not card.why_unhealthy(point.clock_mhz)]
         # Files from a later version may hold ops that this one does not have.
@@ -69,7 +81,7 @@ class Estimator:
     def why_not(self, backend: Backend, values: Values) -> str | None:
         if any(self._versions(backend, values, phase) for phase in self._phases):
             return None
-        setting = f" with {OPS[backend.op].setting(values)!r}" if (backend.op, backend.name) in self._samples else ""
+        setting = f" with {OPS[backend.op].setting(values)!r}" if self._samples_of(backend) else ""
         what = f"its {backend.op}" if OPS[backend.op].variant_of else "it"
         return f"there are no measurements of {what}{setting} on {self.card.name} ({self._way_out(backend)})"
 
@@ -97,13 +109,13 @@ class Estimator:
     def step(
         self,
         calls: Sequence[Call],
-        scales: dict[str, float],
         choice: Choice,
         values: Values,
-        repeats: Callable[[Call], float] | None = None,
+        repeats: Callable[[Call], float] = lambda call: 1,
+        host_ms: Callable[[Sequence[Sequence[KernelRow]]], float] = lambda kernels: 0,
     ) -> StepEstimate:
-        """`repeats` takes the place of `scales` where a call's count depends on more than its block."""
-        counts = {call: n * (repeats(call) if repeats else scales[call.block]) for call, n in Counter(calls).items()}
+        """`repeats` counts a call in the whole model. `host_ms` gives the host's time from each call's kernels."""
+        counts = {call: n * repeats(call) for call, n in Counter(calls).items()}
         sites: dict[tuple[str, str, str], list[Call]] = {}
         for call in counts:
             sites.setdefault((call.block, call.op, call.timed_as.phase), []).append(call)
@@ -113,8 +125,8 @@ class Estimator:
             surfaces |= dict.fromkeys(alike, surface)
         found = {call: surfaces[call].predict(call.shape) for call in counts}
         demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
-        throttle, throttle_error = self._load.throttle(demand)
-        estimates = {call: self.call(surfaces[call], call, throttle) for call in counts}
+        throttle, throttle_error = self._load.throttle(demand, host_ms([found[c].nearest.kernels for c in calls]))
+        estimates = {call: self.call(surfaces[call], call, values, throttle) for call in counts}
         exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
         clock_mhz = self._sensitivities.full_mhz * math.exp(-throttle)
         return StepEstimate(
@@ -124,19 +136,43 @@ class Estimator:
     def throttle_at(self, clock_mhz: float | None) -> float:
         return self._sensitivities.throttle(clock_mhz or 0)
 
-    def call(self, surface: Surface, call: Call, throttle: float) -> CallEstimate:
-        op, prediction = OPS[call.op], surface.predict(call.shape)
+    def call(self, surface: Surface, call: Call, values: Values, throttle: float) -> CallEstimate:
+        prediction = surface.predict(call.shape)
         nearest, ms = prediction.nearest, prediction.ms
         ms *= math.exp(self._sensitivities.of(call.op, call.shape) * throttle) if throttle else 1
+        ms = max(ms, least_work(call, surface.backend, values, self.card).ms)
+        memory = (self._reference and self._reference.same_surface(surface, values, call.shape)) or surface
         return CallEstimate(
             ms=ms,
             error_ms=ms * prediction.error,
-            extrapolated=prediction.extrapolated,
+            source=prediction.source,
             kernels=tuple(KernelRow(k.name, k.calls, k.ms * ms / nearest.ms) for k in nearest.kernels),
-            scratch_bytes=nearest.scratch_bytes * op.bytes(call.shape) / op.bytes(nearest.shape),
             series=nearest.series,
-            footprint=footprint_at(call.shape, nearest, surface.samples) if call.phase else None,
+            footprint=memory.footprints.at(call.shape, memory.predict(call.shape).nearest),
         )
+
+    def same_surface(self, theirs: Surface, values: Values, shape: Shape) -> Surface | None:
+        """This card's samples of the code that another card's surface is of."""
+        own = self._versions(theirs.backend, values, theirs.series.phase)
+        return next(
+            (found for found in own if _code(found.series) == _code(theirs.series) and found.covers(shape)), None
+        )
+
+    def _samples_of(self, backend: Backend) -> list[Sample]:
+        """The oldest first. Those that are projected count as older than any that was measured here."""
+        own = self._samples.get((backend.op, backend.name), [])
+        if not (other := self._reference):
+            return own
+        known, op = {(sample.series, sample.shape) for sample in own}, OPS[backend.op]
+
+        def projected(sample: Sample) -> Sample:
+            # The cards differ in the speed of their memory, which costs what it adds to the roofline.
+            added_ms = op.roofline_ms(sample.shape, self.card) - op.roofline_ms(sample.shape, other.card)
+            ms = other._sensitivities.full_clock_ms(sample) + max(0.0, added_ms)
+            kernels = tuple(replace(kernel, ms=kernel.ms * ms / sample.ms) for kernel in sample.kernels)
+            return replace(sample, ms=ms, kernels=kernels, clock_mhz=0, projected=True)
+
+        return [*(projected(s) for s in other._samples_of(backend) if (s.series, s.shape) not in known), *own]
 
     def _versions(self, backend: Backend, values: Values, phase: str = "") -> list[Surface]:
         """A surface for each version of the library and the adapter, the most recently measured first."""
@@ -144,16 +180,17 @@ class Estimator:
         key = backend.op, backend.name, setting, phase
         if key not in self._surfaces:
             groups: dict[tuple[object, ...], list[Sample]] = {}
-            for sample in reversed(self._samples.get(key[:2], [])):
+            for sample in reversed(self._samples_of(backend)):
                 if sample.series.phase == phase and (not setting or sample.series.values == setting):
-                    series = sample.series
-                    groups.setdefault(
-                        (series.library, series.version, series.code, dim_names(sample.shape)), []
-                    ).append(sample)
+                    groups.setdefault((*_code(sample.series), *OPS[backend.op].sizes(sample.shape)), []).append(sample)
             # An earlier state of a user's own kernel is of no interest.
             kept = list(groups.values())[: 1 if plugins.is_plugin(backend) else None]
             self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in kept]
         return self._surfaces[key]
+
+
+def _code(series: Series) -> tuple[str, str, str]:
+    return series.library, series.version, series.code
 
 
 def _gap_ms(point: Point, graph_ms: float) -> float:
@@ -165,7 +202,8 @@ def _understood(sample: Sample) -> bool:
     return sample.series.op in OPS and sample.series.dtype in DTYPES
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def estimator_of(contents: Contents, training: bool = False) -> Estimator:
     assert contents.card
-    return Estimator(contents.card, contents.points, training)
+    lent = store.read(REFERENCE_CARD, store.SHIPPED, shipped=False) if contents.card.key in PROJECTED_CARDS else None
+    return Estimator(contents.card, contents.points, training, estimator_of(lent, training) if lent else None)

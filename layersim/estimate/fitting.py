@@ -6,13 +6,13 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 
-def nonnegative_relative_fit(features: Array, target: Array) -> Array:
-    """Weights of at least 0 that make `features @ weights / target` closest to 1."""
-    scaled = features / target[:, None]
+def nonnegative_relative_fit(features: Array, target: Array, floor: float = 0.0) -> Array:
+    """Weights of at least 0 that bring `features @ weights` closest to `target`, relative to `target + floor`."""
+    scaled = features / (target + floor)[:, None]
     sizes = np.linalg.norm(scaled, axis=0)
     unit = scaled / np.where(sizes, sizes, 1)
     # A little ridge shares the weight among features that the samples cannot tell apart.
-    gram, pull = unit.T @ unit + 1e-8 * np.eye(len(sizes)), unit.sum(axis=0)
+    gram, pull = unit.T @ unit + 1e-8 * np.eye(len(sizes)), unit.T @ (target / (target + floor))
     # Lawson and Hanson: admit the feature that helps most, and step back to drop any that turns negative.
     weights, active = np.zeros(len(sizes)), np.zeros(len(sizes), dtype=bool)
     for _ in range(3 * len(sizes)):

@@ -1,29 +1,44 @@
-"""The memory of a training step's call at any shape, from the samples of its backend."""
+"""The memory of a call at any shape, from the samples of its backend."""
 
-from bisect import bisect_left
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from layersim.estimate.fitting import nonnegative_relative_fit
 from layersim.estimate.records import Sample
 from layersim.ops import OPS
 from layersim.spec.calls import Footprint, Shape
 
+SMALL_BYTES = 2**22
+"""Added to every sample before a relative fit, so that calls which take almost nothing do not rule it."""
 
-def footprint_at(shape: Shape, nearest: Sample, samples: Iterable[Sample]) -> Footprint:
-    """Along a line through two token counts at the nearest sample's widths, since weights' gradients do not grow."""
-    op, dims = OPS[nearest.series.op], nearest.shape.dims
-    peers = {sample.shape.tokens: sample for sample in (*samples, nearest) if sample.shape.dims == dims}
-    counts = sorted(peers)
-    if len(counts) == 1:
-        weighted = [(nearest, op.footprint(shape) / op.footprint(nearest.shape))]
-    else:
-        above = min(max(bisect_left(counts, shape.tokens), 1), len(counts) - 1)
-        low, high = counts[above - 1 : above + 1]
-        along, widths = (
-            (shape.tokens - low) / (high - low),
-            op.footprint(shape) / op.footprint(replace(shape, dims=dims)),
-        )
-        weighted = [(peers[low], (1 - along) * widths), (peers[high], along * widths)]
-    scratch = sum(sample.scratch_bytes * weight for sample, weight in weighted)
-    saved = sum(sample.saved_bytes * weight for sample, weight in weighted)
-    return Footprint(max(0, round(scratch)), max(0, round(saved)), nearest.keeps)
+
+class Footprints:
+    """Sums of the op's `footprint` terms with weights of at least 0, so that memory never falls as the work grows."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._op = OPS[samples[0].series.op]
+        self._kinds: dict[object, list[Sample]] = {}
+        for sample in {sample.shape: sample for sample in reversed(samples)}.values():
+            self._kinds.setdefault(sample.shape.dims, []).append(sample)
+        self._scratch, self._saved = self._fit(lambda s: s.scratch_bytes), self._fit(lambda s: s.saved_bytes)
+
+    def at(self, shape: Shape, nearest: Sample) -> Footprint:
+        return Footprint(self._scratch(shape), self._saved(shape), nearest.keeps)
+
+    def _fit(self, size_of: Callable[[Sample], int]) -> Callable[[Shape], int]:
+        samples = [sample for kind in self._kinds.values() for sample in kind]
+        sizes = np.array([size_of(sample) for sample in samples], dtype=float)
+        terms = np.array([self._op.footprint(sample.shape) for sample in samples], dtype=float)
+        weights = nonnegative_relative_fit(terms, sizes, SMALL_BYTES)
+
+        def trend(shape: Shape) -> float:
+            return float(np.dot(self._op.footprint(shape), weights))
+
+        def size_at(shape: Shape) -> int:
+            # Widths that were measured keep their own ratio to the trend.
+            peers = self._kinds.get(shape.dims, ())
+            ratio = (sum(map(size_of, peers)) + SMALL_BYTES) / (sum(trend(peer.shape) for peer in peers) + SMALL_BYTES)
+            return round(ratio * trend(shape))
+
+        return size_at

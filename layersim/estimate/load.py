@@ -19,8 +19,8 @@ PROBE_NOISE = 0.015
 CLEAR_THROTTLE = 0.06
 """Below this, a rested and a loaded time differ by too little to give a sensitivity."""
 UNKNOWN_SENSITIVITY = 0.5
-GPU_BOUND, LAUNCH_BOUND = 1.05, 1.5
-"""Bounds on wall time over busy time."""
+GPU_BOUND = 1.05
+"""A bound on wall time over busy time."""
 FEWEST_POINTS = 8
 
 
@@ -119,19 +119,7 @@ class LoadModel:
         throttles = np.array([sensitivities.throttle(point.clock_mhz) for point, _ in steps])
         walls = np.array([point.wall_ms for point, _ in steps])
         waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
-        per_call = walls / np.array([demand.calls for _, demand in steps])
         uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
-        bound, alone = waiting > LAUNCH_BOUND, np.array([not point.by_turns for point, _ in steps], dtype=bool)
-        fp8 = uses[:, 2] > 0
-        # Quantisers and scaled GEMMs take longer to launch. Only points that were timed by turns are compared.
-        costs = per_call[bound & ~alone & fp8], per_call[bound & ~alone & ~fp8]
-        self._fp8_host = (
-            float(np.median(costs[0]) / np.median(costs[1])) if min(map(len, costs)) >= FEWEST_POINTS else 1
-        )
-        per_call = per_call / np.where(fp8, self._fp8_host, 1)
-        # Hosts differ by a factor of two, so every calibration's host counts, not only an idle one's.
-        self._host_ms = _spread(per_call[bound])
-
         busy = waiting < GPU_BOUND
         if busy.sum() >= FEWEST_POINTS:
             self._weights = robust_fit(uses[busy], throttles[busy], scale=0.02)
@@ -148,22 +136,17 @@ class LoadModel:
 
         self._relief = min(np.linspace(2, 0.2, 19).tolist(), key=misfit)
 
-    def throttle(self, demand: Demand) -> tuple[float, float]:
-        """The throttle to expect and its standard error, which includes how the host's speed varies."""
+    def throttle(self, demand: Demand, host_ms: float) -> tuple[float, float]:
+        """The throttle to expect, and its standard error."""
         sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
-        calls = demand.calls * (self._fp8_host if demand.fp8_flops else 1)
-        duties = [min(1.0, demand.busy_ms / (host_ms * calls)) if host_ms else 1.0 for host_ms in self._host_ms]
-        each = [max(0.0, sustained + self._relief * math.log(duty)) for duty in duties]
-        return sum(each) / len(each), math.hypot(self.error * (each[0] > 0), float(np.std(each)))
+        relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / host_ms) if host_ms else 1.0)
+        # Just short of the limit, another card of this kind may reach it.
+        return max(0.0, relieved), float(np.clip(self.error + relieved, 0, self.error)) * (sustained > 0)
 
     def _uses(self, demand: Demand) -> Array:
         seconds, card = demand.busy_ms / 1e3, self._card
         bf16_s, fp8_s = (demand.flops - demand.fp8_flops) / card.peak_flops, demand.fp8_flops / card.peak_flops / 2
         return np.array([seconds, bf16_s, fp8_s, demand.moved_bytes / card.peak_bytes]) / seconds
-
-
-def _spread(values: Array) -> list[float]:
-    return np.quantile(values, [0.1, 0.3, 0.5, 0.7, 0.9]).tolist() if len(values) else [0.0]
 
 
 def _demand(point: Point, sensitivities: Sensitivities) -> Demand:

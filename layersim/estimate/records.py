@@ -39,6 +39,8 @@ class Sample:
     saved_bytes: int = 0
     keeps: int = 0
     """With `scratch_bytes`, a training call's `Footprint`."""
+    projected: bool = False
+    """Whether it was measured on another card and converted. Such a sample is never stored."""
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,18 @@ samples is their efficiency against that trend.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from layersim.backends import Backend
 from layersim.estimate.fitting import Array, kriging_weights, nonnegative_relative_fit
+from layersim.estimate.footprints import Footprints
 from layersim.estimate.load import Sensitivities
 from layersim.estimate.records import Sample
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
+from layersim.spec.result import RowSource
 
 NEIGHBOURS = 14
 ERROR_NEIGHBOURS = 6
@@ -35,6 +37,10 @@ REPEAT_ERROR = 0.05
 LEAST_ERROR, LONE_ERROR, ERROR_PER_DOUBLING = 0.005, 0.3, 0.03
 ERROR_PER_HALVING = 0.15
 """Below every sample's tokens, where fixed costs rule that longer samples cannot show."""
+ERROR_UNVARIED = 0.2
+"""For each doubling of a size that all samples share, so that none of them shows what it costs."""
+PROJECTION_ERROR = 0.04
+"""Of a sample that was converted from another card's."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +52,9 @@ class Prediction:
     extrapolated: bool
     nearest: Sample
 
-
-def dim_names(shape: Shape) -> tuple[str, ...]:
-    return tuple(name for name, _ in shape.dims)
+    @property
+    def source(self) -> RowSource:
+        return "extrapolated" if self.extrapolated else "projected" if self.nearest.projected else "interpolated"
 
 
 class Surface:
@@ -58,19 +64,23 @@ class Surface:
         by_shape: dict[Shape, list[Sample]] = {}
         for sample in samples:
             by_shape.setdefault(sample.shape, []).append(sample)
-        self.size, self._names = len(by_shape), dim_names(samples[0].shape)
+        self.size, self._names = len(by_shape), list(self.op.sizes(samples[0].shape))
         by_path: dict[str, list[list[Sample]]] = {}
         for shape, alike in by_shape.items():
             by_path.setdefault(self.path(shape), []).append(alike)
         self._patches = {path: _Patch(self, groups, sensitivities) for path, groups in by_path.items()}
         self.predict = lru_cache(maxsize=1 << 12)(self._predict)
 
+    @cached_property
+    def footprints(self) -> Footprints:
+        return Footprints(self.samples)
+
     def path(self, shape: Shape) -> str:
         return self.op.dtype(shape) + (self.backend.path(shape)[0] if self.backend.path else "")
 
     def covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
-        return dim_names(shape) == self._names and self.path(shape) in self._patches
+        return list(self.op.sizes(shape)) == self._names and self.path(shape) in self._patches
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         flops, moved = self.op.flops(shape), self.op.bytes(shape)
@@ -79,7 +89,7 @@ class Surface:
 
     def coordinates(self, shape: Shape) -> list[float]:
         """The fixed sizes, then the workload. A switch is a size of 0 or 1, and lies far from its opposite."""
-        sizes = (math.log2(size) if size else -SWITCH for _, size in shape.dims)
+        sizes = (math.log2(size) if size else -SWITCH for size in self.op.sizes(shape).values())
         return [*sizes, *map(math.log2, self.op.place(shape))]
 
     def _predict(self, shape: Shape) -> Prediction:
@@ -106,7 +116,8 @@ class _Patch:
         self.kind = np.array([self.kinds[shape.dims] for shape in shapes])
         self._misses: dict[tuple[int, bool], float] = {}
         self._extents: dict[int, tuple[list[float], list[float], set[float]]] = {}
-        self._tokens_axis = len(shapes[0].dims)
+        self._tokens_axis = len(surface.op.sizes(shapes[0]))
+        self._unvaried = np.flatnonzero(np.ptp(self.points[:, : self._tokens_axis], axis=0) == 0)
         self._fewest_tokens = float(self.points[:, self._tokens_axis].min())
 
     def predict(self, shape: Shape) -> Prediction:
@@ -125,7 +136,10 @@ class _Patch:
             # Leaving a sample out opens a gap of two steps of the grid, and a query lies within half a step.
             error *= min(1.0, math.sqrt(distances[nearest[0]] + 0.1))
         shorter = max(0.0, self._fewest_tokens - tokens)
-        error = max(LEAST_ERROR, math.hypot(error, ERROR_PER_DOUBLING * max(0.0, beyond), ERROR_PER_HALVING * shorter))
+        unvaried = float(np.abs(np.array(coordinates) - self.points[0])[self._unvaried].clip(max=SWITCH / 2).sum())
+        further = ERROR_PER_DOUBLING * max(0.0, beyond), ERROR_PER_HALVING * shorter, ERROR_UNVARIED * unvaried
+        projected = PROJECTION_ERROR * self.samples[nearest[0]].projected
+        error = max(LEAST_ERROR, math.hypot(error, *further, projected))
         ms = float(np.dot(self.surface.drivers(shape), self.trend)) * math.exp(residual)
         return Prediction(ms, error, kind < 0 or beyond > SLACK, self.samples[nearest[0]])
 

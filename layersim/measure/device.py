@@ -34,7 +34,7 @@ def local_card() -> Card | None:
         return None
     found = torch.cuda.get_device_properties(0)
     key = card_key(found.name)
-    return CARDS.get(key) or Card(key, found.name, found.major, found.total_memory, *_peaks())
+    return CARDS.get(key) or Card(key, found.name, found.major, found.total_memory, *_peaks(), found.L2_cache_size)
 
 
 def _peaks() -> tuple[float, float]:

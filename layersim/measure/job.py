@@ -9,6 +9,7 @@ from layersim.blocks.plan import Plan
 from layersim.measure.runners import Shadows
 from layersim.ops import OPS
 from layersim.spec.cards import Card
+from layersim.spec.engines import Engine
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.values import Values
 
@@ -53,6 +54,8 @@ class Job:
     """The lock file of workers that take turns on the GPU."""
     may_replay: bool = False
     """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotReplayable`."""
+    engine: Engine | None = None
+    """Its host sets the pause between steps. None runs them as fast as this host can."""
 
     @property
     def roofline_ms(self) -> float:

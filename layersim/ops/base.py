@@ -1,6 +1,6 @@
 """What every op provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -46,6 +46,8 @@ class Op:
     shape: Callable[..., Shape]
     outputs: Callable[..., Any]
     """The results as uninitialised tensors, for walking a model without arithmetic."""
+    options: ClassVar[Mapping[str, int]] = {}
+    """Sizes and switches with their defaults. A shape leaves out those at the default, so older samples stay valid."""
     updates: ClassVar[tuple[int, ...]] = ()
     """Positions of the arguments that the op must update in place."""
     consumes: ClassVar[tuple[int, ...]] = ()
@@ -78,6 +80,16 @@ class Op:
     def roofline_ms(self, shape: Shape, card: Card) -> float:
         return card.roofline_ms(self.flops(shape) / (1 + self.fp8_math), self.bytes(shape))
 
+    def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
+        """What a call in a step cannot avoid moving. A backward call moves the same tensors' gradients."""
+        return self.bytes(shape)
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        """The shape's fixed sizes, followed by all of `options`."""
+        return {name: size for name, size in shape.dims if name not in self.options} | {
+            name: shape.get(name, default) for name, default in self.options.items()
+        }
+
     def setting(self, values: Values) -> str:
         """The choice among `values` that this op's time can depend on."""
         return ""
@@ -94,9 +106,9 @@ class Op:
         """For estimates: what a kernel's time may grow with, besides its FLOPs and bytes."""
         return ()
 
-    def footprint(self, shape: Shape) -> float:
-        """For estimates: what the memory that it takes in training is proportional to, between widths."""
-        return self.bytes(shape)
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        """For estimates: the terms that a backend's scratch and saved memory are sums of."""
+        return (self.bytes(shape),)
 
     def place(self, shape: Shape) -> tuple[float, ...]:
         """For estimates: the sizes of the workload that efficiency varies with, each above 0."""

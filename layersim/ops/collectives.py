@@ -1,8 +1,11 @@
 """Communication between tensor-parallel ranks. A lone rank passes its own part on; link tables give the time."""
 
+from typing import ClassVar
+
+import torch
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op
+from layersim.ops.base import BF16, FP32, Op
 from layersim.spec.calls import Shape
 
 
@@ -12,10 +15,12 @@ class Collective(Op):
         return x
 
     outputs = reference
+    options: ClassVar = {"value_bytes": BF16}
 
     @staticmethod
     def shape(x: Tensor, ranks: int) -> Shape:
-        return Shape.of(len(x), width=x.shape[1], ranks=ranks)
+        wide = {"value_bytes": FP32} if x.dtype == torch.float32 else {}
+        return Shape.of(len(x), (), (), width=x.shape[1], ranks=ranks, **wide)
 
 
 class AllReduce(Collective):
@@ -24,7 +29,7 @@ class AllReduce(Collective):
     name = "all_reduce"
 
     def bytes(self, shape: Shape) -> float:
-        return shape.tokens * shape["width"] * BF16
+        return shape.tokens * shape["width"] * shape.get("value_bytes", BF16)
 
 
 class AllGather(Collective):
@@ -33,4 +38,4 @@ class AllGather(Collective):
     name = "all_gather"
 
     def bytes(self, shape: Shape) -> float:
-        return shape.tokens * shape["width"] * shape["ranks"] * BF16
+        return shape.tokens * shape["width"] * shape["ranks"] * shape.get("value_bytes", BF16)

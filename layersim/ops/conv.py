@@ -45,7 +45,7 @@ class Conv(Op):
         return 2 * shape.tokens * shape["channels"] * BF16
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
-        return (len(shape.lengths),)
+        return (len(shape.lengths) * shape["channels"] * shape["width"],)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         channels, width, batch = shape["channels"], shape["width"], make.batch(shape)

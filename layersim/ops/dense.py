@@ -60,6 +60,10 @@ class Linear(Op):
         inputs, outputs = shape["inputs"], shape["outputs"]
         return (inputs * outputs + shape.tokens * (inputs + outputs)) * BF16
 
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        inputs, outputs = shape["inputs"], shape["outputs"]
+        return shape.tokens * inputs, shape.tokens * outputs, inputs * outputs
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         inputs = shape["inputs"]
         return make.normal(shape.tokens, inputs), make.normal(shape["outputs"], inputs, std=inputs**-0.5)
@@ -69,7 +73,7 @@ class LinearBias(Op):
     name = "linear_bias"
     variant_of = "linear"
     reads_weights = True
-    flops, bytes = Linear.flops, Linear.bytes
+    flops, bytes, footprint = Linear.flops, Linear.bytes, Linear.footprint
 
     @staticmethod
     def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

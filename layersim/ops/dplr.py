@@ -62,7 +62,8 @@ class Dplr(Op):
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         """A head of one sequence is serial work."""
-        return max(shape.lengths), len(shape.lengths) * shape["heads"]
+        state = shape["key_dim"] * shape["value_dim"]
+        return max(shape.lengths) * shape["key_dim"], len(shape.lengths) * shape["heads"] * state
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         tokens, heads, dim, batch = shape.tokens, shape["heads"], shape["key_dim"], make.batch(shape)

@@ -36,8 +36,8 @@ class Lookup(Op):
         """The gradient has a row for every word."""
         return (shape["vocab"] * shape["hidden"],)
 
-    def footprint(self, shape: Shape) -> float:
-        return (shape["vocab"] + shape.tokens) * shape["hidden"]
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        return shape["vocab"] * shape["hidden"], shape.tokens * shape["hidden"]
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         vocab = shape["vocab"]

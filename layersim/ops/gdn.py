@@ -129,7 +129,17 @@ class Gdn(Op):
         """A head of one sequence is serial work, so few heads or one long sequence leave the GPU part idle."""
         heads, chunks = shape["value_heads"], [-(-length // CHUNK_TOKENS) for length in shape.lengths]
         serial = (makespan(chunks, heads * split) / split for split in (1, 2, 4))
-        return sum(chunks) * heads, max(chunks), len(chunks) * heads, *serial
+        # A head narrower than a tile still pays for the tile.
+        keys, values = (max(CHUNK_TOKENS, shape[dim]) for dim in ("key_dim", "value_dim"))
+        parallel = sum(chunks) * heads * values, len(chunks) * heads * values
+        return *(keys * work for work in (*parallel, max(chunks))), *(keys * values * work for work in serial)
+
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        """The rows, a state for each chunk, and one for each sequence."""
+        heads, chunks = shape["value_heads"], sum(-(-length // CHUNK_TOKENS) for length in shape.lengths)
+        state = heads * shape["key_dim"] * shape["value_dim"]
+        rows = shape.tokens * qkv_channels(shape), shape.tokens * heads * shape["value_dim"]
+        return *rows, chunks * state, len(shape.lengths) * state
 
     def place(self, shape: Shape) -> tuple[float, ...]:
         return shape.tokens, max(shape.lengths), len(shape.lengths) ** 0.5

@@ -32,7 +32,7 @@ class LinearFp8(Fp8Op):
     name, variant_of = "linear_fp8", "linear"
     fp8_math = reads_weights = True
     tables = (3,)
-    flops = Linear.flops
+    flops, footprint = Linear.flops, Linear.footprint
 
     @staticmethod
     def reference(
@@ -72,6 +72,7 @@ class MoeFp8(Fp8Op):
     tables = (3, 5)
     tolerance = REQUANTISED_TOLERANCE
     setting, flops, drivers, place = Moe.setting, Moe.flops, Moe.drivers, Moe.place
+    footprint, least_bytes = Moe.footprint, Moe.least_bytes
 
     @staticmethod
     def reference(

@@ -42,8 +42,9 @@ class Loss(Op):
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * shape["vocab"],)
 
-    def footprint(self, shape: Shape) -> float:
-        return (shape.tokens + shape["hidden"]) * shape["vocab"]
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        hidden, vocab = shape["hidden"], shape["vocab"]
+        return shape.tokens * vocab, shape.tokens * hidden, hidden * vocab
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         hidden, vocab = shape["hidden"], shape["vocab"]

@@ -68,7 +68,7 @@ class DeltaRule(Op):
     sequential = True
     tolerance = 0.02
     """Kernels round the normalised keys, the solved system and each chunk's state to bf16."""
-    flops, drivers, place = Gdn.flops, Gdn.drivers, Gdn.place
+    flops, drivers, place, footprint = Gdn.flops, Gdn.drivers, Gdn.place, Gdn.footprint
 
     @staticmethod
     def shape(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Shape:

@@ -92,6 +92,19 @@ class Moe(Op):
         used = shape["held"] * (1 - (1 - shape["top_k"] / shape["experts"]) ** shape.tokens)
         return (3 * used * shape["width"] + shape.tokens * (1 + shape["top_k"])) * shape["hidden"] * BF16
 
+    def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
+        """Skewed routing leaves more experts without a token, and their weights are not read."""
+        if values.routing != "skewed":
+            return self.bytes(shape)
+        top_k, experts = shape["top_k"], shape["experts"]
+        total = sum(1 / place for place in range(1, experts + 1))
+        used = sum(1 - (1 - min(1, top_k / place / total)) ** shape.tokens for place in range(1, experts + 1))
+        return self.bytes(shape) * min(1, used / experts / (1 - (1 - top_k / experts) ** shape.tokens))
+
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        rows, hidden, width = shape.tokens * shape["top_k"], shape["hidden"], shape["width"]
+        return rows * hidden, rows * width, shape["held"] * hidden * width
+
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         """The weights, since each expert's last tile of rows is part empty, and the rows that are moved."""
         rows = shape.tokens * shape["top_k"]
@@ -130,6 +143,10 @@ class MoeSum(Op):
 
     def bytes(self, shape: Shape) -> float:
         return (shape["top_k"] + shape["shared"] + 1) * shape.tokens * shape["hidden"] * BF16
+
+    def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
+        """The gradient of a sum is a view of the incoming one, so only the shared expert's gate has work to do."""
+        return 3 * shape.get("shared", 0) * shape.tokens * shape["hidden"] * BF16 if backward else self.bytes(shape)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         routed = make.normal(shape.tokens, shape["top_k"], shape["hidden"], std=0.3)

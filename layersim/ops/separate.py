@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import Op, Sampler, empty, require_multiple
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
 from layersim.ops.fresh import FreshConv
-from layersim.ops.gdn import Gdn, GdnInputs, qkv_channels
+from layersim.ops.gdn import Gdn, qkv_channels
 from layersim.ops.gdn_l2 import GdnL2
 from layersim.ops.low_rank_scan import DeltaRule
 from layersim.spec.calls import Shape
@@ -49,7 +49,6 @@ class RowConv(FreshConv):
 
 class RowGdnInputs(Op):
     name, variant_of = "row_gdn_inputs", "gdn_inputs"
-    bytes = GdnInputs.bytes
 
     @staticmethod
     def reference(
@@ -76,6 +75,19 @@ class RowGdnInputs(Op):
             q, k = (empty(qkv, *a.shape, key_dim) for _ in range(2))
         return q, k, v, empty(a, dtype=torch.float32), empty(b)
 
+    def bytes(self, shape: Shape) -> float:
+        """q, k and v stay views, unless the key heads must be repeated."""
+        keys, heads = shape["key_heads"], shape["value_heads"]
+        repeated = 2 * (keys + heads) * shape["key_dim"] * (heads > keys)
+        return shape.tokens * ((repeated + 3 * heads) * BF16 + heads * FP32)
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """The backward pass joins the gradients of q, k and v."""
+        return (shape.tokens * qkv_channels(shape),)
+
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        return self.bytes(shape), *self.drivers(shape)
+
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         heads = shape["value_heads"]
         qkv = make.normal(1, qkv_channels(shape), shape.tokens).mT
@@ -89,6 +101,7 @@ class RowGdn(Op):
     sequential = True
     tolerance = DeltaRule.tolerance
     setting, flops, bytes, drivers, place = Gdn.setting, Gdn.flops, Gdn.bytes, Gdn.drivers, Gdn.place
+    footprint = Gdn.footprint
 
     @staticmethod
     def reference(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:

@@ -77,7 +77,12 @@ class Ssd(Op):
         """The states between chunks, the scores within them, and the serial pass over the longest sequence."""
         size, inner = shape["chunk_size"], shape["heads"] * shape["head_dim"]
         chunks = [-(-length // size) for length in shape.lengths]
-        return sum(chunks) * inner * shape["state_dim"], sum(chunks) * inner * size**2, max(chunks), len(chunks)
+        state = inner * shape["state_dim"]
+        return sum(chunks) * state, sum(chunks) * inner * size**2, max(chunks), len(chunks) * state
+
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        states, *_, of_sequences = self.drivers(shape)
+        return shape.tokens * projection_width(shape), states, of_sequences
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         tokens, heads, groups, batch = shape.tokens, shape["heads"], shape["groups"], make.batch(shape)

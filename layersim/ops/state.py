@@ -1,35 +1,43 @@
 """The hand-over between a linear mixer's scan and the cache of recurrent states."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from layersim.ops.base import FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
 
 def _dims(cache: Tensor) -> dict[str, int]:
-    return dict(zip(("heads", "value_dim", "key_dim"), cache.shape[1:], strict=True))
+    narrow = {"cache_bytes": BF16} if cache.dtype == torch.bfloat16 else {}
+    return dict(zip(("heads", "value_dim", "key_dim"), cache.shape[1:], strict=True)) | narrow
 
 
 def _state_bytes(shape: Shape) -> int:
-    return shape["heads"] * shape["value_dim"] * shape["key_dim"] * FP32
+    """One sequence's state in the cache and in fp32."""
+    return shape["heads"] * shape["value_dim"] * shape["key_dim"] * (shape.get("cache_bytes", FP32) + FP32)
 
 
 def _states(rows: int, shape: Shape, make: Sampler) -> Tensor:
     return make.normal(rows, shape["heads"], shape["value_dim"], shape["key_dim"], dtype=torch.float32)
 
 
+def _cache(batch: Batch, shape: Shape, make: Sampler) -> Tensor:
+    cache = _states(batch.layout.state_slots, shape, make)
+    return cache.bfloat16() if shape.get("cache_bytes", FP32) == BF16 else cache
+
+
 class StateLoad(Op):
     name = "state_load"
+    options: ClassVar = {"cache_bytes": FP32}
     sequential = True
 
     @staticmethod
     def reference(cache: Tensor, batch: Batch) -> Tensor:
-        """The batch's rows of cache [slots, heads, value_dim, key_dim]; zeros for sequences that start here."""
-        return cache[batch.slots].masked_fill_(~batch.continues[:, None, None, None], 0)
+        """The batch's rows of cache [slots, heads, value_dim, key_dim] in fp32; zeros for new sequences."""
+        return cache[batch.slots].float().masked_fill_(~batch.continues[:, None, None, None], 0)
 
     @staticmethod
     def shape(cache: Tensor, batch: Batch) -> Shape:
@@ -37,25 +45,26 @@ class StateLoad(Op):
 
     @staticmethod
     def outputs(cache: Tensor, batch: Batch) -> Tensor:
-        return empty(cache, len(batch.pieces), *cache.shape[1:])
+        return empty(cache, len(batch.pieces), *cache.shape[1:], dtype=torch.float32)
 
     def bytes(self, shape: Shape) -> float:
-        return 2 * shape.tokens * _state_bytes(shape)
+        return shape.tokens * _state_bytes(shape)
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         batch = make.batch(shape, row_is_sequence=True)
-        return _states(batch.layout.state_slots, shape, make), batch
+        return _cache(batch, shape, make), batch
 
 
 class StateStore(Op):
     name = "state_store"
+    options = StateLoad.options
     updates = (2,)
     sequential = True
 
     @staticmethod
     def reference(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """Writes the final states to the cache and passes the scan's output on, which an engine may copy."""
-        cache[batch.slots] = state.detach()
+        cache[batch.slots] = state.detach().to(cache.dtype)
         return out
 
     @staticmethod
@@ -67,7 +76,7 @@ class StateStore(Op):
         return out
 
     def bytes(self, shape: Shape) -> float:
-        return 2 * len(shape.lengths) * _state_bytes(shape)
+        return len(shape.lengths) * _state_bytes(shape)
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * shape["heads"] * shape["value_dim"],)
@@ -75,9 +84,4 @@ class StateStore(Op):
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         batch = make.batch(shape)
         out = make.normal(shape.tokens, shape["heads"], shape["value_dim"])
-        return (
-            out,
-            _states(len(batch.pieces), shape, make),
-            _states(batch.layout.state_slots, shape, make),
-            batch,
-        )
+        return out, _states(len(batch.pieces), shape, make), _cache(batch, shape, make), batch

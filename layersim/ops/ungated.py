@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.ops.base import BF16, Op, Sampler, empty
-from layersim.ops.moe import Moe, Route
+from layersim.ops.moe import Moe, MoeSum, Route
 from layersim.spec.calls import Shape
 
 
@@ -67,6 +67,7 @@ class MoeRelu2(Op):
     reads_weights = True
     shape, outputs = staticmethod(Moe.shape), staticmethod(Moe.outputs)
     setting, drivers, place = Moe.setting, Moe.drivers, Moe.place
+    footprint, least_bytes = Moe.footprint, Moe.least_bytes
 
     @staticmethod
     def reference(
@@ -111,6 +112,8 @@ class MoeAdd(Op):
 
     def bytes(self, shape: Shape) -> float:
         return (shape["top_k"] + 2) * shape.tokens * shape["hidden"] * BF16
+
+    least_bytes = MoeSum.least_bytes
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         tokens, hidden = shape.tokens, shape["hidden"]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.spec.calls import Shape
+from layersim.spec.values import Values
 
 Tensors = tuple[Tensor, ...]
 BETA1, BETA2, EPS, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
@@ -89,6 +90,10 @@ class Autograd(Op):
 
     def bytes(self, shape: Shape) -> float:
         return 3 * shape.tokens * BF16
+
+    def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
+        """Autograd can join the gradients of slices by a copy, which moves two thirds of what a sum does."""
+        return 2 * shape.tokens * BF16
 
     def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
         return make.normal(shape.tokens, 1), make.normal(shape.tokens, 1)

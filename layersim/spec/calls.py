@@ -1,6 +1,6 @@
 """The sizes of one op call: all that its cost depends on, apart from the values."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from layersim.spec.training import FORWARD, RECOMPUTE
 
@@ -25,6 +25,9 @@ class Shape:
                 return size
         raise KeyError(name)
 
+    def get(self, name: str, default: int) -> int:
+        return dict(self.dims).get(name, default)
+
     def __str__(self) -> str:
         parts = [f"tokens={self.tokens}"]
         if len(self.lengths) > 1:
@@ -39,8 +42,7 @@ class Call:
     block: str
     op: str
     shape: Shape
-    # Not in the repr, which names a sweep's saved points.
-    phase: str = field(default="", repr=False)
+    phase: str = ""
     """Empty in a prefill."""
 
     @property

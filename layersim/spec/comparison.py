@@ -18,7 +18,9 @@ class Variant:
     op_share: float | None = None
     op_speedup: float | None = None
     speedup: float | None = None
-    """Of the whole step, communication included."""
+    """Of the GPU's time for the whole step, communication included."""
+    step_speedup: float | None = None
+    """By `step_ms`, so that a gain which the host hides does not count."""
     interval: tuple[float, float] | None = None
     tie: bool = False
     upper_bound: bool = False

@@ -203,7 +203,7 @@ def _check_keys(keys: list[yaml.Node]) -> None:
         if key.value in seen:
             problem = f"duplicate key {shown(key.value)}, first on line {seen[key.value].start_mark.line + 1}"
         elif key.tag == f"{_TAG}int" and seen and len(key.value) == 3 and key.start_mark.buffer:
-            before = key.start_mark.buffer[key.start_mark.pointer - 2 : key.start_mark.pointer]
+            before = key.start_mark.buffer[: key.start_mark.pointer][-2:]
             if re.fullmatch(r"[0-9],", before):
                 problem = f"inside braces the comma before {key.value} ends the number; leave the comma out"
         if problem:

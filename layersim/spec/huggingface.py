@@ -28,16 +28,20 @@ class _Family:
     qk_norm: bool = True
     head_dim: int | None = None
     renormalize: bool = True
+    state_dtype: str = "float32"
+    """What vLLM keeps the recurrent state in, unless the config says."""
 
 
 _FAMILIES = {
     "qwen3_5": _Family(hybrid=True, head_dim=256),
     "qwen3_5_moe": _Family(hybrid=True, head_dim=256, moe=True),
-    "qwen3_next": _Family(hybrid=True, head_dim=256, moe=True, dense_layers=True),
+    "qwen3_next": _Family(hybrid=True, head_dim=256, moe=True, dense_layers=True, state_dtype="bfloat16"),
     "qwen3": _Family(head_dim=128),
     "qwen3_moe": _Family(moe=True, dense_layers=True, renormalize=False),
     "llama": _Family(qk_norm=False),
 }
+
+STATE_NAMES = {"float32": "fp32", "bfloat16": "bf16"}
 
 # A config that sets one of these keys has the feature.
 _FEATURES = {
@@ -59,7 +63,7 @@ _FEATURES = {
 _CHOICES = {
     "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
     "output_gate_type": ("a GDN output gate other than SiLU", ("silu", "swish")),
-    "mamba_ssm_dtype": ("a recurrent state that is not float32", ("float32",)),
+    "mamba_ssm_dtype": ("a recurrent state in neither float32 nor bfloat16", tuple(STATE_NAMES)),
     "mamba_ssm_cache_dtype": ("a recurrent state that is not float32", ("float32", "auto")),
     "scoring_func": ("a router without softmax", ("softmax",)),
     "is_causal": ("attention that is not causal", (True,)),
@@ -89,6 +93,7 @@ class _Keys(Spec):
     linear_key_head_dim: SmallSize = 128
     linear_value_head_dim: SmallSize = 128
     linear_conv_kernel_dim: SmallSize = 4
+    mamba_ssm_dtype: Name | None = None
     intermediate_size: Count | None = None
     num_experts: Annotated[Count, Field(ge=0)] | None = None
     num_local_experts: Annotated[Count, Field(ge=0)] | None = None
@@ -244,6 +249,7 @@ def _gdn(keys: _Keys, family: _Family) -> dict[str, Any]:
         "key_dim": keys.linear_key_head_dim,
         "value_dim": keys.linear_value_head_dim,
         "conv_width": keys.linear_conv_kernel_dim,
+        "state_dtype": STATE_NAMES[keys.mamba_ssm_dtype or family.state_dtype],
     }
 
 

@@ -47,6 +47,8 @@ _LAYERS = {
     **dict.fromkeys(("-", "mlp"), "mlp"),
     **dict.fromkeys(("E", "moe"), "moe"),
 }
+_NARROW_STATE = {"state_dtype": "bf16"}
+"""vLLM keeps Mamba2's state in the model's dtype, and Nemotron-H's in fp32."""
 _OLDER_KEYS = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_chunk_size": "chunk_size"}
 
 
@@ -134,13 +136,14 @@ def _mamba_ssm(settings: Settings, origin: str) -> Sizes:
     heads, rest = divmod(keys.expand * keys.d_model, keys.headdim)
     if rest:
         raise LayersimError(f"{origin}: headdim {keys.headdim} must divide expand x d_model")
+    ssd = _ssd(heads, keys.headdim, keys.ngroups, keys.d_state, keys.d_conv, keys.chunk_size)
     return {
         "hidden": keys.d_model,
         "layers": keys.n_layer,
         "vocab": keys.vocab_size + -keys.vocab_size % keys.pad_vocab_size_multiple,
         "tie_embeddings": keys.tie_embeddings,
         "norm": {"eps": 1e-5},
-        "blocks": {"ssd": _ssd(heads, keys.headdim, keys.ngroups, keys.d_state, keys.d_conv, keys.chunk_size)},
+        "blocks": {"ssd": ssd | _NARROW_STATE},
         "pattern": [["ssd"]],
     }
 
@@ -148,7 +151,7 @@ def _mamba_ssm(settings: Settings, origin: str) -> Sizes:
 def _mamba2(settings: Settings, origin: str) -> Sizes:
     keys = _read(_Mamba2, settings, origin)
     ssd = _ssd(keys.num_heads, keys.head_dim, keys.n_groups, keys.state_size, keys.conv_kernel, keys.chunk_size)
-    return _model(keys, ["ssd"] * keys.num_hidden_layers, {"ssd": ssd})
+    return _model(keys, ["ssd"] * keys.num_hidden_layers, {"ssd": ssd | _NARROW_STATE})
 
 
 def _nemotron_h(settings: Settings, origin: str) -> Sizes:

@@ -9,7 +9,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from layersim.spec.counts import shown
 from layersim.spec.errors import listing, unknown
-from layersim.spec.fields import Count, Factor, Name, Real, Size, SmallSize, Spec, Text, lower_case_keys, tagged
+from layersim.spec.fields import (
+    Count,
+    Factor,
+    Name,
+    Real,
+    Size,
+    SmallSize,
+    Spec,
+    Text,
+    lower_case,
+    lower_case_keys,
+    tagged,
+)
 
 DTYPES = ("bf16", "fp8", "fp8-row", "fp8-tensor")
 RESERVED_BLOCKS = ("embedding", "head")
@@ -43,6 +55,7 @@ def _dtype(name: str) -> str:
 ConvWidth = Annotated[Count, Field(ge=2, le=64)]
 Positions = Annotated[Count, Field(gt=0, le=2**30)]
 Dtype = Annotated[Name, AfterValidator(_dtype)]
+StateDtype = Annotated[Literal["fp32", "bf16"], BeforeValidator(lower_case)]
 BlockName = Annotated[str, AfterValidator(_block_name)]
 Pattern = Annotated[
     tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
@@ -72,6 +85,7 @@ class GdnSpec(DeltaSpec):
     """The gated delta rule."""
 
     type: Literal["gdn"] = "gdn"
+    state_dtype: StateDtype = "fp32"
 
 
 class KdaSpec(DeltaSpec):
@@ -105,6 +119,7 @@ class SsdSpec(Spec):
     state_dim: SmallSize = 128
     conv_width: ConvWidth = 4
     chunk_size: Count = 256
+    state_dtype: StateDtype = "fp32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -262,8 +277,8 @@ class Described(Spec):
     name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
     description: Text = ""
     dtype: Dtype = "bf16"
-    notes: tuple[str, ...] = Field((), repr=False)
-    """Reports repeat these. They change no time, so they stay out of the repr that names a sweep's saved points."""
+    notes: tuple[str, ...] = ()
+    """Reports repeat these."""
 
 
 class ModelConfig(Described):

@@ -11,6 +11,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from layersim.spec.counts import shown
+from layersim.spec.engines import ENGINES
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.files import read_yaml, validated
@@ -28,6 +29,8 @@ class Preset:
     """For each op, backends in order of preference. An op that is not listed uses `torch`."""
     separate_projections: bool = False
     """Whether a training step has a GEMM for each projection, where an engine merges them."""
+    engine: str | None = None
+    """The key in `ENGINES` of the stack that runs a prefill; None for vLLM."""
 
 
 def _plain_name(name: str) -> str:
@@ -46,6 +49,12 @@ def _known_schema(schema: int) -> int:
     return schema
 
 
+def _known_engine(name: str) -> str:
+    if name not in ENGINES:
+        raise ValueError(str(unknown("engine", name, ENGINES)))
+    return name
+
+
 _PlainName = Annotated[Name, AfterValidator(_plain_name)]
 _Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(as_list)]
 
@@ -55,6 +64,7 @@ class _PresetFile(Spec):
     version: Annotated[Count, AfterValidator(_known_schema)] = Field(SCHEMA, alias="schema")
     description: Text = ""
     separate_projections: StrictBool = False
+    engine: Annotated[Name, AfterValidator(_known_engine)] | None = None
     backends: Annotated[
         dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
     ]
@@ -76,11 +86,15 @@ def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
         error = unknown("preset", given, [*preset_names(), "fastest"])
         raise LayersimError(f"{error}, or the path of a YAML file")
     found = validated(_PresetFile, read_yaml(path), str(path))
-    return Preset(path.stem, found.backends, found.separate_projections)
+    return Preset(path.stem, found.backends, found.separate_projections, found.engine)
 
 
 def write_preset(
-    path: str | os.PathLike[str], backends: Mapping[str, str], subject: str, separate_projections: bool = False
+    path: str | os.PathLike[str],
+    backends: Mapping[str, str],
+    subject: str,
+    separate_projections: bool = False,
+    engine: str | None = None,
 ) -> None:
     """Writes what `tune` found for `subject`."""
     layout = {"separate_projections": True} if separate_projections else {}
@@ -88,6 +102,7 @@ def write_preset(
         "schema": SCHEMA,
         "description": f"The fastest backends for {subject}",
         **layout,
+        **({"engine": engine} if engine else {}),
         "backends": dict(backends),
     }
     validated(_PresetFile, data, f"cannot write {path}")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -12,7 +12,7 @@ from layersim.spec.counts import real_number, shown
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.fp8_sizes import check_sizes
 from layersim.spec.mixers import with_mixer, with_ssd_chunk
-from layersim.spec.model import DTYPES
+from layersim.spec.model import DTYPES, ExpertsSpec, GdnSpec
 from layersim.spec.sharding import Rank, shard
 from layersim.spec.training import Training, parse_training
 from layersim.spec.values import Values
@@ -22,6 +22,7 @@ from layersim.spec.workload import parse_count, parse_seqlens, schedule
 ModelSource = str | os.PathLike[str] | Config
 DEFAULT_TIMEOUT_S = 600.0
 MODES = ("prefill", "train")
+MAX_HOST_US = 100_000
 MAX_BLOCK_RUNS = 2**16
 """In one step. Listing a step's calls takes about a millisecond for each."""
 
@@ -57,6 +58,7 @@ class Options(TypedDict, total=False):
     optimizer_state: str | None
     dp: int | None
     fsdp: bool | None
+    host_us: float | None
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,11 @@ class Request:
     inter_node_bytes_per_s: float | None
     trace: Path | None
     timeout_s: float
-    # Not in the repr, which names a sweep's saved points.
-    training: Training | None = field(default=None, repr=False)
-    real_ranks: bool = field(default=False, repr=False)
+    host_us: float | None
+    """None for the engine's default."""
+    layers_given: bool
+    training: Training | None = None
+    real_ranks: bool = False
     """Whether all ranks run, so that no link table is needed."""
 
     @property
@@ -134,6 +138,8 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
         timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
+        host_us=parse_host_us(given["host_us"]) if "host_us" in given else None,
+        layers_given="layers" in given,
         training=training,
     )
 
@@ -146,6 +152,31 @@ def positive(value: object, what: str) -> float:
     if not 0 < number < math.inf:
         raise LayersimError(f"{what} must be a number above 0, not {shown(value)}")
     return number
+
+
+def parse_host_us(value: object) -> float:
+    try:
+        number = real_number(value)
+    except ValueError as error:
+        raise LayersimError(f"--host-us: {error}") from None
+    if not 0 <= number <= MAX_HOST_US:
+        raise LayersimError(f"--host-us must be from 0 to {MAX_HOST_US:,} microseconds, not {shown(value)}")
+    return abs(number)
+
+
+def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> None:
+    """Refuses an option that would change none of these steps."""
+    if options.get("ep") and not any(request.rank.ep for request in requests):
+        raise LayersimError(
+            "--ep spreads the experts over the tensor-parallel ranks, and --tp is 1; raise --tp or leave it out"
+        )
+    blocks = [spec for request in requests for spec in request.config.blocks.values()]
+    for name, kind, what in (("gates", GdnSpec, "gated delta rule"), ("routing", ExpertsSpec, "experts")):
+        asked = any(getattr(request.values, name) != getattr(Values(), name) for request in requests)
+        if asked and not any(isinstance(spec, kind) for spec in blocks):
+            raise LayersimError(
+                f"--{name} would do nothing, because {requests[0].config.name} has no {what}; leave it out"
+            )
 
 
 def _lowered(value: object) -> str:

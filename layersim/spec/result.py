@@ -1,15 +1,21 @@
 """What a run returns. `Result.to_dict()` is the JSON that scripts rely on."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from layersim.spec.training import PHASES, Training
 
 SCHEMA = 1
 UNATTRIBUTED = "unattributed"
 
-RowSource = Literal["measured", "interpolated", "extrapolated"]
+RowSource = Literal["measured", "interpolated", "projected", "extrapolated"]
+"""From the surest to the least sure."""
+
+
+def least_sure(sources: Iterable[RowSource]) -> RowSource:
+    return max(sources, key=get_args(RowSource).index)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class WhatIf:
     baseline_total_ms: float
     speedup: float
     upper_bound: bool = True
+    step_speedup: float | None = None
+    """By `step_ms`, where `speedup` is by `total_ms`."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,20 @@ class Ranks:
     """The rank whose rows, memory and load the result holds."""
     waiting_ms: float
     """What that rank spent in collectives before the last rank had arrived. It is in no row."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """The engine's side of the step, which has nothing to do with the machine that measured it."""
+
+    engine: str
+    launch_us: float
+    launches: float
+    """Those outside CUDA graphs, with the engine's own. A launch from compiled code can count for less than one."""
+
+    @property
+    def ms(self) -> float:
+        return self.launches * self.launch_us / 1e3
 
 
 class Totals:
@@ -160,7 +182,7 @@ class Result(Totals):
     """Eager time of the compute, launch gaps included; None when estimated."""
     memory_gib: Memory
     fits: bool | None
-    """Whether the whole rank fits the card; None on a CPU."""
+    """Whether the whole rank fits `budget_gib`; None on a CPU."""
     versions: dict[str, str] = field(default_factory=dict)
     load: Load = Load()
     compute_range_ms: tuple[float, float] | None = None
@@ -175,6 +197,32 @@ class Result(Totals):
     """For a robot model, whose `seqlens` is its prefix of image and text tokens."""
     training: Trained | None = None
     ranks: Ranks | None = None
+    host: Host | None = None
+    """None in a result that version 0.1 saved."""
+    budget_gib: float | None = None
+    """The most that `memory_gib.peak` may be under the engine; None on a CPU."""
+
+    @property
+    def host_ms(self) -> float:
+        return self.host.ms if self.host else 0.0
+
+    @property
+    def step_ms(self) -> float:
+        """The longer of the GPU's time and the host's. A robot model's graph adds the gaps between its kernels."""
+        return max(self.total_ms, self.host_ms, (self.control and self.control.graph_ms) or 0)
+
+    @property
+    def host_bound(self) -> bool:
+        return self.host_ms == self.step_ms
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * (self.training.options.dp if self.training else 1)
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        """By `step_ms`."""
+        return self.tokens_per_s * self.total_ms / self.step_ms / self.gpus
 
     @property
     def tokens_per_s(self) -> float:
@@ -196,7 +244,8 @@ class Result(Totals):
         return {phase: math.fsum(row.ms for row in self.ops if row.phase == phase) for phase in present}
 
     def to_dict(self) -> dict[str, Any]:
-        totals = ("compute_ms", "comm_ms", "total_ms", "tokens_per_s", *(("mfu", "phases_ms") if self.training else ()))
+        totals = ["compute_ms", "comm_ms", "total_ms", "host_ms", "step_ms", "tokens_per_s", "gpus"]
+        totals += ["tokens_per_s_per_gpu", *(("mfu", "phases_ms") if self.training else ())]
         return {"schema": SCHEMA, **{name: getattr(self, name) for name in totals}, **plain(self)}
 
 

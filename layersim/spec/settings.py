@@ -8,7 +8,7 @@ from typing import Any
 from layersim.spec.counts import shown, whole_number
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.mixers import MIXERS
-from layersim.spec.request import MODES, Options, check_dtype_name, parse_what_if, positive
+from layersim.spec.request import MODES, Options, check_dtype_name, parse_host_us, parse_what_if, positive
 from layersim.spec.training import STATE_BYTES
 from layersim.spec.values import GATES, ROUTINGS
 from layersim.spec.workload import MAX_SEQUENCES, MAX_TOKENS, parse_count, parse_seqlens
@@ -102,6 +102,8 @@ def _value(key: str, value: Any) -> Any:
         return word
     if group in ("timeout", "inter_node_bandwidth"):
         positive(value, key)
+    if group == "host_us":
+        parse_host_us(value)
     if group in ("op", "gpu"):
         return str(value).strip().lower()
     if group == "dtype":

@@ -56,7 +56,7 @@ def shard(config: ModelConfig | VlaConfig, tp: int = 1, ep: bool = False, index:
     if index not in range(tp):
         raise LayersimError(f"--tp {tp} has no rank {shown(index)}; use 0 to {tp - 1}")
     blocks = {name: _slice(spec, tp, ep) for name, spec in config.blocks.items()}
-    return Rank(config.model_copy(update={"vocab": -(-config.vocab // tp), "blocks": blocks}), tp, ep, index)
+    return Rank(config.model_copy(update={"vocab": -(-config.vocab // tp), "blocks": blocks}), tp, ep and tp > 1, index)
 
 
 def _obstacle(config: ModelConfig, tp: int, ep: bool) -> str | None:

@@ -35,7 +35,11 @@ class Figures:
     """The largest relative difference from the reference in the checks that preceded the timing."""
     compute_ms: float | None = None
     comm_ms: float | None = None
+    host_ms: float | None = None
+    step_ms: float | None = None
     tokens_per_s: float | None = None
+    gpus: int | None = None
+    tokens_per_s_per_gpu: float | None = None
     peak_gib: float | None = None
     fits: bool | None = None
     measured_at: str | None = None

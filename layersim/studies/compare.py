@@ -14,7 +14,7 @@ from layersim.spec.comparison import Comparison
 from layersim.spec.errors import LayersimError
 from layersim.spec.mixers import LINEAR_MIXERS, check_mixer_name
 from layersim.spec.presets import load_preset
-from layersim.spec.request import ModelSource, check_dtype_name, make_request
+from layersim.spec.request import ModelSource, check_dtype_name, make_request, parse_host_us, require_effect
 from layersim.spec.values import Values
 from layersim.studies import what_if as what_ifs
 from layersim.studies.contest import DEFAULT_ROUNDS, Entrant, contest
@@ -22,7 +22,7 @@ from layersim.studies.evaluating import prepare
 from layersim.studies.show import show
 from layersim.studies.target import where
 
-LISTABLE = ("tp", "dtype", "mixer", "ssd_chunk", "preset", "gates", "routing")
+LISTABLE = ("tp", "dtype", "mixer", "ssd_chunk", "preset", "gates", "routing", "host_us")
 MOST_VARIANTS = 64
 
 Axis = tuple[str, bool, list[Any]]
@@ -89,6 +89,8 @@ def compare(
         chosen = list(zip(axes, values, strict=True))
         named = [f"{axis[0]}={value}" for axis, value in chosen if axis in varied or (against_preset and axis[1])]
         entrants.append(entrant(" ".join(named) or "baseline", chosen))
+    if not any(entrant.error for entrant in entrants):
+        require_effect(options, [entrant.setup.request for entrant in entrants if entrant.setup])
     ops = [OPS[name].family for name, is_op, _ in (axes if against_preset else varied) if is_op]
     if against_preset:
         usual = entrant("baseline", [(axis, axis[2][0]) for axis in axes if not axis[1]])
@@ -122,6 +124,8 @@ def _check_names(axes: list[Axis]) -> None:
                 load_preset(value)
             elif name == "mixer":
                 check_mixer_name(value)
+            elif name == "host_us":
+                parse_host_us(value)
             elif name == "dtype":
                 check_dtype_name(value)
             elif name in ("gates", "routing"):

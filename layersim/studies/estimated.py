@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from layersim.backends import find_backend, plugins
-from layersim.estimate.estimator import Estimator, StepEstimate
+from layersim.estimate.estimator import REFERENCE_CARD, Estimator, StepEstimate
 from layersim.ops import OPS
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.result import Load, Result
@@ -20,28 +20,25 @@ NOTABLE_SHARE = 0.02
 
 def estimated(setup: Setup, estimator: Estimator) -> Result:
     plan = setup.plan
-    step = estimator.step(plan.calls, plan.scales, setup.choice, setup.request.values, plan.repeats)
+    step = setup.estimate()
     _require_even_ranks(setup, step)
-    costs = [
-        rows.CallCost(call.ms, "extrapolated" if call.extrapolated else "interpolated", call.kernels, call.error_ms)
-        for call in step.calls
-    ]
-    ops = rows.op_rows(plan, setup.choice, setup.card, costs)
+    costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms) for call in step.calls]
+    ops = setup.op_rows(costs)
     compute_ms = sum(row.ms for row in ops)
     error_ms = math.hypot(*(row.error_ms or 0 for row in ops), step.load_error_ms, REPEAT_ERROR * compute_ms)
     factor = math.exp(RANGE_ERRORS * error_ms / compute_ms)
 
-    outside = [
-        (call, cost.ms * plan.repeats(call))
-        for call, cost in zip(plan.calls, step.calls, strict=True)
-        if cost.extrapolated
-    ]
-    share, warnings = sum(ms for _, ms in outside) / compute_ms, []
-    if share > NOTABLE_SHARE:
-        names = listing(
-            dict.fromkeys(OPS[call.op].family for call, _ in sorted(outside, key=lambda item: -item[1])), "and"
-        )
-        warnings.append(f"{share:.0%} of the compute time is extrapolated from other shapes: {names}")
+    warnings = []
+    for source, origin in (("extrapolated", "other shapes"), ("projected", f"the {REFERENCE_CARD.upper()}'s times")):
+        parts = [
+            (cost.ms * plan.repeats(call), call)
+            for call, cost in zip(plan.calls, costs, strict=True)
+            if cost.source == source
+        ]
+        if (share := sum(ms for ms, _ in parts) / compute_ms) > NOTABLE_SHARE:
+            ordered = sorted(parts, key=lambda part: -part[0])
+            names = listing(dict.fromkeys(OPS[call.op].family for _, call in ordered), "and")
+            warnings.append(f"{share:.0%} of the compute time is {source} from {origin}: {names}")
     warnings += _assumptions(setup)
     versions: dict[str, dict[str, None]] = {}
     for series in {call.series for call in step.calls if call.series.library}:
@@ -49,13 +46,15 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
     launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), estimator.graph_gap_ms
     result = setup.result(
         ops,
-        launches=launches,
-        activation_bytes=max(live + call.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)),
+        costs,
+        activation_bytes=max(
+            live + call.footprint.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)
+        ),
         versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
         load=Load(step.clock_mhz),
         warnings=warnings,
         graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
-        footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True) if each.footprint},
+        footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True)},
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
 

@@ -8,7 +8,6 @@ from layersim.backends import find_backend, pytorch
 from layersim.estimate import store
 from layersim.measure.faults import LESS_MEMORY, NotCapturable, NotReplayable
 from layersim.measure.job import Extra, Job, Measurement
-from layersim.measure.sustained import is_dense
 from layersim.measure.timing import measure
 from layersim.measure.worker import SHARED, Progress, Worker
 from layersim.spec.calls import Footprint
@@ -23,10 +22,9 @@ from layersim.studies.verify import require_correct
 from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
-NOT_REPLAYED = "the time may be a few percent low on a slow host, because a CUDA graph could not stand in for it: {}"
 HEAVY_LOSS = (
     "the time may be up to a tenth high: the whole loss ran beside a part of the layers, which lowers the clock at the "
-    "power limit; `--layers all` runs the real mix, if it fits"
+    "power limit; leave out --layers to run as many as fit"
 )
 _why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
 """By choice of backends. A failed graph costs a second build, or a new worker, so none is tried twice."""
@@ -52,7 +50,7 @@ def run_job(
     request, plan, card = setup.request, setup.plan, setup.card
     plugin_codes = check_before_measuring(setup, progress, extras)
     # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
-    job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace)
+    job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace, engine=setup.engine)
     found = _measure(job, request.timeout_s, progress, worker)
     if fault := _why_spoilt(job, found):
         return found, [f"{fault}. These times are not kept", *found.warnings]
@@ -79,9 +77,10 @@ def _measure(job: Job, timeout_s: float, progress: Progress, worker: Worker) -> 
             if isinstance(error, NotCapturable):
                 worker.stop()
     found = worker.call(measure, job, timeout_s=timeout_s, progress=progress)
-    if job.extras or not is_dense(job):
-        return found
-    return replace(found, warnings=(*found.warnings, NOT_REPLAYED.format(_why_no_graph[choice])))
+    return replace(
+        found,
+        warnings=tuple(f"{text}, and no CUDA graph could stand in: {_why_no_graph[choice]}" for text in found.warnings),
+    )
 
 
 def measured(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:
@@ -92,16 +91,17 @@ def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives
     plan = setup.plan
     costs = [rows.CallCost(call.ms, "measured", call.kernels) for call in found.calls]
     stray = rows.unattributed_row(plan, found.unattributed)
-    ops = [*rows.op_rows(plan, setup.choice, setup.card, costs), stray]
+    ops = [*setup.op_rows(costs), stray]
     compute_ms = math.fsum(row.ms for row in ops)
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
-    if plan.training and max(plan.scales.values()) > 1 and setup.card.is_throttled(found.load.clock_mhz):
+    partial = plan.training and setup.request.layers_given and max(plan.scales.values()) > 1
+    if partial and setup.card.is_throttled(found.load.clock_mhz):
         warnings.append(HEAVY_LOSS)
     libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
     result = setup.result(
         [*ops, *collectives],
-        launches=sum(kernel.calls for row in ops for kernel in row.kernels),
+        costs,
         activation_bytes=found.activation_bytes or max(plan.live_bytes),
         versions=dict(sorted({library.installed for library in libraries if library.installed})),
         load=found.load,

@@ -22,7 +22,8 @@ def why_mistuned(job: Job, found: Measurement) -> str | None:
             surface = estimator.surface(backend, job.values, {call.shape for call, _ in own})
         except LayersimError:
             continue
-        expected = [estimator.call(surface, call, estimator.throttle_at(found.load.clock_mhz)) for call, _ in own]
+        throttle = estimator.throttle_at(found.load.clock_mhz)
+        expected = [estimator.call(surface, call, job.values, throttle) for call, _ in own]
         same_version = backend.library.installed == (surface.series.library, surface.series.version)
         ratio = sum(ms for _, ms in own) / sum(each.ms for each in expected)
         if ratio > SLOWER and same_version and not any(each.extrapolated for each in expected):

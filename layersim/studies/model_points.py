@@ -70,7 +70,7 @@ class ModelWork:
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
         communicates = setup.plan.collectives or (training and training.dp > 1)
         extras = (extra for extra in (training, communicates and own_links.groups(setup.card.key)) if extra)
-        return repr((request, setup.plan.calls, setup.card, setup.choice, code, *extras))
+        return repr((request, setup.plan.calls, setup.engine, setup.card, setup.choice, code, *extras))
 
     @property
     def backends(self) -> list[Backend]:
@@ -111,8 +111,10 @@ def _figures(baseline: Result, result: Result) -> Figures:
     ops_ms: dict[str, float] = {}
     for row in result.ops:
         ops_ms[row.op] = ops_ms.get(row.op, 0.0) + row.ms
-    beyond_ms = sum(row.ms for row in baseline.ops if row.source == "extrapolated")
-    estimate: RowSource = "extrapolated" if beyond_ms > NOTABLE_SHARE * baseline.total_ms else "interpolated"
+    estimate: RowSource = "interpolated"
+    for source in ("projected", "extrapolated"):
+        if sum(row.ms for row in baseline.ops if row.source == source) > NOTABLE_SHARE * baseline.total_ms:
+            estimate = source
     return Figures(
         gpu=result.gpu,
         source="measured" if result.source == "measured" else estimate,
@@ -121,7 +123,11 @@ def _figures(baseline: Result, result: Result) -> Figures:
         wall_ms=result.wall_ms,
         compute_ms=result.compute_ms,
         comm_ms=result.comm_ms,
+        host_ms=result.host_ms,
+        step_ms=result.step_ms,
         tokens_per_s=result.tokens_per_s,
+        gpus=result.gpus,
+        tokens_per_s_per_gpu=result.tokens_per_s_per_gpu,
         peak_gib=result.memory_gib.peak,
         fits=result.fits,
         ops_ms=ops_ms,

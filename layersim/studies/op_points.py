@@ -108,7 +108,7 @@ def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> d
 
 def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Values) -> Figures:
     op = OPS[backend.op]
-    found = estimator.call(estimator.surface(backend, values, [shape]), Call("", op.name, shape), throttle=0.0)
+    found = estimator.call(estimator.surface(backend, values, [shape]), Call("", op.name, shape), values, 0.0)
     rates = _rates(op, estimator.card, found.ms, op.flops(shape), op.bytes(shape))
     return Figures(
         **(rates if _is_counted(backend, FORWARD) else {}),

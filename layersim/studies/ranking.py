@@ -13,6 +13,7 @@ from layersim.ops import OPS
 from layersim.spec.calls import Call
 from layersim.spec.comparison import BackendTime, OpRanking
 from layersim.spec.errors import LayersimError
+from layersim.spec.result import least_sure
 from layersim.spec.training import FORWARD
 from layersim.studies.measured import run_job
 from layersim.studies.setup import Setup
@@ -75,7 +76,7 @@ def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
 def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:
     """Each at the clock of the step as it stands, as a measurement beside the chosen backend would be."""
     plan, values, times = setup.plan, setup.request.values, {}
-    step = estimator.step(plan.calls, plan.scales, setup.choice, values, plan.repeats)
+    step = setup.estimate()
     counts = Counter(call.timed_as for call in plan.calls)
     for backend in candidates:
         calls = [call for call in counts if call.op == backend.op]
@@ -84,10 +85,9 @@ def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) ->
             surfaces = {phase: estimator.surface(backend, values, shapes, phase) for phase in {c.phase for c in calls}}
         except LayersimError:
             continue
-        found = [estimator.call(surfaces[call.phase], call, step.throttle) for call in calls]
+        found = [estimator.call(surfaces[call.phase], call, values, step.throttle) for call in calls]
         ms = sum(each.ms * counts[call] * plan.repeats(call) for call, each in zip(calls, found, strict=True))
-        outside = any(each.extrapolated for each in found)
-        times[backend.op, backend.name] = BackendTime(backend.name, ms, "extrapolated" if outside else "interpolated")
+        times[backend.op, backend.name] = BackendTime(backend.name, ms, least_sure(each.source for each in found))
     return times
 
 

@@ -1,25 +1,25 @@
 """From the built layers' calls to the whole model's rows and memory."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends import find_backend
+from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
 from layersim.blocks.plan import Plan
-from layersim.blocks.tape import Tape
-from layersim.blocks.training_memory import peak_memory
 from layersim.estimate import links
 from layersim.ops import COLLECTIVES, OPS
-from layersim.spec.calls import Call, Footprint
-from layersim.spec.cards import GIB, Card
-from layersim.spec.result import UNATTRIBUTED, KernelRow, Memory, OpRow, RowSource
-from layersim.spec.training import BACKWARD, FORWARD
+from layersim.spec.calls import Call
+from layersim.spec.cards import Card
+from layersim.spec.engines import Engine
+from layersim.spec.result import UNATTRIBUTED, KernelRow, OpRow, RowSource, least_sure
+from layersim.spec.training import FORWARD
+from layersim.spec.values import Values
 
-RESERVED_BYTES = GIB
-"""The CUDA context and the libraries' workspaces, which a model cannot use."""
-BY_SIZE = "multi_tensor_apply"
-"""PyTorch launches these kernels once for a fixed number of elements, so a shard needs fewer of them."""
+FUSED_ALL_REDUCE = (
+    "at this size vLLM fuses each all-reduce with the next norm, which takes several GPUs to time; "
+    "its plain all-reduce and the norm stand in for that kernel"
+)
 
 
 @dataclass(frozen=True)
@@ -30,46 +30,37 @@ class CallCost:
     error_ms: float | None = None
 
 
-def op_rows(plan: Plan, choice: Choice, card: Card, costs: Sequence[CallCost]) -> list[OpRow]:
+def op_rows(plan: Plan, choice: Choice, card: Card, values: Values, costs: Sequence[CallCost]) -> list[OpRow]:
     """An op's variants share its row, unless they differ in backend or dtype."""
     groups: dict[tuple[str, str, str, str, str], list[tuple[Call, CallCost]]] = {}
     for call, cost in zip(plan.calls, costs, strict=True):
         op = OPS[call.op]
         key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
         groups.setdefault(key, []).append((call, cost))
-    demands = {
-        (op, shape): (
-            0.0 if card.is_cpu else OPS[op].roofline_ms(shape, card),
-            OPS[op].flops(shape),
-            OPS[op].bytes(shape),
-        )
-        for op, shape in {(call.op, call.shape) for call in plan.calls}
+    least = {
+        call: least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card)
+        for call in set(plan.calls)
     }
     rows = []
     for (block, family, backend, dtype, _), calls in groups.items():
-        passes = _passes(calls[0][0], backend)
-        sized = [(passes * plan.repeats(call), *demands[call.op, call.shape]) for call, _ in calls]
+        sized = [(plan.repeats(call), least[call]) for call, _ in calls]
         row = replace(
             _row(plan, block, family, backend, calls),
-            roofline_ms=None if card.is_cpu else sum(n * least_ms for n, least_ms, _, _ in sized),
+            roofline_ms=None if card.is_cpu else sum(n * work.ms for n, work in sized),
             dtype=dtype,
-            flops=sum(n * flops for n, _, flops, _ in sized),
-            moved_bytes=sum(n * moved for n, _, _, moved in sized),
+            flops=sum(n * work.flops for n, work in sized),
+            moved_bytes=sum(n * work.moved_bytes for n, work in sized),
         )
         rows.append(row)
     return rows
 
 
-def _passes(call: Call, backend: str) -> int:
-    """Its work in forward calls. A backward call makes two products for each one of the forward call."""
-    if not call.phase or OPS[call.op].family == "autograd":
-        return 1
-    if find_backend(call.op, backend).early_gradients:
-        return 0 if call.phase == BACKWARD else 3
-    return 2 if call.phase == BACKWARD else 1
+def is_fused(call: Call, engine: Engine) -> bool:
+    limit = dict(engine.fused_all_reduce).get(call.shape["ranks"], 0)
+    return call.op == "all_reduce" and not call.phase and COLLECTIVES[call.op].bytes(call.shape) <= limit
 
 
-def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> list[OpRow]:
+def collective_rows(plan: Plan, card: Card, engine: Engine, inter_node_bytes_per_s: float | None) -> list[OpRow]:
     sizes = [(call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives]
     tp, training = plan.rank.tp, plan.training is not None
     # Each look-up reads the user's link table, and most calls are alike.
@@ -78,9 +69,13 @@ def collective_rows(plan: Plan, card: Card, inter_node_bytes_per_s: float | None
         for op, size in dict.fromkeys(sizes)
     }
     libraries = {op: links.library_of(card.key, op, tp, training) for op, _ in costs}
+    priced = [
+        replace(costs[size], source="extrapolated") if is_fused(call, engine) else costs[size]
+        for call, size in zip(plan.collectives, sizes, strict=True)
+    ]
     return [
         _row(plan, block, op, libraries[op], calls, collective=True)
-        for (block, op, _), calls in _by_site(plan.collectives, [costs[each] for each in sizes]).items()
+        for (block, op, _), calls in _by_site(plan.collectives, priced).items()
     ]
 
 
@@ -102,24 +97,6 @@ def stages_ms(stages: Iterable[str], ops: Sequence[OpRow]) -> dict[str, float]:
     return {stage: sum(row.ms for row in ops if row.block.startswith(f"{stage}.")) for stage in stages}
 
 
-def memory(plan: Plan, activation_bytes: float) -> Memory:
-    parts = plan.total.weight_bytes, plan.total.state_bytes, plan.total.kv_bytes, activation_bytes
-    return Memory(*(size / GIB for size in (*parts, sum(parts))))
-
-
-def training_memory(plan: Plan, footprints: Mapping[Call, Footprint]) -> Memory:
-    """Follows every layer of the model, though only the period was run."""
-    assert plan.training
-    tape = Tape(plan.rank, plan.rank.config.layer_list(), plan.seqlens, plan.training)
-    peak = peak_memory(tape, plan.training, footprints)
-    parts = peak.weights, 0, 0, peak.activations, peak.total, peak.gradients, peak.optimizer
-    return Memory(*(size / GIB for size in parts))
-
-
-def fits(needs: Memory, card: Card) -> bool | None:
-    return None if card.is_cpu else needs.peak * GIB + RESERVED_BYTES <= card.memory_bytes
-
-
 def _by_site(
     calls: Sequence[Call], costs: Sequence[CallCost]
 ) -> dict[tuple[str, str, str], list[tuple[Call, CallCost]]]:
@@ -132,8 +109,7 @@ def _by_site(
 def _row(
     plan: Plan, block: str, op: str, backend: str, calls: list[tuple[Call, CallCost]], collective: bool = False
 ) -> OpRow:
-    sources = {cost.source for _, cost in calls}
-    source: RowSource = "extrapolated" if "extrapolated" in sources else sources.pop()
+    source = least_sure(cost.source for _, cost in calls)
     weighed = [(plan.repeats(call), cost) for call, cost in calls]
     errors_ms = [n * cost.error_ms for n, cost in weighed if cost.error_ms is not None]
     return OpRow(
@@ -145,16 +121,9 @@ def _row(
         sum(n * cost.ms for n, cost in weighed),
         source,
         collective=collective,
-        kernels=merged_kernels((_in_step(plan, call, kernel) for call, cost in calls for kernel in cost.kernels), 1),
+        kernels=merged_kernels((plan.in_step(call, kernel) for call, cost in calls for kernel in cost.kernels), 1),
         error_ms=sum(errors_ms) if errors_ms else None,
     )
-
-
-def _in_step(plan: Plan, call: Call, kernel: KernelRow) -> KernelRow:
-    """What one call's kernel comes to in the whole model's step."""
-    runs, shards = plan.runs(call), plan.shards(call)
-    launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
-    return KernelRow(kernel.name, runs * launches, runs / shards * kernel.ms)
 
 
 def merged_kernels(kernels: Iterable[KernelRow], scale: float) -> tuple[KernelRow, ...]:

@@ -1,6 +1,6 @@
 """A request made concrete: its calls, its card and its backends."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,12 +14,14 @@ from layersim.backends.selection import (
     require_trainable,
     select,
 )
+from layersim.blocks.host import host_of
 from layersim.blocks.plan import Plan
 from layersim.estimate import links, own_links, store
-from layersim.estimate.estimator import Estimator, estimator_of
+from layersim.estimate.estimator import Estimator, StepEstimate, estimator_of
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint
-from layersim.spec.cards import Card, card_key
+from layersim.spec.cards import CARDS, GIB, Card, card_key
+from layersim.spec.engines import Engine
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.fp8_sizes import padding_notes
 from layersim.spec.presets import load_preset
@@ -27,7 +29,8 @@ from layersim.spec.request import Request
 from layersim.spec.result import Control, Load, OpRow, Result, Trained
 from layersim.spec.vla import VlaConfig
 from layersim.studies import replicas, rows, what_if
-from layersim.studies.planning import default_preset, fused_plan, plan_for
+from layersim.studies.memory import inference_memory, training_memory
+from layersim.studies.planning import deepest_plan, default_preset, engine_for, fused_plan, plan_for
 
 DEFAULT_GPU = "h200"
 
@@ -47,10 +50,22 @@ class Setup:
     warnings: tuple[str, ...]
     estimator: Estimator | None
     """None if the step is to be measured."""
+    engine: Engine
+    """With the host time that was asked for."""
 
     @property
     def obstacle(self) -> Obstacle:
         return obstacle_for(self.request, self.estimator)
+
+    def estimate(self) -> StepEstimate:
+        assert self.estimator
+        plan, values = self.plan, self.request.values
+        return self.estimator.step(
+            plan.calls, self.choice, values, plan.repeats, lambda kernels: host_of(plan, self.engine, kernels).ms
+        )
+
+    def op_rows(self, costs: Sequence[rows.CallCost]) -> list[OpRow]:
+        return rows.op_rows(self.plan, self.choice, self.card, self.request.values, costs)
 
     def with_what_if(self, result: Result, gains: what_if.Gains) -> Result:
         """Shorter passes hide less of the traffic between replicas."""
@@ -60,7 +75,7 @@ class Setup:
     def result(
         self,
         compute: Iterable[OpRow],
-        launches: float,
+        costs: Sequence[rows.CallCost],
         activation_bytes: float,
         versions: dict[str, str],
         load: Load,
@@ -81,13 +96,19 @@ class Setup:
             cautions += own_links.warnings(card.key)
             if links.has_links(card.key, tp * dp):
                 exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
-                ops += [*rows.collective_rows(plan, card, request.inter_node_bytes_per_s), *exposed]
+                ops += [*rows.collective_rows(plan, card, self.engine, request.inter_node_bytes_per_s), *exposed]
                 notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, tp, dp)]
+                notes += [rows.FUSED_ALL_REDUCE] * any(rows.is_fused(call, self.engine) for call in plan.collectives)
             else:
                 smaller = f" with {tp * dp} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
-        memory = rows.training_memory(plan, footprints or {}) if plan.training else rows.memory(plan, activation_bytes)
+        memory = (
+            training_memory(plan, footprints or {})
+            if plan.training
+            else inference_memory(plan, self.engine, activation_bytes)
+        )
+        budget_gib = None if card.is_cpu else self.engine.budget_bytes(card, memory.activations * GIB) / GIB
         used = {OPS[call.op].family for call in plan.calls}
         of_model = (*request.config.notes, *padding_notes(request.config, plan.precision))
         return Result(
@@ -106,16 +127,18 @@ class Setup:
             layers=request.config.layers,
             layers_built=len(plan.layers),
             ops=tuple(sorted(ops, key=lambda row: -row.ms)),
-            launches=round(launches),
+            launches=round(sum(kernel.calls for row in ops if not row.collective for kernel in row.kernels)),
             wall_ms=wall_ms,
             memory_gib=memory,
-            fits=rows.fits(memory, card),
+            fits=None if budget_gib is None else memory.peak <= budget_gib,
             versions=versions,
             load=load,
             notes=tuple(dict.fromkeys(filter(None, (*caveats, *of_model, *notes)))),
             warnings=tuple(cautions),
             control=_control(request, ops, wall_ms, graph_ms),
             training=_trained(plan, card, traffic_ms),
+            host=host_of(plan, self.engine, [cost.kernels for cost in costs]),
+            budget_gib=budget_gib,
         )
 
 
@@ -149,17 +172,28 @@ def make_setup(request: Request, local: Card | None) -> Setup:
     default = not request.preset or request.fastest
     preset = load_preset(default_preset(request, card) if default else request.preset or "")
     plan = plan_for(request, card, preset, overrides)
+    if plan.training and not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
+        plan = deepest_plan(plan, card)
     what_if.check(request.what_if, plan, card, request.real_ranks)
     chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
     if preset.separate_projections and not request.training:
         warnings.append(
             f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
         )
-    return Setup(request, plan, card, preset.name, chosen.choice, (*warnings, *chosen.warnings), estimator)
+    return Setup(
+        request,
+        plan,
+        card,
+        preset.name,
+        chosen.choice,
+        (*warnings, *chosen.warnings),
+        estimator,
+        engine_for(request, card, preset),
+    )
 
 
 def stored_for(gpu: str) -> store.Contents:
-    contents = store.read(card_key(gpu))
+    contents = store.read(gpu if gpu in CARDS else card_key(gpu))
     if not contents.points:
         raise LayersimError(
             f"there are no measurements for --gpu {gpu}; use {listing(store.card_keys())}, "

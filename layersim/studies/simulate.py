@@ -4,7 +4,7 @@ from typing import Unpack
 
 from layersim.measure.ranks import team
 from layersim.measure.worker import Progress, quiet
-from layersim.spec.request import ModelSource, Options, make_request
+from layersim.spec.request import ModelSource, Options, make_request, require_effect
 from layersim.spec.result import Result
 from layersim.studies.target import where
 
@@ -12,6 +12,7 @@ from layersim.studies.target import where
 def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpack[Options]) -> Result:
     """Measures on the local GPU, or estimates if there is none or `gpu` is given. The options are `run`'s."""
     request = make_request(model, **options)
+    require_effect(options, [request])
     if team.current().store is not None:
         from layersim.studies.ranks.step import simulate_together
 

@@ -7,8 +7,8 @@ from layersim.measure.worker import Progress, quiet
 from layersim.spec.comparison import Tuning
 from layersim.spec.errors import LayersimError
 from layersim.spec.own_files import TUNED_PRESET
-from layersim.spec.presets import write_preset
-from layersim.spec.request import ModelSource, Options, make_request
+from layersim.spec.presets import load_preset, write_preset
+from layersim.spec.request import ModelSource, Options, make_request, require_effect
 from layersim.spec.workload import describe_seqlens
 from layersim.studies.contest import DEFAULT_ROUNDS, Entrant, contest
 from layersim.studies.evaluating import with_fastest
@@ -26,6 +26,7 @@ def tune(
 ) -> Tuning:
     """Takes `simulate`'s options, and writes the preset to `output` if that is given."""
     request = make_request(model, **options)
+    require_effect(options, [request])
     if request.what_if or request.trace:
         raise LayersimError("tune takes neither --what-if nor --trace; use them with run")
     if any(":" in name for name in request.backends.values()):
@@ -42,6 +43,7 @@ def tune(
         how = "estimated" if before.estimator else "measured"
         subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"
         separate = bool(before.plan.training and before.plan.training.separate_projections)
-        write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate)
+        engine = load_preset(request.preset).engine if request.preset and not request.fastest else None
+        write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate, engine)
     comparison = contest([Entrant(before.preset, before), Entrant(after.preset, after)], (), DEFAULT_ROUNDS, progress)
     return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

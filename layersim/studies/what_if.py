@@ -54,6 +54,8 @@ def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Resul
     after = replace(result, ops=tuple(sorted(ops, key=lambda row: -row.ms)))
     beyond = [op for op, gain in gains.items() if gain and _is_below_roofline([row for row in ops if row.op == op])]
     shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
+    after = replace(after, control=result.control and _control(result.control, result.compute_ms, after))
+    assumptions = {op: describe(gain) for op, gain in gains.items()}
     return replace(
         after,
         warnings=(
@@ -61,9 +63,8 @@ def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Resul
             *(f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond),
         ),
         compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
-        control=result.control and _control(result.control, result.compute_ms, after),
         what_if=WhatIf(
-            {op: describe(gain) for op, gain in gains.items()}, result.total_ms, result.total_ms / after.total_ms
+            assumptions, result.total_ms, result.total_ms / after.total_ms, step_speedup=result.step_ms / after.step_ms
         ),
     )
 

@@ -1,5 +1,6 @@
 schema: 1
 description: The vllm preset with sgl_kernel wherever it has the op. Not checked against an SGLang server
+engine: sglang
 backends:
   embedding: compile
   norm: sgl_kernel

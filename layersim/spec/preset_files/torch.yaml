@@ -1,3 +1,4 @@
 schema: 1
 description: The plain PyTorch reference of every op
+engine: pytorch
 backends: {}

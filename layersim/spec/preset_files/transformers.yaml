@@ -1,6 +1,7 @@
 schema: 1
 description: A training step of transformers in bf16, eager, with SDPA, PyTorch's conv and fla's gated delta rule
 separate_projections: true
+engine: pytorch
 backends:
   norm: transformers
   row_conv: transformers

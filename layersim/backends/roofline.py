@@ -1,0 +1,28 @@
+"""The least work that one call of a step needs, and the time that a card's peaks allow for it."""
+
+from dataclasses import dataclass
+
+from layersim.backends.base import Backend
+from layersim.ops import OPS
+from layersim.spec.calls import Call
+from layersim.spec.cards import Card
+from layersim.spec.training import BACKWARD
+from layersim.spec.values import Values
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float
+    moved_bytes: float
+    ms: float
+    """0 on a CPU."""
+
+
+def least_work(call: Call, backend: Backend, values: Values, card: Card) -> Work:
+    """A backward call makes two products for each one of the forward call."""
+    op, backward = OPS[call.op], call.phase == BACKWARD
+    passes = ((3, 0) if call.phase and backend.early_gradients else (1, 2))[backward]
+    flops, moved = passes * op.flops(call.shape), bool(passes) * op.least_bytes(call.shape, values, backward)
+    # Inside a layer, the op before may have left the activations in the L2 cache.
+    ms = 0.0 if card.is_cpu else card.roofline_ms(flops / (1 + op.fp8_math), moved, cached=not op.reads_weights)
+    return Work(flops, moved, ms)

@@ -1,0 +1,64 @@
+"""The stacks that run a step: how fast their hosts launch kernels, what they capture, and the memory that they use."""
+
+from dataclasses import dataclass
+
+from layersim.spec.cards import GIB, Card
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Engine:
+    """docs/host.md gives the origin of each figure."""
+
+    name: str
+    host_us: float
+    """The host's time for each launch outside a CUDA graph."""
+    fp8_host_us: float
+    """The default in FP8, where Python code prepares each quantiser and GEMM."""
+    graph_tokens: int = 0
+    """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
+    own_launches: int = 0
+    """In each pass, for preparing the inputs and for sampling."""
+    dense_launches: tuple[float, int] | None = None
+    """For an engine that compiles a dense bf16 model whole: what each launch counts for, and `own_launches`."""
+    memory_share: float = 1.0
+    reserved_bytes: float = GIB
+    """Of that share: the CUDA context, the libraries' workspaces and the graphs."""
+    activation_bytes: float = 0.0
+    """What it sets aside for activations even if the step needs less."""
+    hybrid_pages: bool = False
+    """Whether a hybrid model's KV pages grow until one holds a recurrent state."""
+    fused_all_reduce: tuple[tuple[int, float], ...] = ()
+    """For each TP, the bytes up to which an all-reduce is fused with the next norm."""
+
+    def budget_bytes(self, card: Card, activation_bytes: float) -> float:
+        """The most that a rank's weights, caches and activations may take."""
+        unused = max(0.0, self.activation_bytes - activation_bytes)
+        return self.memory_share * card.memory_bytes - self.reserved_bytes - unused
+
+
+ENGINES = {
+    "vllm": Engine(
+        "vLLM",
+        host_us=71,
+        fp8_host_us=114,
+        graph_tokens=512,
+        own_launches=63,
+        dense_launches=(0.69, 21),
+        memory_share=0.92,
+        reserved_bytes=1.5 * GIB,
+        hybrid_pages=True,
+        fused_all_reduce=((2, 64 * MIB), (4, 2 * MIB), (8, MIB / 2)),
+    ),
+    "sglang": Engine(
+        "SGLang",
+        host_us=71,
+        fp8_host_us=114,
+        graph_tokens=8192,
+        own_launches=63,
+        reserved_bytes=2 * GIB,
+        activation_bytes=12 * GIB,
+    ),
+    "pytorch": Engine("PyTorch", host_us=45, fp8_host_us=45),
+}
