@@ -11,7 +11,7 @@ from layersim.backends import Backend, find_backend, plugins
 from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
 from layersim.estimate import store
-from layersim.estimate.load import Demand, LoadModel, Sensitivities
+from layersim.estimate.load import Demand, LoadModel, Sensitivities, dip_share
 from layersim.estimate.records import Point, Sample, Series
 from layersim.estimate.store import Contents
 from layersim.estimate.surface import Surface
@@ -67,8 +67,10 @@ class Estimator:
         points = [replace(p, samples=tuple(filter(_understood, p.samples))) for p in points]
         # How an op follows the clock is known from prefill's rested steps.
         self._sensitivities = Sensitivities(card, [point for point in points if training or not point.training])
+        dips = dip_share(self._sensitivities, points)
+        self._dips: float = dips if dips is not None else reference._dips if reference else 0.0
         points = [point for point in points if point.training == training]
-        self._load = LoadModel(self._sensitivities, points)
+        self._load = LoadModel(self._sensitivities, points, self._dips)
         self._samples: dict[tuple[str, str], list[Sample]] = {}
         for point in sorted(points, key=lambda point: point.measured_at):
             for sample in point.samples:

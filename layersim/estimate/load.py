@@ -109,14 +109,15 @@ class LoadModel:
     """Fitted to the clocks of the stored points, never to any whole model's time.
 
     A step that keeps the GPU busy is throttled according to its use of the tensor cores and of memory. One that
-    waits for the host draws less power in proportion, and is throttled less or not at all.
+    waits for the host draws less power in proportion, and is throttled less or not at all. A throttled card's clock
+    also dips now and then, by as much as the long runs among the points show.
     """
 
-    def __init__(self, sensitivities: Sensitivities, points: Sequence[Point]) -> None:
-        self._card = sensitivities.card
+    def __init__(self, sensitivities: Sensitivities, points: Sequence[Point], dips: float) -> None:
+        self._card, self._dips = sensitivities.card, dips
         steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz and not point.graph_ms]
         steps = [(point, demand) for point, demand in steps if demand.calls]
-        throttles = np.array([sensitivities.throttle(point.clock_mhz) for point, _ in steps])
+        throttles = np.array([sensitivities.throttle(point.usual_clock_mhz or point.clock_mhz) for point, _ in steps])
         walls = np.array([point.wall_ms for point, _ in steps])
         waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
         uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
@@ -141,7 +142,8 @@ class LoadModel:
         sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
         relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / host_ms) if host_ms else 1.0)
         # Just short of the limit, another card of this kind may reach it.
-        return max(0.0, relieved), float(np.clip(self.error + relieved, 0, self.error)) * (sustained > 0)
+        error = float(np.clip(self.error + relieved, 0, self.error)) * (sustained > 0)
+        return max(0.0, relieved) * (1 + self._dips), error
 
     def _uses(self, demand: Demand) -> Array:
         seconds, card = demand.busy_ms / 1e3, self._card
@@ -152,3 +154,13 @@ class LoadModel:
 def _demand(point: Point, sensitivities: Sensitivities) -> Demand:
     own = (sample for sample in point.samples if sample.calls)
     return Demand.of((s.series.op, s.shape, sensitivities.full_clock_ms(s), s.calls) for s in own)
+
+
+def dip_share(sensitivities: Sensitivities, points: Iterable[Point]) -> float | None:
+    """What the clock's dips add to the throttle, as a share of it. None if too few long runs were throttled."""
+    runs = [(p.clock_mhz, p.usual_clock_mhz) for p in points if p.usual_clock_mhz]
+    throttles = [(sensitivities.throttle(mean), sensitivities.throttle(usual)) for mean, usual in runs]
+    clear = [(mean, usual) for mean, usual in throttles if usual > CLEAR_THROTTLE]
+    if len(clear) < FEWEST_POINTS:
+        return None
+    return max(0.0, sum(mean for mean, _ in clear) / sum(usual for _, usual in clear) - 1)

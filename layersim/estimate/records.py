@@ -58,8 +58,8 @@ class Point:
     """The wall time as a CUDA graph, for a step whose own calls were timed in one."""
     by_turns: bool = False
     """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""
-    long_run: bool = False
-    """Whether it was profiled for long enough to hold the clock's dips in their true proportion."""
+    usual_clock_mhz: float | None = None
+    """Of a run that was long enough to hold the clock's dips: the median clock, where `clock_mhz` is the mean."""
 
     @property
     def training(self) -> bool:

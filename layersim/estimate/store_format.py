@@ -17,7 +17,7 @@ from layersim.spec.workload import MAX_SEQUENCES
 SCHEMA = 1
 NAME_CHARACTERS = 200
 SHARE_UNITS = 1000
-OPTIONAL = "graph_ms", "by_turns", "long_run"
+OPTIONAL = "graph_ms", "by_turns", "usual_clock_mhz"
 DIGESTED_LIBRARIES = (
     *("torch", "vllm", "fla-core", "flash-qla", "flashinfer-python", "flash-attn", "flash-attn-3", "flash-attn-4"),
     *("sglang-kernel", "sgl-kernel", "liger-kernel", "mamba-ssm"),
@@ -123,6 +123,7 @@ def _points(data: dict[str, Any]) -> list[Point]:
     for point in points:
         _texts(point.subject, point.measured_at)
         _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1, point.graph_ms or 1)
+        _positive(point.usual_clock_mhz or 1)
     return points
 
 

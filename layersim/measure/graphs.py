@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from layersim.measure.runners import Plain
 from layersim.measure.status import announce
 from layersim.measure.stepper import Stepper
 
@@ -15,7 +14,7 @@ def capture(stepper: Stepper) -> Callable[[], None]:
     announce(f"capturing a CUDA graph of {stepper.subject}")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        stepper.step(Plain(stepper.choice))
+        stepper.step(stepper.plain())
     return graph.replay
 
 

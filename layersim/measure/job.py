@@ -1,7 +1,7 @@
 """What a worker is asked to time, and what it answers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from layersim.backends.selection import Choice
@@ -13,29 +13,32 @@ from layersim.spec.engines import Engine
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.values import Values
 
-DIP_S = 0.25
-"""How long the clock of a card at its power limit stays down, about once a second."""
-LIMIT_CALL_MS = 0.075
-"""The mean roofline time of a call from which a prefill can reach the power limit."""
+LONG_RUN_S, LONG_RUN_CALLS = 2.0, 20_000
+"""At its power limit a card's clock dips about once a second, so a profile this long holds two dips."""
+LIMIT_CALL_MS = 0.035
+"""The mean roofline time of a call from which a step can reach the power limit."""
 
 
 @dataclass(frozen=True)
 class Pace:
     settle_s: float = 0.3
     """How long the step loops before it is profiled. The power limit sets the clock within half of this."""
-    profile_s: float = 0.55
-    """Over twice as long as a dip in the clock, so that most profiled steps lie outside one."""
+    profile_s: float = 0.3
     most_calls: int = 2000
-    """Bounds a profile that need not outlast a dip, since reading a trace takes longer than recording it."""
+    """Bounds the profile, since reading a trace takes longer than recording it."""
     warmed: bool = False
     """Whether this process has run these calls before, so that first-call costs are already paid."""
     rest_s: float = 0.0
     """If above 0, one more step is timed after this long a pause, at the card's full clock."""
 
+    @property
+    def long_run(self) -> bool:
+        return self.most_calls >= LONG_RUN_CALLS
+
 
 @dataclass(frozen=True)
 class Extra:
-    """One more step under the job's load, for the sake of its shadows."""
+    """An extra step in which other backends are timed on the same inputs."""
 
     values: Values
     shadows: Shadows
@@ -63,20 +66,16 @@ class Job:
         return sum(OPS[call.op].roofline_ms(call.shape, self.card) for call in self.plan.calls)
 
     @property
-    def call_ms(self) -> float:
-        """The mean of the calls' roofline times."""
-        return self.roofline_ms / len(self.plan.calls)
+    def can_throttle(self) -> bool:
+        return not self.card.is_cpu and self.roofline_ms / len(self.plan.calls) > LIMIT_CALL_MS
 
-    @property
-    def outlasts_dips(self) -> bool:
-        """Whether this is a prefill that can meet a dip, and whose pace leaves most of its steps outside one."""
-        if self.card.is_cpu or self.plan.training:
-            return False
-        return self.call_ms > LIMIT_CALL_MS and self.pace.profile_s > 2 * DIP_S
+    def under_load(self) -> "Job":
+        """For a step that keeps the GPU busy: a long run, if it can reach the power limit."""
+        long_run = replace(self.pace, profile_s=LONG_RUN_S, most_calls=LONG_RUN_CALLS)
+        return replace(self, pace=long_run) if self.can_throttle else self
 
     def profiled_steps(self, step_s: float) -> int:
-        steps = math.ceil(self.pace.profile_s / step_s)
-        return max(1, steps if self.outlasts_dips else min(steps, self.pace.most_calls // len(self.plan.calls)))
+        return max(1, min(math.ceil(self.pace.profile_s / step_s), self.pace.most_calls // len(self.plan.calls)))
 
 
 @dataclass(frozen=True)
@@ -118,3 +117,7 @@ class Measurement:
     """The wall time of the step as a CUDA graph, if `calls` were timed in one."""
     shared_gpu: bool = False
     """Whether another process was busy on the GPU when the job began."""
+    period_ms: float | None = None
+    """The time between the starts of the profiled steps, where that is not `wall_ms`."""
+    usual_clock_mhz: float | None = None
+    """Of a long run: the median of the steps' clocks, where `load` has their mean."""

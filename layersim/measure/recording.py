@@ -1,6 +1,7 @@
 """Profiles steps, and sorts their GPU events by the call and the backend that launched them."""
 
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch.profiler import record_function
@@ -10,6 +11,7 @@ from layersim.measure.job import Extra, Job
 from layersim.measure.profiling import Action, record, until_complete
 from layersim.measure.runners import Answer
 from layersim.measure.stepper import Marking, Stepper
+from layersim.spec.result import KernelRow
 from layersim.trace.attribute import Event, IncompleteTrace, kernel_ms
 from layersim.trace.labels import step_label
 from layersim.trace.replay import match_replay
@@ -46,6 +48,7 @@ def record_once(
 
     def work() -> None:
         for replay in replays:
+            stepper.wait_until_due()
             with record_function(step_label("graph")):
                 replay()
             gpu.launch_clock_probe()
@@ -56,6 +59,7 @@ def record_once(
                 continue
             runners.append(runner := stepper.labelled(kind.shadows))
             stepper.model.revalue(kind.values)
+            stepper.wait_until_due()
             with record_function(step_label("train" if job.plan.training else "prefill")):
                 stepper.step(runner)
             if stepper.on_gpu:
@@ -83,3 +87,11 @@ def record_once(
         )
         for each, step, places in zip(answers, found, probed, strict=True)
     ]
+
+
+def per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
+    times: dict[str, list[float]] = {}
+    for events in steps:
+        for event in events:
+            times.setdefault(event.name, []).append(event.ms)
+    return tuple(KernelRow(name, len(each) / len(steps), sum(each) / len(steps)) for name, each in times.items())

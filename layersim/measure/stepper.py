@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -39,6 +40,10 @@ class Marking(Protocol):
 
 
 class Stepper:
+    period_s = 0.0
+    """The least time between the starts of two steps."""
+    _due_s = 0.0
+
     def __init__(self, job: Job, turns: Turns | None = None) -> None:
         plan, self.plan, self.turns = job.plan, job.plan, turns or Turns(None)
         model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
@@ -75,12 +80,18 @@ class Stepper:
         """The trace's steps. Those that `runners` served have a span for each of their answers."""
         return attribute(trace, "cuda" if self.on_gpu else "cpu")
 
-    def loop(self, seconds: float) -> int:
+    def wait_until_due(self) -> None:
+        if (early_s := self._due_s - time.perf_counter()) > 0:
+            time.sleep(early_s)
+        self._due_s = max(self._due_s, time.perf_counter() - self.period_s / 2) + self.period_s
+
+    def loop(self, seconds: float, replay: Callable[[], None] | None = None) -> int:
         """At least one step. Keeps one queued behind the running one, and returns their number."""
-        runner, queued = self.plain(), deque[torch.cuda.Event]()
+        step, queued = replay or partial(self.step, self.plain()), deque[torch.cuda.Event]()
         steps, end = 0, time.perf_counter() + seconds
         while not steps or time.perf_counter() < end:
-            self.step(runner)
+            self.wait_until_due()
+            step()
             steps += 1
             if self.on_gpu:
                 queued.append(torch.cuda.current_stream().record_event())

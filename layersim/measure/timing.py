@@ -13,7 +13,7 @@ from layersim.measure.company import COMPANY
 from layersim.measure.faults import WorkerFault
 from layersim.measure.job import Extra, Job, Measurement, Timing
 from layersim.measure.profiling import attach, require_kernels
-from layersim.measure.recording import Recorded, record_steps
+from layersim.measure.recording import Recorded, per_step, record_steps
 from layersim.measure.runners import Answer
 from layersim.measure.status import announce
 from layersim.measure.stepper import Guard, Stepper
@@ -21,10 +21,9 @@ from layersim.measure.sustained import profile_steps
 from layersim.measure.training.stepper import TrainingStepper
 from layersim.measure.turns import Turns
 from layersim.spec.calls import Footprint
-from layersim.spec.result import KernelRow, Load
+from layersim.spec.result import Load
 from layersim.spec.training import BACKWARD
 from layersim.spec.values import Values
-from layersim.trace.attribute import Event
 from layersim.trace.export import write_trace
 
 
@@ -92,7 +91,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         if e.shadows
     ]
     profiled = profile_steps(stepper, job, extras, wall_s)
-    usual = profiled.usual
+    usual = profiled.steps
     if job.trace:
         write_trace(profiled.trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
 
@@ -120,6 +119,8 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
         notes=(*backend_notes(job), *profiled.notes),
         warnings=profiled.warnings,
         graph_ms=profiled.graph_ms,
+        period_ms=profiled.period_s * 1e3,
+        usual_clock_mhz=statistics.median(step.clocks_mhz[None] for step in usual) if profiled.long_run else None,
     )
 
 
@@ -141,11 +142,3 @@ def backend_notes(job: Job) -> Iterable[str]:
     sites = {(call.op, job.choice[call.block, call.op], call.shape.dims): call.shape for call in job.plan.calls}
     found = (note(shape) for (op, name, _), shape in sites.items() if (note := find_backend(op, name).note))
     return dict.fromkeys(found)
-
-
-def per_step(steps: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
-    times: dict[str, list[float]] = {}
-    for events in steps:
-        for event in events:
-            times.setdefault(event.name, []).append(event.ms)
-    return tuple(KernelRow(name, len(each) / len(steps), sum(each) / len(steps)) for name, each in times.items())

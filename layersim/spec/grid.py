@@ -59,6 +59,7 @@ class GridWorkload(Spec):
     others: Annotated[Literal["all", "mixers", "fp8", "none"], _WORD] = "none"
     values: bool = False
     rested: bool = False
+    long_run: bool = False
     mode: Annotated[Literal["prefill", "train"], _WORD] = "prefill"
     accumulate: _Amount | None = None
     optimizer_state: Annotated[Name, AfterValidator(_state_name)] | None = None
@@ -75,7 +76,7 @@ class Grid(Spec):
     models: _Models = Field(min_length=1)
     tp: _Splits = Field((1,), min_length=1, max_length=8)
     preset: str = "vllm"
-    workloads: tuple[GridWorkload, ...] = Field(min_length=1, max_length=64)
+    workloads: tuple[GridWorkload, ...] = Field(min_length=1, max_length=128)
     most_tokens: Annotated[dict[str, Annotated[dict[str, Annotated[Count, Field(ge=0)]], _KEYS]], _KEYS] = Field(
         default_factory=dict
     )

@@ -25,8 +25,6 @@ from layersim.studies.warming import gpu_bytes, lightest
 
 Key = tuple[Series, Shape]
 
-BUSY_CALL_MS = 0.035
-"""With less roofline time for each call, a step is so launch-bound that the card keeps its full clock."""
 MIXERS = ("conv", "conv_bias", "gdn", "attention", "ssd", "kda", "comba", "dplr")
 SETTLE_S = 0.24
 REST_S = 0.15
@@ -170,20 +168,21 @@ def _shadows(
 
 
 def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
-    roofline_ms = job.roofline_ms
-    busy = roofline_ms / len(job.plan.calls) > BUSY_CALL_MS
+    roofline_ms, busy = job.roofline_ms, job.can_throttle
     # A training step is warmed with a smaller head and experts.
     pace = Pace(
         SETTLE_S * busy, profile_s=0.03, warmed=not job.plan.training, rest_s=REST_S * (busy and workload.rested)
     )
+    job = replace(job, pace=pace).under_load() if workload.long_run else replace(job, pace=pace)
     seconds = (
         POINT_S
+        + job.pace.profile_s
         + CALL_S * len(job.plan.calls)
         + pace.settle_s
         + pace.rest_s
         + STEPS_OVER_ROOFLINE * (TRAINING_COST if job.plan.training else 1) * roofline_ms / 1e3
     )
-    return PlannedPoint(replace(job, pace=pace), new, gpu_bytes(job.plan), seconds)
+    return PlannedPoint(job, new, gpu_bytes(job.plan), seconds)
 
 
 def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, int], ...]]]:

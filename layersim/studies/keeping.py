@@ -69,11 +69,12 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
     return Point(
         subject=subject_of(job),
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        wall_ms=found.wall_ms,
+        wall_ms=found.period_ms or found.wall_ms,
         clock_mhz=found.load.clock_mhz or 0,
         power_w=found.load.power_w,
         rested_clock_mhz=found.rested[0].clock_mhz if found.rested else None,
         samples=tuple(sample for sample in samples if sample.ms > 0),
         graph_ms=found.graph_ms,
         by_turns=job.turns is not None,
+        usual_clock_mhz=found.usual_clock_mhz,
     )

@@ -1,7 +1,7 @@
 """Give every GPU event of a labelled step to the op call that launched it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from math import inf
 from typing import Literal
@@ -40,6 +40,7 @@ class Event:
     name: str
     ms: float
     """Its share of the busy time: where events overlap, the one that started first has the overlap."""
+    start_us: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +102,7 @@ def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
     owners.pop(None, None)
     unattributed: list[Event] = []
     for record in in_order(step.gpu):
-        owners.get(correlation(record), unattributed).append(Event(record["name"], share_ms[id(record)]))
+        owners.get(correlation(record), unattributed).append(Event(record["name"], share_ms[id(record)], record["ts"]))
     spans = tuple(Span(*_block_and_op(label["name"]), tuple(events[id(label)])) for label in step.ops)
     elapsed_us = max(map(end, step.gpu)) - min(record["ts"] for record in step.gpu) if step.gpu else 0.0
     return Step(step.name, spans, tuple(unattributed), elapsed_us / 1e3)

@@ -2,15 +2,14 @@
 
 from itertools import dropwhile
 
-from layersim.spec.errors import LayersimError
 from layersim.trace.attribute import IncompleteTrace, Span, Step
 
 
 def match_replay(eager: Step, replay: Step) -> Step:
     """`replay` with the spans of the labelled eager step that the graph was captured from."""
-    if eager.unattributed:
-        raise LayersimError(f"{eager.unattributed[0].name[:80]} ran outside every op, so a graph cannot be attributed")
-    expected = [event.name for span in eager.spans for event in span.events]
+    launched = [*(event for span in eager.spans for event in span.events), *eager.unattributed]
+    launched.sort(key=lambda event: event.start_us)
+    expected = [event.name for event in launched]
     # Before the graph itself, PyTorch may launch fills that set the random generator's state.
     ran = list(dropwhile(lambda event: "FillFunctor<long>" in event.name, replay.unattributed))
     found = [event.name for event in ran]
@@ -19,9 +18,9 @@ def match_replay(eager: Step, replay: Step) -> Step:
             raise IncompleteTrace(f"the graph's kernel {place} is {ours[:80]}, but the eager step's is {theirs[:80]}")
     if len(found) != len(expected):
         raise IncompleteTrace(f"the graph ran {len(found)} kernels, but the eager step ran {len(expected)}")
-    events = iter(ran)
-    spans = tuple(Span(span.block, span.op, tuple(next(events) for _ in span.events)) for span in eager.spans)
-    return Step(replay.name, spans, (), replay.elapsed_ms)
+    replayed = dict(zip(map(id, launched), ran, strict=True))
+    spans = (Span(span.block, span.op, tuple(replayed[id(event)] for event in span.events)) for span in eager.spans)
+    return Step(replay.name, tuple(spans), tuple(replayed[id(each)] for each in eager.unattributed), replay.elapsed_ms)
 
 
 def _kind(name: str) -> str:

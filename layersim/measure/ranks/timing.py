@@ -11,11 +11,11 @@ from layersim.measure.profiling import Action, attach
 from layersim.measure.ranks.group import Meeting, process_group
 from layersim.measure.ranks.stepper import RankStepper
 from layersim.measure.ranks.team import Team
-from layersim.measure.recording import Recorded, record_once
+from layersim.measure.recording import Recorded, per_step, record_once
 from layersim.measure.status import announce
 from layersim.measure.stepper import Guard
-from layersim.measure.sustained import usual_eager
-from layersim.measure.timing import backend_notes, per_step, stepper_for, timing_of
+from layersim.measure.sustained import counted_steps
+from layersim.measure.timing import backend_notes, stepper_for, timing_of
 from layersim.spec.calls import Call
 from layersim.spec.result import KernelRow, Load
 from layersim.spec.sharding import Rank
@@ -44,7 +44,7 @@ class RankMeasurement:
 
 
 def measure_rank(job: Job, unsharded: Rank, meeting: Meeting) -> RankMeasurement:
-    job = replace(job, values=replace(job.values, seed=job.values.seed + job.plan.rank.index))
+    job = replace(job.under_load(), values=replace(job.values, seed=job.values.seed + job.plan.rank.index))
     # Each rank compiles alone, so that a fault or a hang is pinned on it and no collective waits for a compiler.
     lone = stepper_for(job)
     if lone.on_gpu:
@@ -89,7 +89,7 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     trace, steps = _record(stepper, job, repeats, lead_in, team)
     if job.trace:
         write_trace(trace, job.trace, f"{job.plan.rank.config.name}-tp{team.size}", (team.rank, team.size))
-    usual = usual_eager(job, steps)
+    usual = counted_steps(job, steps)
     timings = tuple(timing_of(job, guard, usual, (position, None), job.values) for position in range(len(calls)))
 
     def exchanged(position: int, call: Call) -> Exchanged:

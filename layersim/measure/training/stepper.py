@@ -79,6 +79,7 @@ class TrainingStepper(Stepper):
 
     def attributed(self, trace: Trace, runners: Sequence[Marking]) -> list[Step]:
         steps = super().attributed(with_node_labels(trace), runners)
-        if len(steps) != len(runners):
+        if (replays := len(steps) - len(runners)) < 0:
             raise IncompleteTrace("the profiler's trace does not hold the steps that were run; run again")
-        return [cast(LabelledTraining, runner).sorted(step) for runner, step in zip(runners, steps, strict=True)]
+        labelled = zip(runners, steps[replays:], strict=True)
+        return [*steps[:replays], *(cast(LabelledTraining, runner).sorted(step) for runner, step in labelled)]
