@@ -9,8 +9,9 @@ preset: vllm
 
 # Each point runs the preset. `others` says which other backends are timed beside it: those of every op, of the FP8
 # ops, or of conv, the scans and attention, whose time depends on the lengths. `values` adds the other gates and
-# routings for the backends that are sensitive to them. `rested` adds a step at the card's full clock. `models` replaces
-# the list above, and `tp` narrows it. A workload without `seqlens` is one call of each robot model.
+# routings for the backends that are sensitive to them. `rested` adds a step at the card's full clock. `long_run`
+# profiles for two seconds, which shows how often the clock dips. `models` replaces the list above, and `tp` narrows
+# it. A workload without `seqlens` is one call of each robot model.
 workloads:
   - {seqlens: 8192, others: all, values: true, rested: true}
   - {seqlens: 32768, others: mixers, values: true}
@@ -65,3 +66,30 @@ workloads:
   - {seqlens: 2048, models: [nemotron-h-56b], tp: [8], others: all}
   - {seqlens: 8x1024, models: *mixers, tp: [1], others: mixers}
   - {seqlens: 512, models: *mixers, tp: [1], others: all}
+  # Many short sequences, for which the scans pad each one to a whole chunk.
+  - {seqlens: 256x48, models: &heads [qwen35-2b, qwen35-35b, qwen35-122b, qwen35-27b], tp: [1, 4], others: mixers}
+  - {seqlens: 96x160, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 64x32, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 16384, models: [qwen35-2b, qwen35-4b, qwen35-9b, qwen35-27b, qwen35-35b, qwen35-122b, llama31-8b],
+     tp: [1, 4], long_run: true}
+  # Models without linear mixers.
+  - {seqlens: 8192, models: &plain [llama31-8b, qwen3-30b, qwen3-32b, llama31-70b, qwen3-235b], rested: true}
+  - {seqlens: 4x512, models: *plain}
+  - {seqlens: 512, models: *plain}
+  - {seqlens: 32768, models: *plain, tp: [1, 4, 8]}
+  - {seqlens: 2048, models: *plain, tp: [1, 4]}
+  - {seqlens: 128, models: *plain, tp: [1, 4]}
+  - {seqlens: 4096, tp: [1, 4], models: [qwen35-0.8b, qwen35-2b, qwen35-4b, qwen35-9b, qwen35-27b, llama31-8b]}
+  - {seqlens: 8192, models: &next [qwen3-next-80b], tp: [1, 4]}
+  - {seqlens: 4x512, models: *next, tp: [1, 4]}
+  - {seqlens: 32768, models: *next, tp: [4]}
+  - {seqlens: 512, models: *next, tp: [4]}
+  - {seqlens: 8192, dtype: fp8, models: &plain_fp8 [llama31-8b, qwen3-30b, qwen3-32b, qwen3-235b], tp: [1, 4]}
+  - {seqlens: 2048, dtype: fp8, models: &short_fp8 [qwen35-35b, qwen35-397b, qwen3-30b, qwen3-32b, qwen3-235b],
+     tp: [1, 4]}
+  - {seqlens: 512, dtype: fp8, models: *short_fp8, tp: [1, 4]}
+  - {seqlens: 128, dtype: fp8, models: *short_fp8, tp: [1, 4]}
+  - {seqlens: 8192, dtype: fp8-row, models: *plain_fp8, tp: [1, 4]}
+  - {seqlens: 2048, dtype: fp8-row, models: *short_fp8, tp: [1, 4]}
+  - {seqlens: 512, dtype: fp8-row, models: *short_fp8, tp: [1, 4]}
+  - {seqlens: 128, dtype: fp8-row, models: *short_fp8, tp: [1, 4]}
