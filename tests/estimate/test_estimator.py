@@ -27,7 +27,7 @@ def gemms(law=gemm_ms, **traits):
 
 
 def estimate(points, shape, op="linear", backend="torch"):
-    step = Estimator(CARD, points).step([Call("b", op, shape)], {"b": 1}, {("b", op): backend}, Values())
+    step = Estimator(CARD, points).step([Call("b", op, shape)], {("b", op): backend}, Values())
     return step.calls[0]
 
 

@@ -102,4 +102,5 @@ def test_a_disk_that_fills_during_a_sweep_costs_a_warning(tmp_path, monkeypatch)
     assert ["points were not saved" in warning for warning in saved.warnings] == [True]
     done = layersim.sweep("qwen35-prefill", only={"model": "qwen35-2b", "tp": 1}, gpu="h200", out=tmp_path)
     assert [row.status for row in done.rows] == ["ok"] * 3
-    assert done.warnings == (f"cannot write to {tmp_path}: No space left on device",)
+    (warning,) = done.warnings
+    assert warning.startswith(f"cannot write '{tmp_path / 'results.json'}': No space left on device")
