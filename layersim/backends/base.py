@@ -47,6 +47,8 @@ class Backend:
     """What a reader of its times should know."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
+    stored_note: Callable[[Shape, Card, str], str] | None = None
+    """What `note` would warn of, for an estimate from the samples of this version. It may not import the library."""
     gpu_limits: tuple[Limit, ...] = ()
     """Those that do not hold on a CPU, where it runs the reference."""
     trains: bool | Callable[..., Any] = False

@@ -123,3 +123,5 @@ for _op in OPS.values():
     if _op.name not in _adapted and not _op.fused:
         _trains = relu2_experts if _op.name == "moe_relu2" else True
         LIBRARY.backend(_op.name, most_profiled_tokens=LOOPING_REFERENCES.get(_op.name), trains=_trains)(_op.reference)
+# Other fused ops can be compiled. This one needs something to take vLLM's place where that is not installed.
+LIBRARY.backend("moe_summed", most_profiled_tokens=0)(OPS["moe_summed"].reference)

@@ -83,7 +83,9 @@ class Fp8Ops(Ops):
 
     def moe(self, x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, *routing: Any) -> Tensor:
         rows, matrices = self.operand(x), (gate_up.values, gate_up.scales, down.values, down.scales)
-        return self.call("moe_fp8", rows.values, rows.scales, *matrices, *routing, self._scale, self._scaling)
+        summed = self._scaling == "row" and (self._block, "moe_summed") not in self._site.precision.apart
+        op = "moe_summed" if summed else "moe_fp8"
+        return self.call(op, rows.values, rows.scales, *matrices, *routing, self._scale, self._scaling)
 
     def norm(self, *args: Any) -> tuple[Tensor | Operand, Tensor]:
         if not self._fuses("norm"):

@@ -61,6 +61,7 @@ OPS: dict[str, Op] = {
         quantize.Quantize(),
         gemm_fp8.LinearFp8(),
         gemm_fp8.MoeFp8(),
+        gemm_fp8.MoeSummed(),
         fused_fp8.NormFp8(),
         fused_fp8.SwigluFp8(),
         fused_fp8.GatedNormFp8(),

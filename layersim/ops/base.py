@@ -61,7 +61,7 @@ class Op:
     variant_of: ClassVar[str] = ""
     """The op that users know this one as, if it only has other arguments: `linear`, for the FP8 GEMM."""
     fused: ClassVar[bool] = False
-    """Whether it is that op and `quantize` in one, which run apart if the chosen backend does not have it."""
+    """Whether it is that op and the next step, mostly `quantize`, in one. They run apart if a backend lacks it."""
     fp8_math: ClassVar[bool] = False
     """Whether its FLOPs run at twice the card's bf16 rate."""
     reads_weights: ClassVar[bool] = False

@@ -125,3 +125,20 @@ class MoeFp8(Fp8Op):
             *Route.reference(distinct_logits(shape, make), shape["top_k"], True),
             *(shape["experts"] - held, shape["experts"], sample_scale(make, scaling), scaling),
         )
+
+
+class MoeSummed(MoeFp8):
+    name, fused = "moe_summed", True
+
+    @staticmethod
+    def reference(*args: Any) -> Tensor:
+        """`moe_fp8` with each token's choices summed: [tokens, 1, hidden]. `moe_sum` then adds the shared expert."""
+        return MoeFp8.reference(*args).sum(dim=1, keepdim=True)
+
+    @staticmethod
+    def outputs(*args: Any) -> Tensor:
+        x = args[0]
+        return empty(x, len(x), 1, x.shape[1], dtype=torch.bfloat16)
+
+    def bytes(self, shape: Shape) -> float:
+        return super().bytes(shape) - shape.tokens * (shape["top_k"] - 1) * shape["hidden"] * BF16

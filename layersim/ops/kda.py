@@ -13,7 +13,7 @@ from layersim.spec.calls import Shape
 
 class Kda(DeltaRule):
     name = "kda"
-    consumes = (7,)
+    consumes = (2, 7)
 
     @staticmethod
     def reference(

@@ -1,6 +1,7 @@
 """Looks a setup's calls up in the store and scales them to the whole model."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from layersim.backends import find_backend, plugins
@@ -53,10 +54,17 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
         versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
         load=Load(step.clock_mhz),
         warnings=warnings,
+        notes=_backend_notes(setup, step),
         graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
         footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True)},
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
+
+
+def _backend_notes(setup: Setup, step: StepEstimate) -> Iterator[str]:
+    for call, found in zip(setup.plan.calls, step.calls, strict=True):
+        if note := find_backend(call.op, setup.choice[call.block, call.op]).stored_note:
+            yield note(call.shape, setup.card, found.series.version)
 
 
 def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:

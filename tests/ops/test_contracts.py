@@ -46,6 +46,7 @@ CASES = [
             ("quantize", {"width": 256}),
             ("linear_fp8", {"inputs": 256, "outputs": 384, "bias": scaling == "row"}),
             ("moe_fp8", {"hidden": 256, "width": 128, "experts": 4, "held": 2, "top_k": 2}),
+            ("moe_summed", {"hidden": 256, "width": 128, "experts": 4, "held": 2, "top_k": 2}),
             ("norm_fp8", {"hidden": 256, "residual": True, "zero_centered": True, "keep": scaling == "row"}),
             ("swiglu_fp8", {"width": 256}),
             ("gated_norm_fp8", {"heads": 4, "dim": 64}),

@@ -1,6 +1,8 @@
-"""The steps of vLLM's gated delta rule layer."""
+"""The steps of vLLM's gated delta rule and KDA layers."""
 
+from functools import cache as once
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,12 +70,24 @@ def _starts_fit(shape: Shape) -> str | None:
     return f"its 32-bit offsets do not reach the last of these {len(shape.lengths):,} sequences; use --chunk"
 
 
-def _break_tie() -> None:
-    """vLLM tunes the scan on one chunk, where pipeline depth cannot show. As in an exact tie, the first depth wins."""
-    from vllm.third_party.flash_linear_attention.ops import chunk_delta_h
+@once
+def _shared_tuners() -> list[tuple[Any, list[str], list[Any]]]:
+    """The autotuners of the scan and the solve, which GDN and KDA both run, with their own keys and candidates."""
+    from vllm.third_party.flash_linear_attention.ops import chunk_delta_h, solve_tril
 
-    tuner = chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn
-    tuner.configs = [config for config in tuner.configs if config.num_stages == tuner.configs[0].num_stages]
+    scan = chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn
+    return [(tuner, tuner.keys, tuner.configs) for tuner in (scan, solve_tril.merge_16x16_to_64x64_inverse_kernel.fn)]
+
+
+def _tune_for(op: str) -> None:
+    """KDA's keys get one more entry, or each op would inherit the tiles of whichever ran first.
+
+    vLLM tunes GDN's scan on one chunk, where pipeline depth cannot show. As in an exact tie, the first depth wins.
+    """
+    for tuner, keys, _ in _shared_tuners():
+        tuner.keys = [*keys, "H"] if op == "kda" else keys
+    scan, _, configs = _shared_tuners()[0]
+    scan.configs = [config for config in configs if op == "kda" or config.num_stages == configs[0].num_stages]
 
 
 @LIBRARY.backend(
@@ -92,7 +106,7 @@ def gdn(
 ) -> tuple[Tensor, Tensor]:
     from vllm.third_party.flash_linear_attention.ops import chunk, index, utils
 
-    _break_tie()
+    _tune_for("gdn")
     indices, offsets = batch.memo(
         "vllm gdn",
         lambda: (
@@ -107,6 +121,40 @@ def gdn(
         batch=batch,
         chunk_indices=indices,
         chunk_offsets=offsets,
+    )
+
+
+def _kda_row_elements(shape: Shape) -> int:
+    """A token's largest share of its inputs, of a chunk's scores or of a chunk's state."""
+    key_dim, value_dim = shape["key_dim"], shape["value_dim"]
+    return shape["value_heads"] * max(key_dim, value_dim, CHUNK_TOKENS, key_dim * value_dim // CHUNK_TOKENS)
+
+
+@LIBRARY.backend(
+    "kda",
+    "kda_gate_cumsum_fwd_kernel",
+    limits=(at_most("key_dim", 256), offsets_fit(_kda_row_elements), _starts_fit),
+    slow_compile=True,
+)
+@tuned_at("kda")
+def kda(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, state: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    refuse_gradients("kda backend vllm has no backward pass; use fla for that", q, k, v, a, b, a_log, dt_bias, state)
+    from vllm.third_party.flash_linear_attention.ops.kda import chunk_kda_with_fused_gate
+
+    _tune_for("kda")
+    if q.shape[1] != v.shape[1]:  # the kernels need a key head for each value head, and do not check it
+        q, k = (x[:, :, None].expand(-1, -1, v.shape[1] // x.shape[1], -1).flatten(1, 2) for x in (q, k))
+    # It writes its output over v.
+    return packed_scan(
+        chunk_kda_with_fused_gate,
+        *(q, k, v, a, b.float().sigmoid()),
+        state=state,
+        batch=batch,
+        A_log=a_log,
+        g_bias=dt_bias,
+        use_qk_l2norm_in_kernel=True,
     )
 
 

@@ -12,11 +12,12 @@ from layersim.backends.shared import expert_map
 from layersim.backends.vllm.dense import swiglu
 from layersim.backends.vllm.fp8 import quantize
 from layersim.backends.vllm.library import LIBRARY
+from layersim.backends.vllm.tile_files import DEFAULT_TILES, FP8_TILES, untuned_note
 from layersim.spec.calls import Shape
 from layersim.spec.precision import BLOCK, Scaling
 
-FP8_TILES = "fp8_w8a8"
-EXPERTS: dict[str, Any] = {"limits": (at_most("experts", 992),), "sensitive": True}
+SIGMOID = 1
+EXPERTS: dict[str, Any] = {"limits": (at_most("experts", 992),), "sensitive": True, "stored_note": untuned_note}
 
 
 @LIBRARY.backend("route", "topkGating", "moeTopK")
@@ -27,6 +28,15 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     return weights, ids
 
 
+@LIBRARY.backend("route_sigmoid", "grouped_topk", limits=(at_most("top_k", 32),))
+def route_sigmoid(logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float) -> tuple[Tensor, Tensor]:
+    from vllm._custom_ops import grouped_topk
+
+    # Nemotron-H's router gives vLLM fp32 logits. From bf16 ones, rounded scores could choose other experts.
+    weights, ids = grouped_topk(logits.float(), 1, 1, top_k, renormalize, scale, bias, scoring_func=SIGMOID)
+    return weights, ids
+
+
 def _tiles_used(shape: Shape) -> str:
     from vllm.model_executor.layers.fused_moe.fused_moe import get_config_file_name, get_moe_configs
 
@@ -34,7 +44,7 @@ def _tiles_used(shape: Shape) -> str:
     dtype, block = FP8_TILES if "by_block" in sizes else None, BLOCK * sizes.get("by_block", 0)
     name = get_config_file_name(shape["held"], shape["width"], dtype, [block, block])
     tuned = get_moe_configs(shape["held"], shape["width"], dtype, block, block)
-    return f"vllm's experts use the tiles of {name}" if tuned else f"vllm's experts use default tiles: no {name}"
+    return f"vllm's experts use the tiles of {name}" if tuned else DEFAULT_TILES.format(name)
 
 
 def _projector(
@@ -117,6 +127,6 @@ def moe_sum(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -
 
     total = routed.new_empty(len(routed), routed.shape[2])
     moe_sum(routed, total)
-    # vLLM sums into its workspace and copies from there.
-    total = total.clone()
+    # vLLM sums into its workspace and copies from there. If the experts have summed already, `moe_sum` was that copy.
+    total = total.clone() if routed.shape[1] > 1 else total
     return total if shared is None or shared_gate is None else total + torch.sigmoid(shared_gate) * shared
