@@ -8,7 +8,7 @@ from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, inside, listing
-from layersim.spec.presets import Preset
+from layersim.spec.presets import Preset, StandIn
 
 Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""
@@ -80,13 +80,16 @@ def _check_names(preset: Preset) -> None:
     for key, names in preset.backends.items():
         with inside(f"preset {preset.name}: backends.{key}"):
             _among(find_op(key), key, names, in_file=True)
+    for number, entry in enumerate(preset.stand_ins):
+        with inside(f"preset {preset.name}: stand_ins[{number}]"):
+            find_in_family(entry.op, entry.backend, in_file=True)
 
 
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
     """In order of preference. Empty if the backends chosen for the op's family do not have this variant."""
     if named := named_backend(op, overrides):
         return [named]
-    if op.fused and op.family in overrides:
+    if op.fused and (op.family in overrides or f"{op.family}_fp8" in overrides):
         return []
     for key in (op.name, op.family):
         if key in preset.backends:
@@ -94,10 +97,26 @@ def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backen
     return [] if op.fused else [find_backend(op.name, "torch")]
 
 
+def stand_ins(
+    calls: Iterable[Call], ep: bool, choice: Choice, preset: Preset, overrides: Mapping[str, str]
+) -> dict[Call, StandIn]:
+    """The calls whose backend is not the engine's kernel. A backend that the user named stands for itself."""
+    return {
+        call: entry
+        for call in calls
+        for entry in preset.stand_ins
+        if entry.op in (call.op, (op := OPS[call.op]).family)
+        and find_in_family(entry.op, entry.backend)[0].name == choice[call.block, call.op]
+        and entry.dtype in (None, op.dtype(call.shape))
+        and entry.ep in (None, ep)
+        and not named_backend(op, overrides)
+    }
+
+
 def unfused_sites(
     calls: Iterable[Call], card: Card, preset: Preset, overrides: Mapping[str, str]
 ) -> frozenset[tuple[str, str]]:
-    """Where the chosen backend cannot quantise in the same pass."""
+    """Where the chosen backend cannot quantise, or sum, in the same pass."""
     _check_names(preset)
     return frozenset(
         (block, op)

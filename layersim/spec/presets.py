@@ -15,11 +15,28 @@ from layersim.spec.engines import ENGINES
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.files import read_yaml, validated
+from layersim.spec.model import Dtype
 from layersim.spec.own_files import TUNED_PRESET
 
 SCHEMA = 1
 
 _FOLDER = Path(__file__).parent / "preset_files"
+
+
+class StandIn(Spec):
+    """Where the preset chooses `backend` for `op`, the engine really runs another kernel."""
+
+    op: Name
+    backend: Name
+    real: Annotated[str, Field(min_length=1)]
+    """The engine's kernel, in words."""
+    dtype: Dtype | None = None
+    ep: StrictBool | None = None
+    """With `dtype`, it narrows the calls that are meant. None stands for all."""
+
+    @property
+    def note(self) -> str:
+        return f"{self.op} backend {self.backend} stands in for {self.real}, so its row is marked extrapolated"
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,7 @@ class Preset:
     """Whether a training step has a GEMM for each projection, where an engine merges them."""
     engine: str | None = None
     """The key in `ENGINES` of the stack that runs a prefill; None for vLLM."""
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 def _plain_name(name: str) -> str:
@@ -68,6 +86,7 @@ class _PresetFile(Spec):
     backends: Annotated[
         dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
     ]
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 def preset_names() -> list[str]:
@@ -86,7 +105,7 @@ def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
         error = unknown("preset", given, [*preset_names(), "fastest"])
         raise LayersimError(f"{error}, or the path of a YAML file")
     found = validated(_PresetFile, read_yaml(path), str(path))
-    return Preset(path.stem, found.backends, found.separate_projections, found.engine)
+    return Preset(path.stem, found.backends, found.separate_projections, found.engine, found.stand_ins)
 
 
 def write_preset(

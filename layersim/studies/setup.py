@@ -1,7 +1,7 @@
 """A request made concrete: its calls, its card and its backends."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from layersim.backends import find_backend
@@ -13,6 +13,7 @@ from layersim.backends.selection import (
     not_installed,
     require_trainable,
     select,
+    stand_ins,
 )
 from layersim.blocks.host import host_of
 from layersim.blocks.plan import Plan
@@ -24,7 +25,7 @@ from layersim.spec.cards import CARDS, GIB, Card, card_key
 from layersim.spec.engines import Engine
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.fp8_sizes import padding_notes
-from layersim.spec.presets import load_preset
+from layersim.spec.presets import StandIn, load_preset
 from layersim.spec.request import Request
 from layersim.spec.result import Control, Load, OpRow, Result, Trained
 from layersim.spec.vla import VlaConfig
@@ -52,6 +53,12 @@ class Setup:
     """None if the step is to be measured."""
     engine: Engine
     """With the host time that was asked for."""
+    preset_stand_ins: Mapping[Call, StandIn] = field(default_factory=dict)
+
+    @property
+    def stand_ins(self) -> Mapping[Call, StandIn]:
+        """The fastest backends are not meant to be any engine's."""
+        return {} if self.preset == "fastest" else self.preset_stand_ins
 
     @property
     def obstacle(self) -> Obstacle:
@@ -65,7 +72,11 @@ class Setup:
         )
 
     def op_rows(self, costs: Sequence[rows.CallCost]) -> list[OpRow]:
-        return rows.op_rows(self.plan, self.choice, self.card, self.request.values, costs)
+        marked = [
+            replace(cost, source="extrapolated") if call in self.stand_ins else cost
+            for call, cost in zip(self.plan.calls, costs, strict=True)
+        ]
+        return rows.op_rows(self.plan, self.choice, self.card, self.request.values, marked)
 
     def with_what_if(self, result: Result, gains: what_if.Gains) -> Result:
         """Shorter passes hide less of the traffic between replicas."""
@@ -102,6 +113,7 @@ class Setup:
             else:
                 smaller = f" with {tp * dp} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
+        notes += [entry.note for entry in self.stand_ins.values()]
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
         memory = (
             training_memory(plan, footprints or {})
@@ -189,6 +201,7 @@ def make_setup(request: Request, local: Card | None) -> Setup:
         (*warnings, *chosen.warnings),
         estimator,
         engine_for(request, card, preset),
+        stand_ins(plan.calls, plan.rank.ep, chosen.choice, preset, overrides),
     )
 
 
