@@ -36,7 +36,7 @@ def test_a_named_backend_is_never_replaced():
     with pytest.raises(LayersimError) as caught:
         select(calls(), H200, VLLM, {"gdn": "fla"}, without("fla", "flash_qla"), substitute=True)
     assert str(caught.value) == (
-        "gdn backend fla cannot be used: it is not installed; --backend gdn= can be vllm, flashinfer or torch"
+        "gdn backend fla cannot be used: it is not installed; --backend gdn= can be vllm, flashinfer, sglang or torch"
     )
 
 

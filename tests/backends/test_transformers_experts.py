@@ -19,7 +19,7 @@ from layersim.spec.catalog import load_model
 from layersim.spec.sharding import shard
 from layersim.spec.training import BACKWARD, FORWARD, Training
 from layersim.spec.values import Values
-from layersim.studies.rows import training_memory
+from layersim.studies.memory import training_memory
 from tests.ops.compare import CPU
 from tests.training.steps import adapter, trainee
 from tests.training.test_against_transformers import their_model, watched

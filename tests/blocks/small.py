@@ -35,9 +35,9 @@ HYBRID = ModelConfig.model_validate(
 )
 
 
-def build(rank, runner=run_reference, **values):
+def build(rank, runner=run_reference, dtype=torch.float32, **values):
     names = tuple(name for layer in rank.config.layer_list() for name in layer)
-    return Model(Site(rank, CPU, torch.float32, Values(**values), runner), names)
+    return Model(Site(rank, CPU, dtype, Values(**values), runner), names)
 
 
 @torch.no_grad()

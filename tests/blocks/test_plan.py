@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from layersim.blocks.plan import make_plan
 from layersim.ops import COLLECTIVES, OPS
@@ -84,7 +85,7 @@ def test_the_plan_lists_the_calls_that_a_real_step_makes():
         return op.reference(*args)
 
     calls, rank = [], shard(HYBRID, 2, ep=True, index=1)
-    model = build(rank, runner).initialise()
+    model = build(rank, runner, torch.bfloat16).initialise()
     run(model, model.prepare((20, 5), 16))
     plan = make_plan(rank, HYBRID.layer_list(), (20, 5), 16)
     assert list(plan.calls) == [call for call in calls if call.op in OPS]
