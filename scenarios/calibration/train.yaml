@@ -32,6 +32,7 @@ workloads:
   - {mode: train, seqlens: 2048, preset: transformers, models: *moe, tp: [1, 4]}
   - {mode: train, seqlens: 16384, preset: transformers, models: *moe, tp: [4]}
   - {mode: train, seqlens: 32768, models: *moe, tp: [1, 4]}
+  - {mode: train, seqlens: 20480, models: [qwen35-35b], tp: [1]}
   - {mode: train, seqlens: 8192, models: &plain [qwen3-30b, llama31-8b], tp: [1, 4]}
   - {mode: train, seqlens: 2048, models: *plain, tp: [1, 4]}
   - {mode: train, seqlens: 8192, preset: transformers, models: [llama31-8b], tp: [1]}

@@ -24,7 +24,7 @@ from layersim.spec.huggingface import import_config
 from layersim.spec.sharding import shard
 from layersim.spec.training import BACKWARD, FORWARD, Training
 from layersim.spec.values import Values
-from layersim.studies.rows import training_memory
+from layersim.studies.memory import training_memory
 from tests.blocks.small import random_sequences, randomised
 from tests.blocks.test_transformers import COMMON, MODELS, converted
 from tests.ops.compare import CPU

@@ -10,7 +10,7 @@ from layersim.measure.training.runners import LabelledTraining
 from layersim.measure.training.stepper import TrainingStepper
 from layersim.spec.cards import CPU, GIB
 from layersim.spec.request import make_request
-from layersim.studies.rows import training_memory
+from layersim.studies.memory import training_memory
 from layersim.studies.setup import make_setup
 from layersim.trace.attribute import attribute
 from layersim.trace.backward import Cause, causes, is_node, with_node_labels
