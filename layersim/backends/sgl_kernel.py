@@ -9,7 +9,7 @@ from layersim.backends.base import FP8_CARDS, Library, multiple_of, offsets_fit,
 from layersim.backends.shared import norm_then_rotate
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
-from layersim.ops.moe import Route
+from layersim.ops.moe import MoeSum, Route
 from layersim.ops.quantize import E4M3_MAX, LEAST_AMAX, Quantize
 from layersim.spec.precision import BLOCK, Scaling
 
@@ -75,6 +75,19 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     weights, ids = Route.outputs(logits, top_k, renormalize)
     _ops().topk_softmax(weights, ids, logits, renormalize, 0.0, None)
     return weights, ids
+
+
+@LIBRARY.backend(
+    "moe_sum",
+    "moe_sum_reduce",
+    # Its grid has 65,535 rows of 8 tokens at most.
+    limits=(multiple_of("hidden", 16), offsets_fit(lambda s: max(s["top_k"] * s["hidden"], 4097))),
+)
+def moe_sum(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+    total = MoeSum.outputs(routed)
+    _ops().moe_sum_reduce(routed, total, 1.0)
+    # SGLang adds the shared expert in a Triton kernel that also does the gate's GEMM, which is another op here.
+    return total if shared is None or shared_gate is None else total.addcmul_(shared, shared_gate.sigmoid())
 
 
 @LIBRARY.backend(
