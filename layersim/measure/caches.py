@@ -31,6 +31,7 @@ def _folders(environment: Mapping[str, str]) -> dict[str, Path]:
     defaults = {
         "TRITON_CACHE_DIR": home / ".triton" / "cache",
         "TILELANG_CACHE_DIR": home / ".tilelang" / "cache",
+        "TVM_FFI_CACHE_DIR": home / ".cache" / "tvm-ffi",
         "FLASHINFER_WORKSPACE_BASE": home,
         "VLLM_CACHE_ROOT": Path(environment.get("XDG_CACHE_HOME") or home / ".cache") / "vllm",
         # By default these lie in the temporary folder, or under vLLM's.

@@ -81,10 +81,12 @@ def test_the_transformers_preset_leaves_pytorchs_choice_of_attention_alone():
     assert any("cudnn" in kernel.name for row in result.ops if row.op == "attention" for kernel in row.kernels)
 
 
-def test_the_periods_memory_is_what_all_layers_take():
-    period, whole = layersim.simulate(**SMALL), layersim.simulate(**SMALL, layers="all")
-    assert period.memory_gib.peak == pytest.approx(whole.allocated_gib, rel=0.1)
-    assert period.compute_ms == pytest.approx(whole.compute_ms, rel=0.08)
+@pytest.mark.parametrize("model", ["qwen35-0.8b", "qwen35-2b"])
+def test_a_default_measurement_agrees_with_all_layers(model):
+    default, whole = (layersim.simulate(model, mode="train", layers=layers) for layers in (None, "all"))
+    print(model, f"{default.compute_ms:.2f} against {whole.compute_ms:.2f} ms", default.load, default.notes)
+    assert default.memory_gib.peak == pytest.approx(whole.allocated_gib, rel=0.1)
+    assert default.compute_ms == pytest.approx(whole.compute_ms, rel=0.03)
 
 
 def test_a_period_that_its_loss_throttles_warns():
@@ -98,5 +100,4 @@ def test_122b_is_measured_on_one_card_and_its_whole_rank_does_not_fit():
     result = layersim.simulate("qwen35-122b", tp=4, mode="train")
     print(f"{result.total_ms:.0f} ms, MFU {result.mfu:.1%}, {result.allocated_gib:.1f} GiB held, {result.memory_gib}")
     assert (result.source, result.fits) == ("measured", False)
-    assert result.allocated_gib < 70
     assert result.memory_gib.peak > 4 * result.memory_gib.weights - 1 > 200

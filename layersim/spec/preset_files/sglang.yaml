@@ -1,35 +1,52 @@
 schema: 1
-description: The vllm preset with sgl_kernel wherever it has the op. Not checked against an SGLang server
+description: The kernels of an SGLang 0.5.16 prefill on Hopper, as read from its source
 engine: sglang
 backends:
-  embedding: compile
-  norm: sgl_kernel
+  embedding: sglang
+  # sgl_kernel hands its norms to flashinfer.
+  norm: [flashinfer, torch]
   linear: torch
   linear_fp8: [sgl_kernel, deep_gemm, torch]
   quantize: [sgl_kernel, vllm]
-  conv: sgl_kernel
-  gdn_inputs: vllm
-  state_load: vllm
-  gdn: flashinfer
-  state_store: vllm
-  gated_norm: compile
-  rotary: sgl_kernel
+  conv: sglang
+  gdn_inputs: sglang
+  state_load: torch
+  gdn: sglang
+  state_store: torch
+  gated_norm: sglang
+  rotary: [sglang, sgl_kernel]
   kv_cache: vllm
+  # Both engines build the same FlashAttention 3.
   attention: vllm
-  attention_gate: compile
-  swiglu: [sgl_kernel, vllm]
-  route: sgl_kernel
-  moe: vllm
-  moe_sum: vllm
-  conv_bias: vllm
+  attention_gate: sglang
+  swiglu: [sglang, torch]
+  route: sglang
+  moe: [sglang, vllm]
+  moe_sum: [sgl_kernel, torch]
+  conv_bias: sglang
   ssd: vllm
+  group_squares: torch
+  group_norm: vllm
   kda: fla
+  sigmoid_norm: fla
   comba_inputs: compile
   comba: fla
   token_mix: compile
   dplr_inputs: compile
   dplr: fla
+  dplr_norm: compile
   gdn_l2: fla
-  relu2: compile
+  relu2: [sglang, torch]
   route_sigmoid: compile
   moe_add: compile
+stand_ins:
+  - {op: state_load, backend: torch, real: "SGLang's scan reading the cache in place"}
+  - {op: state_store, backend: torch, real: "SGLang's scan writing the cache in place"}
+  - {op: kv_cache, backend: vllm, real: "SGLang's store_kvcache, which needs separate caches for keys and values"}
+  - {op: quantize, backend: vllm, real: "SGLang's Triton quantiser for static scales"}
+  - {op: linear_fp8, backend: torch, real: "sgl_kernel's CUTLASS GEMM, with the tensor's scale repeated for each row"}
+  - {op: moe, backend: vllm, real: "SGLang's copy of that kernel, which has other tiles"}
+  - {op: ssd, backend: vllm, real: "SGLang's copy of those kernels"}
+  - {op: kda, backend: fla, real: "SGLang's copy of those kernels"}
+  - {op: route_sigmoid, backend: compile, real: "the fused router that SGLang runs"}
+  - {op: moe_add, backend: compile, real: "sgl_kernel's moe_sum_reduce and an addition"}

@@ -1,5 +1,5 @@
 schema: 1
-description: A training step of transformers in bf16, eager, with SDPA, PyTorch's conv and fla's gated delta rule
+description: An eager bf16 training step of transformers, with SDPA, its grouped experts and fla's gated delta rule
 separate_projections: true
 engine: pytorch
 backends:
@@ -13,6 +13,7 @@ backends:
   dplr_norm: torch
   rotary: transformers
   attention: transformers
+  moe: transformers
   loss: torch
   ssd: [mamba_ssm, torch]
   kda: [fla, torch]

@@ -1,5 +1,5 @@
 schema: 1
-description: The kernels of a vLLM prefill on Hopper
+description: The kernels of a vLLM 0.26 prefill on Hopper
 backends:
   embedding: compile
   norm: compile
@@ -18,11 +18,11 @@ backends:
   attention_gate: compile
   swiglu: compile
   route: vllm
-  moe: vllm
+  moe: [vllm_cutlass, vllm]
   moe_sum: vllm
   conv_bias: vllm
   ssd: vllm
-  kda: fla
+  kda: [vllm, fla]
   comba_inputs: compile
   comba: fla
   token_mix: compile
@@ -30,5 +30,8 @@ backends:
   dplr: fla
   gdn_l2: fla
   relu2: compile
-  route_sigmoid: compile
+  route_sigmoid: [vllm, compile]
   moe_add: compile
+stand_ins:
+  - {op: moe, backend: vllm, dtype: fp8-tensor, real: "flashinfer's CUTLASS fused MoE, which vLLM runs for static scales"}
+  - {op: moe, backend: vllm, dtype: fp8, ep: true, real: "flashinfer's CUTLASS fused MoE, which vLLM runs for block scales with EP"}
