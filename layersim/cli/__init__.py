@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -16,25 +17,27 @@ from layersim.spec.launch import launch_of
 
 app = typer.Typer(
     help="What is a faster kernel worth in the whole model?",
+    epilog="Example: layersim run qwen35-27b --gpu h200",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (
-    steps.run,
-    questions.compare,
-    questions.tune,
-    sweeping.bench,
-    sweeping.sweep,
-    analyzing.analyze,
-    reporting.report,
-    steps.verify,
-    calibrating.calibrate,
-    catalogue.show,
-    catalogue.models,
-    catalogue.backends,
-):
-    app.command()(_command)
+_EXAMPLES: dict[Callable[..., None], str] = {
+    steps.run: "qwen35-122b --tp 4 --seqlens 4x8192 --gpu h200",
+    questions.compare: "qwen35-27b --backend gdn=fla,flashinfer --gpu h200",
+    questions.tune: "qwen35-27b --gpu h200 -o fastest.yaml",
+    sweeping.bench: "gdn --model qwen35-27b --backend fla,flashinfer",
+    sweeping.sweep: "qwen35-prefill --only model=qwen35-9b --gpu h200",
+    analyzing.analyze: "trace.json.gz --what-if linear=1.2x",
+    reporting.report: "before.json after.json --html report.html",
+    steps.verify: "--op swiglu",
+    calibrating.calibrate: "qwen35-2b --tp 1 --dry-run --gpu h100",
+    catalogue.show: "qwen35-122b --tp 4",
+    catalogue.models: "--json",
+    catalogue.backends: "--json",
+}
+for _command, _arguments in _EXAMPLES.items():
+    app.command(epilog=f"Example: layersim {_command.__name__} {_arguments}")(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -57,7 +60,7 @@ def _options(
 
 
 def main() -> None:
-    # Torch's modules and the store stay to the end, so collecting among them, then or at exit, only costs time.
+    # Torch's modules and the store live until the process ends, so garbage collection among them only costs time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
