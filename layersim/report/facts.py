@@ -1,31 +1,130 @@
-"""What the terminal and the page both say about a step."""
+"""The sentences about a step that the terminal and the pages share."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from layersim.report.text import format_ms
-from layersim.spec.comparison import Comparison
+from layersim.report.text import counted, format_gib, format_ms, gpu_name
 from layersim.spec.result import Load, Ranks, Result, WhatIf
+from layersim.spec.side_by_side import describe_host
 
-LAUNCH_BOUND = 1.15
-"""Eager wall time over busy time above which the host, not the GPU, sets the pace."""
 NOTABLE_SHARE = 0.02
+SAME = 0.001
+"""Speedups that differ by less than this are equal in the digits that a report shows."""
 LEFT_OUT = "decode, scheduling, sampling, trained weights"
 TRAINING_LEFT_OUT = "data loading, gradient clipping, auxiliary losses, the allocator's fragmentation, trained weights"
 ROBOT_LEFT_OUT = "image preprocessing, position embeddings, the sampler's update, trained weights"
+HIDES_ANY = "which would hide the gain of a faster kernel"
+UNSURE = {
+    "extrapolated": "extrapolated from other shapes",
+    "projected": "projected from the H200's samples, because the H100 has none of its own there",
+}
+"""The sources that every report marks, with their explanations."""
+MARKS = {"extrapolated": "~", "projected": "^"}
 
 
 def left_out(result: Result) -> str:
     return ROBOT_LEFT_OUT if result.control else TRAINING_LEFT_OUT if result.training else LEFT_OUT
 
 
-def launch_bound(result: Result) -> bool:
-    """Not under a what-if, whose compute time is assumed while the wall time is as measured."""
-    return result.gpu != "cpu" and not result.what_if and (result.wall_ms or 0) > LAUNCH_BOUND * result.compute_ms
+def describe_origin(result: Result) -> str:
+    return f"{'estimated for' if result.source == 'estimated' else 'measured on'} {gpu_name(result.gpu)}"
 
 
-def comm_source(result: Result) -> str:
-    return "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
+def describe_step(result: Result) -> str:
+    """The headline: the step's time, the GPU's time, and which side bounds the step."""
+    step, busy = format_ms(result.step_ms), format_ms(result.total_ms)
+    noun, device = "call" if result.control else "step", "CPU" if result.gpu == "cpu" else "GPU"
+    gpu_time = f"{device} is busy for {busy} ms, {describe_origin(result)}"
+    if not result.host:
+        return f"The {gpu_time}"
+    return f"The {noun} takes {step} ms, bound by the {'host' if result.host_bound else device}; the {gpu_time}"
+
+
+def headline_facts(result: Result) -> Iterator[tuple[str, str]]:
+    if what_if := result.what_if:
+        step = f" and {what_if.step_speedup:.3f}x on the step" if what_if.step_speedup else ""
+        gpu = f"{what_if.speedup:.3f}x on the GPU's time (from {format_ms(what_if.baseline_total_ms)} ms)"
+        yield "what if", f"{describe_gains(what_if)}: upper bound of {gpu}{step}"
+    if not result.control:
+        yield "rate", _rate(result)
+    elif result.control.hz:
+        yield "rate", f"{result.control.hz:,.1f} Hz with CUDA graphs"
+    if not (host := result.host):
+        yield "host", "not in this saved result; the step takes longer if it waits for the host"
+    elif result.gpu != "cpu" or host.ms:
+        launches = (
+            f"{host.launches:,.0f} launches outside CUDA graphs" if host.launch_us else "everything in CUDA graphs"
+        )
+        yield "host", f"{format_ms(host.ms)} ms: {describe_host(host)}, with {launches}"
+    yield "memory", _memory(result)
+
+
+def other_facts(result: Result) -> Iterator[tuple[str, str]]:
+    yield "compute", _compute(result)
+    if control := result.control:
+        yield "stages", ", ".join(f"{stage} {format_ms(ms)} ms" for stage, ms in control.stages_ms.items())
+        if control.graph_ms:
+            yield "graph", f"{format_ms(control.graph_ms)} ms wall as one CUDA graph"
+    if any(row.collective for row in result.ops):
+        source = "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
+        traffic_ms = result.training.dp_traffic_ms if result.training else 0
+        hidden = f"; before overlap, the replicas' traffic is {format_ms(traffic_ms)} ms" if traffic_ms else ""
+        yield "comm", f"{format_ms(result.comm_ms)} ms {source}{hidden}"
+    if result.ranks:
+        yield "ranks", _ranks(result.ranks)
+    if result.training:
+        phases = ", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in result.phases_ms.items())
+        yield "phases", phases if result.mfu is None else f"{phases}; MFU {result.mfu:.1%}"
+    if result.wall_ms is not None:
+        rate = f" ({control.eager_hz:,.1f} Hz)" if control and control.eager_hz else ""
+        launches = "" if result.gpu == "cpu" else f", {counted(result.launches, 'launch', 'launches')}"
+        yield "eager", f"{format_ms(result.wall_ms)} ms wall{rate} in layersim's own Python{launches}"
+    setup = {"preset": result.preset, "gates": result.gates, "routing": result.routing}
+    yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
+
+
+def _rate(result: Result) -> str:
+    each = result.tokens_per_s_per_gpu
+    total = f"{each * result.gpus:,.0f} tokens/s on {counted(result.gpus, 'rank' if result.gpu == 'cpu' else 'GPU')}"
+    return f"{total}, {each:,.0f} for each" if result.gpus > 1 else total
+
+
+def _memory(result: Result) -> str:
+    memory = result.memory_gib
+    verdict = {True: ", fits", False: ", DOES NOT FIT", None: ""}[result.fits]
+    if result.host and result.budget_gib is not None:
+        verdict += f" {result.host.engine}'s budget of {format_gib(result.budget_gib)} GiB"
+    held = {"state": memory.state, "KV": memory.kv}
+    if result.training:
+        held = {"gradients": memory.gradients, "optimizer": memory.optimizer}
+    parts = {"weights": memory.weights, **held, "activations": memory.activations}
+    detail = ", ".join(f"{name} {format_gib(gib)}" for name, gib in parts.items())
+    return f"{format_gib(memory.peak)} GiB peak per rank{verdict}: {detail}"
+
+
+def _compute(result: Result) -> str:
+    text = f"{format_ms(result.compute_ms)} ms {result.source}"
+    if result.compute_range_ms:
+        text += " (range {} to {})".format(*map(format_ms, result.compute_range_ms))
+    if result.source == "estimated":
+        return f"{text} from stored measurements; nothing was run"
+    if result.layers_built < result.layers:
+        text += f": {result.layers_built} of {result.layers} layers run and scaled"
+    else:
+        text += f": all {result.layers} layers run" if result.layers > 1 else ": its one layer run"
+    readings = describe_load(result.load)
+    return f"{text} ({readings})" if readings else text
+
+
+def _ranks(ranks: Ranks) -> str:
+    if len(ranks.compute_ms) < 2:
+        return "1, under torchrun"
+    low, high, waiting = map(format_ms, (min(ranks.compute_ms), max(ranks.compute_ms), ranks.waiting_ms))
+    return (
+        f"{len(ranks.compute_ms)} ran, with {low} to {high} ms of compute; this is the slowest, rank {ranks.slowest}, "
+        f"which also waited {waiting} ms for others"
+    )
 
 
 def describe_split(result: Result) -> str:
@@ -41,37 +140,42 @@ def describe_gains(what_if: WhatIf) -> str:
     return ", ".join(f"{op}={gain}" for op, gain in what_if.ops.items())
 
 
-def describe_ranks(ranks: Ranks) -> str:
-    if len(ranks.compute_ms) < 2:
-        return "1, under torchrun"
-    low, high, waiting = map(format_ms, (min(ranks.compute_ms), max(ranks.compute_ms), ranks.waiting_ms))
+def describe_versions(versions: Iterable[tuple[str, str]]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions)
+
+
+def hidden_part(speedup: float | None, step_speedup: float | None) -> str | None:
+    """`all` or `part`, if the step gains less than the GPU does."""
+    if not speedup or not step_speedup or speedup < max(1, step_speedup) + SAME:
+        return None
+    return "all" if step_speedup < 1 + SAME else "part"
+
+
+def even_host_us(result: Result) -> float:
+    """The time for each launch at which the host of a host-bound step would just keep up with the GPU."""
+    assert result.host
+    return result.total_ms * 1e3 / result.host.launches
+
+
+def describe_remedy(host_us: float) -> str:
     return (
-        f"{len(ranks.compute_ms)} ran, with {low} to {high} ms of compute; this is the slowest, rank {ranks.slowest}, "
-        f"which also waited {waiting} ms for others"
+        "CUDA graphs would uncover the gain (--host-us 0 shows it), as would a host faster than "
+        f"{math.floor(host_us * 10) / 10:g} us a launch, or more tokens in a step."
     )
 
 
-def describe_phases(result: Result) -> str:
-    phases = ", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in result.phases_ms.items())
-    return phases if result.mfu is None else f"{phases}; MFU {result.mfu:.1%}"
+def host_advice(result: Result) -> list[str]:
+    """What the wait for the host means for a faster kernel, if this step has such a wait."""
+    if not result.host_bound:
+        return []
+    part = result.what_if and hidden_part(result.what_if.speedup, result.what_if.step_speedup)
+    effect = f"which hides {part} of the assumed gain" if part else HIDES_ANY
+    return [f"The step waits for the host, {effect}. {describe_remedy(even_host_us(result))}"]
 
 
-def compared_ops(comparison: Comparison, many: str = "ops") -> str:
-    return "+".join(comparison.ops) if len(comparison.ops) < 3 else many
-
-
-def remarks(result: Result, baseline: bool, tie: bool = False, compared: Sequence[str] = ()) -> str:
-    """What stands beside a speedup. An extrapolated row counts if it is of a compared op, or large."""
-    outside = (row for row in result.ops if row.source == "extrapolated")
-    marks = {
-        "baseline": baseline,
-        "tie": tie,
-        "upper bound": result.what_if,
-        "extrapolated": not result.what_if
-        and any(row.op in compared or row.ms > NOTABLE_SHARE * result.total_ms for row in outside),
-        "does not fit": result.fits is False,
-    }
-    return ", ".join(mark for mark, applies in marks.items() if applies)
+def projection_notes(results: Iterable[Result]) -> list[str]:
+    projected = any(row.source == "projected" for result in results for row in result.ops)
+    return [f"some times are {UNSURE['projected']}"] * projected
 
 
 def named_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:

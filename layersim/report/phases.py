@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from layersim.spec.result import OpRow
+from layersim.spec.result import OpRow, least_sure
 
 
 def by_op(rows: Iterable[OpRow]) -> list[tuple[OpRow, dict[str, float]]]:
@@ -16,7 +16,8 @@ def by_op(rows: Iterable[OpRow]) -> list[tuple[OpRow, dict[str, float]]]:
 
 def _merged(rows: list[OpRow]) -> OpRow:
     return replace(
-        next((row for row in rows if row.source == "extrapolated"), rows[0]),
+        rows[0],
+        source=least_sure(row.source for row in rows),
         ms=sum(row.ms for row in rows),
         roofline_ms=sum(row.roofline_ms or 0 for row in rows) or None,
         kernels=tuple(kernel for row in rows for kernel in row.kernels),

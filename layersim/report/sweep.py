@@ -1,13 +1,26 @@
 """The reports that `layersim sweep` and `layersim bench` print."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
 
+from layersim.report.facts import HIDES_ANY, MARKS, UNSURE, describe_remedy, describe_versions, hidden_part
 from layersim.report.tables import print_line, print_table
-from layersim.report.text import clip, counted, format_count, format_ms, format_ratio, gpu_name, kernel_name, printable
+from layersim.report.text import (
+    clip,
+    counted,
+    format_count,
+    format_ms,
+    format_ratio,
+    format_speedup,
+    format_whole,
+    gpu_name,
+    kernel_name,
+    number,
+    printable,
+)
 from layersim.spec.settings import text_of
 from layersim.spec.sweep import Sweep, SweepRow
 
@@ -17,6 +30,7 @@ MOST_COLUMNS = 6
 MOST_REMARKS = 12
 MOST_KERNELS = 3
 ASSUMED = "a time that a what-if assumes; all else is kept as it was, so its gain is an upper bound"
+SPEEDUPS = "a speedup is over the first entry of the last axis, and a what-if's is over its own time before"
 
 
 def heading(sweep: Sweep) -> str:
@@ -35,10 +49,43 @@ def origin(sweep: Sweep) -> str:
     return f"{where}, with assumed upper bounds on speed" if True in bounds else where
 
 
+def step_columns(sweep: Sweep) -> list[dict[str, str]]:
+    """What follows each point's GPU time in a table of steps."""
+    return [
+        {
+            ">GPU speedup": number(speedup, format_speedup),
+            ">step ms": number(row.step_ms, format_ms),
+            ">step speedup": number(step_speedup, format_speedup),
+            ">tokens/s per GPU": number(row.tokens_per_s_per_gpu, format_whole),
+            "bound": "" if row.step_ms is None else "host" if row.host_bound else "CPU" if row.gpu == "cpu" else "GPU",
+        }
+        for row, (speedup, step_speedup) in zip(sweep.rows, sweep.speedups(), strict=True)
+    ]
+
+
+def host_remarks(sweep: Sweep) -> Iterator[str]:
+    """Says how many steps wait for the host, and for how many of them that hides a gain."""
+    pairs = zip(sweep.rows, sweep.speedups(), strict=True)
+    if not (waiting := [(row, hidden_part(*speedups)) for row, speedups in pairs if row.host_bound]):
+        return
+    parts = Counter(part for _, part in waiting if part)
+    hidden = " and ".join(f"{part} of the GPU's gain at {count:,}" for part, count in sorted(parts.items()))
+    effect = f"which hides {hidden} of them" if parts else HIDES_ANY
+    rows = [row for row, part in waiting if part or not parts]
+    limits_us = [row.launch_us * row.ms / row.host_ms for row in rows if row.launch_us and row.ms and row.host_ms]
+    remedy = f" {describe_remedy(min(limits_us))}" if limits_us else ""
+    yield f"At {counted(len(waiting), 'point')} the step waits for the host, {effect}.{remedy}"
+
+
+def describe_hosts(sweep: Sweep) -> str:
+    times_us = sorted({row.launch_us for row in sweep.rows if row.launch_us is not None and row.gpu != "cpu"})
+    return f"step times are for --host-us {' and '.join(f'{us:g}' for us in times_us)}" if times_us else ""
+
+
 def print_plan(sweep: Sweep, console: Console) -> None:
     print_line(console, f"{sweep.name}: {counted(len(sweep.rows), 'point')}", "bold")
     rows = ([*row.labels.values(), row.reason or ""] for row in sweep.rows)
-    print_table(console, [*map(_header, sweep.axes), "cannot run"], rows)
+    print_table(console, [*map(axis_name, sweep.axes), "cannot run"], rows)
 
 
 def print_sweep(sweep: Sweep, console: Console) -> None:
@@ -50,18 +97,22 @@ def print_sweep(sweep: Sweep, console: Console) -> None:
     replayed = {
         row.source == "measured" and row.gpu != "cpu" and row.settings.get("graphs") for row in sweep.rows if row.ms
     }
-    subject = (
-        "step" if sweep.kind == "model" else "call's kernels" + ", replayed from CUDA graphs" * (replayed == {True})
-    )
-    print_line(console, f"{unit} for each {subject}", "dim")
-    if len(series) > MOST_COLUMNS or not others:
+    graphs = ", replayed from CUDA graphs" * (replayed == {True})
+    stepped = any(row.step_ms for row in sweep.rows)
+    subject = "step's work on the GPU" if sweep.kind == "model" else f"call's kernels{graphs}"
+    print_line(console, SPEEDUPS if stepped else f"{unit} for each {subject}", "dim")
+    if stepped:
+        steps = step_columns(sweep)
+        lines = [[*row.labels.values(), cell(row), *own.values()] for row, own in zip(sweep.rows, steps, strict=True)]
+        print_table(console, [*map(axis_name, sweep.axes), f">GPU {unit}", *steps[0]], lines)
+    elif len(series) > MOST_COLUMNS or not others:
         lines = [[*row.labels.values(), cell(row)] for row in sweep.rows]
-        print_table(console, [*map(_header, sweep.axes), f">{unit}"], lines)
+        print_table(console, [*map(axis_name, sweep.axes), f">{unit}"], lines)
     else:
         groups = _grouped(sweep.rows, lambda row: tuple(row.labels[axis] for axis in others))
         found = {labels: {row.labels[last]: cell(row) for row in rows} for labels, rows in groups.items()}
         lines = [[*labels, *(cells.get(name, "") for name in series)] for labels, cells in found.items()]
-        print_table(console, [*map(_header, others), *(f">{clip(printable(name), 20)}" for name in series)], lines)
+        print_table(console, [*map(axis_name, others), *(f">{clip(printable(name), 20)}" for name in series)], lines)
     _print_foot(sweep, console)
 
 
@@ -79,7 +130,8 @@ def print_bench(sweep: Sweep, console: Console) -> None:
     _print_foot(sweep, console, spaced=False)
 
 
-def _header(axis: str) -> str:
+def axis_name(axis: str) -> str:
+    """`hidden` for `dims.hidden`. A leading `>` would make a table take the column for numbers."""
     return printable(axis.rpartition(".")[2]).lstrip(">")
 
 
@@ -95,7 +147,7 @@ def _us(ms: float | None) -> str:
 
 
 def _mark(row: SweepRow) -> str:
-    return "~" if row.source == "extrapolated" else ""
+    return MARKS.get(row.source or "", "")
 
 
 def _cells(rows: Iterable[SweepRow]) -> tuple[Callable[[SweepRow], str], str]:
@@ -133,9 +185,9 @@ def _kernels(row: SweepRow) -> str:
 
 def _print_head(sweep: Sweep, console: Console, settings: str = "") -> None:
     print_line(console, heading(sweep), "bold")
-    versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
+    versions = describe_versions(sweep.versions.items())
     environment = " ".join(f"{name}={value}" for name, value in sweep.environment.items())
-    for line in filter(None, (sweep.description, settings, versions, environment)):
+    for line in filter(None, (sweep.description, settings, describe_hosts(sweep), versions, environment)):
         print_line(console, line)
     console.print()
 
@@ -146,14 +198,15 @@ def _print_foot(sweep: Sweep, console: Console, spaced: bool = True) -> None:
     rows = sweep.rows
     counts = Counter(map(_outcome, rows))
     print_line(console, f"{counted(len(rows), 'point')}: {', '.join(f'{n:,} {how}' for how, n in counts.items())}")
-    if any(row.source == "extrapolated" for row in rows):
-        print_line(console, "~ extrapolated from other shapes", "dim")
+    for source in (source for source in UNSURE if any(row.source == source for row in rows)):
+        print_line(console, f"{MARKS[source]} {UNSURE[source]}", "dim")
     if any(row.upper_bound for row in rows):
         print_line(console, f"* {ASSUMED}", "yellow")
     if any(row.fits is False for row in rows):
         print_line(console, "! the whole rank does not fit the card", "dim")
     if any(row.comm_ms for row in rows):
         print_line(console, "steps include communication, which is estimated from link tables", "dim")
+    _print_some(console, list(host_remarks(sweep)), "yellow")
     reasons = _grouped((row for row in rows if row.reason), lambda row: (row.status == "skipped", row.reason))
     remarks = [f"{alike[0].status} ({_which(alike)}): {reason}" for (_, reason), alike in sorted(reasons.items())]
     _print_some(console, [" ".join(remark.splitlines()) for remark in remarks], "")

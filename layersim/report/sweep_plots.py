@@ -5,8 +5,10 @@ With no other axis to run along, the last one's entries are bars, or one curve i
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -14,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from layersim.report.facts import UNSURE
 from layersim.report.sweep import ASSUMED, heading
 from layersim.report.text import clip, printable
 from layersim.spec.sweep import Sweep, SweepRow
@@ -21,28 +24,41 @@ from layersim.spec.sweep import Sweep, SweepRow
 PANELS_PER_PAGE, MOST_PAGES, MOST_TICKS, MOST_NAMED_BARS = 18, 8, 24, 48
 MARKERS = "osD^vPX"
 LENGTHS = ("seqlens", "batch")
+# A label is plain text, even with dollar signs in it. The salt gives an SVG the same ids each time.
+_STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "layersim"}
 
 
-def pages(sweep: Sweep, image_format: str) -> Iterator[bytes]:
-    timed, last = [row for row in sweep.rows if row.ms], sweep.axes[-1]
+def inline_svgs(sweep: Sweep) -> Iterator[str]:
+    """The pictures as elements of a page: two panels wide, with their labels as text."""
+    for page in pages(sweep, "svg", inline=True):
+        svg = page.decode()
+        box = re.findall(r'viewBox="[^"]+"', svg)[0]
+        yield f'<svg {box} role="img" aria-label="The times of the sweep">{svg.partition("</metadata>")[2]}'
+
+
+def pages(sweep: Sweep, image_format: str, inline: bool = False) -> Iterator[bytes]:
+    last = sweep.axes[-1]
     x = sweep.x or last
     panels: dict[str, list[SweepRow]] = {}
-    for row in timed:
+    for row in sweep.rows:
         title = ", ".join(_titled(axis, label, row) for axis, label in row.labels.items() if axis not in (x, last))
         panels.setdefault(title, []).append(row)
-    series = list(dict.fromkeys(row.labels[last] for row in timed))
-    items = list(panels.items())[: PANELS_PER_PAGE * MOST_PAGES]
+    series = list(dict.fromkeys(row.labels[last] for row in sweep.rows if row.ms))
+    items = [item for item in panels.items() if any(row.ms for row in item[1])][: PANELS_PER_PAGE * MOST_PAGES]
     signature = {"Software" if image_format == "png" else "Creator": "layersim sweep"}
     for start in range(0, len(items), PANELS_PER_PAGE):
-        # A label is text, even with dollar signs in it or letters that the font lacks.
-        with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
-            image, page = io.BytesIO(), _page(sweep, items[start : start + PANELS_PER_PAGE], x, series)
+        # The warnings are about letters that the font lacks.
+        with (
+            rc_context({**_STYLE, "svg.fonttype": "none" if inline else "path"}),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            image, page = io.BytesIO(), _page(sweep, items[start : start + PANELS_PER_PAGE], x, series, inline)
             page.savefig(image, format=image_format, dpi=110, metadata=signature)
         yield image.getvalue()
 
 
 def _titled(axis: str, label: str, row: SweepRow) -> str:
-    """A bare value needs its axis's name, and a label that someone wrote does not."""
+    """A setting's value is shown with the name of its axis, and a label from the scenario is shown as it is."""
     return f"{axis.rpartition('.')[2]} {label}" if axis in row.settings and axis != "model" else label
 
 
@@ -54,8 +70,10 @@ def _style(index: int) -> dict[str, str]:
     return {"color": f"C{index % 10}", "marker": MARKERS[index % len(MARKERS)]}
 
 
-def _page(sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series: list[str]) -> Figure:
-    columns = min(len(panels), 3 if len(panels) in (3, 5, 6, 9) else 4 if len(panels) > 4 else 2)
+def _page(
+    sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series: list[str], narrow: bool = False
+) -> Figure:
+    columns = min(len(panels), 2 if narrow else 3 if len(panels) in (3, 5, 6, 9) else 4 if len(panels) > 4 else 2)
     lines, last = math.ceil(len(panels) / columns), sweep.axes[-1]
     unit = "ms per call" if sweep.kind == "op" else "ms per step"
     height = max(3.4, 0.18 * min(len(series), MOST_NAMED_BARS)) if x == last else 3.4
@@ -68,10 +86,17 @@ def _page(sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series
         elif _scales(rows, x, rows):
             _curves(axes, [rows], rows, x, unit)
         else:
-            _bars(axes, rows, x, unit)
-    figure.suptitle(_text(heading(sweep), 100), fontsize=11)
-    if any(row.upper_bound for _, rows in panels for row in rows):
-        figure.suptitle(f"{_text(heading(sweep), 100)}\nRinged or hatched: {ASSUMED}", fontsize=9)
+            _bars(axes, [row for row in rows if row.ms], x, unit)
+    drawn = [row for _, rows in panels for row in rows]
+    keys = {
+        "Solid: the GPU's time. Dashed or pale: the step's time, with the wait for the host": any(
+            row.host_bound for row in drawn
+        ),
+        **{f"Hollow: {text}": any(row.source == source for row in drawn) for source, text in UNSURE.items()},
+        f"Ringed or hatched: {ASSUMED}": any(row.upper_bound for row in drawn),
+    }
+    title_lines = [_text(heading(sweep), 100), *(key for key, applies in keys.items() if applies)]
+    figure.suptitle("\n".join(title_lines), fontsize=11 if len(title_lines) == 1 else 9)
     if x != last:
         handles = [Line2D([], [], **_style(index)) for index in range(len(series))]  # type: ignore[arg-type]
         names = [_text(name, 32) for name in series[:18]]
@@ -83,22 +108,28 @@ def _page(sweep: Sweep, panels: list[tuple[str, list[SweepRow]]], x: str, series
 
 def _scales(rows: list[SweepRow], x: str, curve: list[SweepRow]) -> bool:
     """Whether the entries of `x` are one thing at different token counts, so that a line between them has a meaning."""
-    tokens = {row.labels[x]: row.tokens for row in rows}
+    tokens = {row.labels[x]: row.tokens for row in rows if row.ms or row.tokens}
     others = [{name: value for name, value in row.settings.items() if name not in LENGTHS} for row in curve]
     distinct = len(set(tokens.values())) == len(tokens) > 1 and all(tokens.values())
     return distinct and all(other == others[0] for other in others)
 
 
 def _spread_ms(rows: list[SweepRow]) -> tuple[list[float], list[float]]:
-    return [row.p20_ms or row.ms or 0 for row in rows], [row.p80_ms or row.ms or 0 for row in rows]
+    return [row.p20_ms or row.ms or math.nan for row in rows], [row.p80_ms or row.ms or math.nan for row in rows]
 
 
 def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
     places, step = range(len(rows)), math.ceil(len(rows) / MOST_NAMED_BARS)
-    axes.barh(places, [row.ms or 0 for row in rows], height=0.7, hatch=["//" * row.upper_bound for row in rows])
+    if waiting := {place: row.step_ms or 0 for place, row in enumerate(rows) if row.host_bound}:
+        axes.barh(list(waiting), list(waiting.values()), height=0.7, color="C0", alpha=0.25)
+    fills, hatches = (
+        ["none" if row.source in UNSURE else "C0" for row in rows],
+        ["//" * row.upper_bound for row in rows],
+    )
+    axes.barh(places, [row.ms or 0 for row in rows], height=0.7, color=fills, edgecolor="0.2", hatch=hatches)
     axes.hlines(places, *_spread_ms(rows), color="black", linewidth=1)
     for place, row, end_ms in list(zip(places, rows, _spread_ms(rows)[1], strict=True))[::step]:
-        axes.annotate(f"{row.ms:.3g}", (end_ms, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
+        axes.annotate(f"{row.ms:.4g}", (end_ms, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
     axes.set_yticks(places[::step], [_text(row.labels[x], 32) for row in rows[::step]])
     axes.set_ylim(len(rows) - 0.3, -0.7)
     axes.margins(x=0.15)
@@ -107,19 +138,28 @@ def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
 
 def _curves(axes: Axes, curves: list[list[SweepRow]], rows: list[SweepRow], x: str, unit: str) -> None:
     """Along the token count where only that changes; otherwise the entries of `x` stand side by side."""
-    tokens = {row.labels[x]: row.tokens or 0 for row in rows}
-    scaling = all(_scales(rows, x, curve) for curve in curves)
+    tokens = {row.labels[x]: row.tokens or 0 for row in rows if row.ms or row.tokens}
+    scaling = all(tokens.values()) and all(_scales(rows, x, curve) for curve in curves)
     places = tokens if scaling else {label: index for index, label in enumerate(tokens)}
     for index, curve in enumerate(curves):
-        own = sorted(curve, key=lambda row: places[row.labels[x]])
+        own = sorted((row for row in curve if row.labels[x] in places), key=lambda row: places[row.labels[x]])
         # Without lines, a marker would hide another of the same time.
         aside = 0 if scaling else 0.5 * ((index + 0.5) / len(curves) - 0.5)
-        along, times_ms = [places[row.labels[x]] + aside for row in own], [row.ms or 0 for row in own]
+        along, colour = [places[row.labels[x]] + aside for row in own], _style(index)["color"]
+
+        # A point without a time breaks the curve, which would otherwise suggest one.
+        times_ms = [row.ms or math.nan for row in own]
         axes.plot(along, times_ms, linestyle="-" if scaling else "", markersize=4, **_style(index))  # type: ignore[arg-type]
-        if assumed := [(place, ms) for place, ms, row in zip(along, times_ms, own, strict=True) if row.upper_bound]:
-            places_assumed, assumed_ms = zip(*assumed, strict=True)
-            axes.scatter(places_assumed, assumed_ms, s=110, facecolors="none", edgecolors=_style(index)["color"])
-        axes.vlines(along, *_spread_ms(own), color=_style(index)["color"])
+        if any(row.host_bound for row in own):
+            steps_ms = [row.step_ms or math.nan for row in own]
+            axes.plot(along, steps_ms, "_--" if scaling else "_", color=colour, alpha=0.6, markersize=9)
+        if any(row.source in UNSURE for row in own):
+            hollow = [ms if row.source in UNSURE else math.nan for ms, row in zip(times_ms, own, strict=True)]
+            axes.plot(along, hollow, linestyle="", markersize=5, markerfacecolor="white", **_style(index))  # type: ignore[arg-type]
+        if any(row.upper_bound for row in own):
+            assumed = [ms if row.upper_bound else math.nan for ms, row in zip(times_ms, own, strict=True)]
+            axes.scatter(along, assumed, s=110, facecolors="none", edgecolors=colour)
+        axes.vlines(along, *_spread_ms(own), color=colour)
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 9 * low else "all"))

@@ -24,16 +24,21 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
     body = [[printable(cell) for cell in row] for row in rows]
     kept = [index for index in range(len(headers)) if any(row[index] for row in body)]
     options = console.options.update(width=min(console.width, MAX_WIDTH))
-    widths = (max(cell_len(headers[at].lstrip(">")), *(cell_len(row[at]) for row in body)) for at in kept)
-    # The headers of numbers break before the names in the rows do.
-    space = "\n" if sum(widths) + GAP * (len(kept) - 1) > options.max_width else " "
+
+    def fits(space: str) -> bool:
+        heads = (space.join(headers[at].lstrip(">").split(" ", 1)).splitlines() for at in kept)
+        widths = (max(map(cell_len, [*head, *(row[at] for row in body)])) for head, at in zip(heads, kept, strict=True))
+        return sum(widths) + GAP * (len(kept) - 1) <= options.max_width
+
+    # To keep the names in the rows whole, the headers of numbers break first, and then the columns move closer.
+    space, gap = " " if fits(" ") else "\n", GAP if fits("\n") else 1
     columns = (
-        Column(Text(space.join(header[1:].rsplit(" ", 1))), justify="right", no_wrap=True)
+        Column(Text(space.join(header[1:].split(" ", 1))), justify="right", no_wrap=True)
         if header.startswith(">")
         else Column(Text(header), overflow="fold")
         for header in (headers[index] for index in kept)
     )
-    table = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    table = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="bold")
     for row in body:
         table.add_row(*(Text(row[index]) for index in kept))
     for segments in console.render_lines(table, options, pad=False):

@@ -7,29 +7,19 @@ from rich.console import Console
 from rich.text import Text
 
 from layersim.report.facts import (
-    comm_source,
-    describe_gains,
-    describe_load,
-    describe_phases,
-    describe_ranks,
+    UNSURE,
     describe_split,
-    launch_bound,
+    describe_step,
+    describe_versions,
+    headline_facts,
+    host_advice,
     left_out,
+    other_facts,
+    projection_notes,
 )
 from layersim.report.phases import by_op
 from layersim.report.tables import MAX_WIDTH
-from layersim.report.text import (
-    clip,
-    counted,
-    format_count,
-    format_gib,
-    format_ms,
-    format_ratio,
-    format_share,
-    gpu_name,
-    kernel_name,
-    printable,
-)
+from layersim.report.text import clip, format_count, format_ms, format_ratio, format_share, kernel_name, printable
 from layersim.spec.describing import describe_work
 from layersim.spec.result import OpRow, Result
 from layersim.spec.training import PHASES
@@ -43,7 +33,8 @@ def print_result(result: Result, console: Console, kernels: bool = False) -> Non
     """Print the headline, the ops by share (with `kernels`, each op's kernels too) and the small print."""
     width = min(console.width, MAX_WIDTH)
     lines = [line for text in _headline(result) for line in text.wrap(console, width)]
-    for key, value in _facts(result):
+    lines += [line for text in host_advice(result) for line in Text(text, "yellow").wrap(console, width)]
+    for key, value in (*headline_facts(result), *other_facts(result)):
         lines += _keyed(key, value, console, width)
     lines += [Text(), *_table(result, kernels, width), Text()]
     for key, value in _small_print(result):
@@ -60,85 +51,13 @@ def _headline(result: Result) -> Iterator[Text]:
         chunks = f"chunks of {result.chunk:,}" if result.chunk else "unchunked"
         parts = [describe_split(result), *parts, *([] if result.training else [chunks])]
     yield Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(parts)))
-    rate = f", {result.tokens_per_s:,.0f} tokens/s" if result.total_ms else ""
-    if control := result.control:
-        rate = f" busy, {control.hz:,.1f} Hz with CUDA graphs," if control.hz else ""
-    where = "estimated for" if result.source == "estimated" else "on"
-    yield Text(f"{format_ms(result.total_ms)} ms{rate} {where} {gpu_name(result.gpu)}", style="bold")
-
-
-def _facts(result: Result) -> Iterator[tuple[str, str]]:
-    if what_if := result.what_if:
-        assumed, baseline = describe_gains(what_if), format_ms(what_if.baseline_total_ms)
-        yield "what if", f"{assumed}: upper bound of {what_if.speedup:.3f}x on the model, from {baseline} ms"
-    yield "compute", _compute(result)
-    if control := result.control:
-        yield "stages", ", ".join(f"{stage} {format_ms(ms)} ms" for stage, ms in control.stages_ms.items())
-        if control.graph_ms:
-            yield "graph", f"{format_ms(control.graph_ms)} ms wall as one CUDA graph"
-    if any(row.collective for row in result.ops):
-        traffic_ms = result.training.dp_traffic_ms if result.training else 0
-        hidden = f"; before overlap, the replicas' traffic is {format_ms(traffic_ms)} ms" if traffic_ms else ""
-        yield "comm", f"{format_ms(result.comm_ms)} ms {comm_source(result)}{hidden}"
-    if result.ranks:
-        yield "ranks", describe_ranks(result.ranks)
-    if result.training:
-        yield "phases", describe_phases(result)
-    yield ("launches" if result.wall_ms is None else "eager"), _eager(result)
-    yield "memory", _memory(result)
-    setup = {"preset": result.preset, "gates": result.gates, "routing": result.routing}
-    yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
-
-
-def _compute(result: Result) -> str:
-    text = f"{format_ms(result.compute_ms)} ms {result.source}"
-    if result.source == "estimated":
-        if result.compute_range_ms:
-            low, high = map(format_ms, result.compute_range_ms)
-            text += f" (range {low} to {high})"
-        return f"{text} from stored measurements; nothing was run"
-    if result.layers_built < result.layers:
-        text += f": {result.layers_built} of {result.layers} layers run and scaled"
-    else:
-        text += f": all {result.layers} layers run" if result.layers > 1 else ": its one layer run"
-    readings = describe_load(result.load)
-    return f"{text} ({readings})" if readings else text
-
-
-def _eager(result: Result) -> str:
-    if result.wall_ms is None:
-        return f"{result.launches:,}; the total assumes no gaps between them"
-    text = f"{format_ms(result.wall_ms)} ms wall"
-    if result.control and result.control.eager_hz:
-        text += f" ({result.control.eager_hz:,.1f} Hz)"
-    if result.gpu == "cpu":
-        return text
-    text += f", {counted(result.launches, 'launch', 'launches')}"
-    if launch_bound(result):
-        text += ": launch-bound (the total omits gaps)"
-    return text
-
-
-def _memory(result: Result) -> str:
-    memory = result.memory_gib
-    verdict = {True: ", fits", False: ", DOES NOT FIT", None: ""}[result.fits]
-    parts = {
-        "weights": memory.weights,
-        **(
-            {"gradients": memory.gradients, "optimizer": memory.optimizer}
-            if result.training
-            else {"state": memory.state, "KV": memory.kv}
-        ),
-        "activations": memory.activations,
-    }
-    detail = ", ".join(f"{name} {format_gib(gib)}" for name, gib in parts.items())
-    return f"{format_gib(memory.peak)} GiB peak per rank{verdict}: {detail}"
+    yield Text(describe_step(result), style="bold")
 
 
 def _small_print(result: Result) -> Iterator[tuple[str, str]]:
     if result.versions:
-        yield "versions", ", ".join(f"{name} {version}" for name, version in result.versions.items())
-    for note in result.notes:
+        yield "versions", describe_versions(result.versions.items())
+    for note in (*result.notes, *projection_notes([result])):
         yield "note", note
     for warning in result.warnings:
         yield "warning", warning
@@ -148,7 +67,7 @@ def _small_print(result: Result) -> Iterator[tuple[str, str]]:
 def _keyed(key: str, value: str, console: Console, width: int, style: str = "") -> list[Text]:
     """`key  value`, with long values wrapped under themselves."""
     text = Text(printable(value), style=style)
-    text.highlight_words(["launch-bound", "DOES NOT FIT", "upper bound"], "bold yellow")
+    text.highlight_words(["DOES NOT FIT", "upper bound"], "bold yellow")
     return [
         Text.assemble(((key if index == 0 else "").ljust(_KEY_WIDTH), style or "dim"), line)
         for index, line in enumerate(text.wrap(console, max(width - _KEY_WIDTH, 20)))
@@ -156,7 +75,7 @@ def _keyed(key: str, value: str, console: Console, width: int, style: str = "") 
 
 
 def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
-    """Laid out here rather than by Rich, whose cells cannot span columns as a kernel's name must."""
+    """Rich's tables are not used, because a kernel's name must span several columns."""
     lines = by_op(result.ops) if result.training else [(row, {}) for row in result.ops]
     lines.sort(key=lambda line: -line[0].ms)
     ops = [row for row, _ in lines]
@@ -166,7 +85,7 @@ def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
         figures = [*(["calls"] if kernels else []), *result.phases_ms, "ms", "share"]
     elif len({row.phase for row in ops}) > 1:
         names.append("phase")
-    if len({row.source for row in ops}) > 1:
+    if len(sources := {row.source for row in ops}) > 1 or sources & UNSURE.keys():
         figures.append("source")
 
     total_ms = result.total_ms

@@ -1,6 +1,8 @@
 """Numbers and names as every report shows them."""
 
 import re
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from rich.cells import cell_len, set_cell_size
 
@@ -8,11 +10,29 @@ _CUT = ".."
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 # Launchers and namespaces that many kernels share: the first name that is none of these tells them apart.
 _WRAPPERS = re.compile(
-    r"void|Kernel\d?|device_kernel|enable_sm\w+|(\w+_)?elementwise_kernel(_with_index)?|gpu_(index_)?kernel\w*"
-    r"|[AB]?(Unary|Binary)Functor|reduce_kernel|ReduceOp|func_wrapper_t|multi_tensor_apply_kernel"
+    r"void|Kernel\d?|device_kernel|enable_sm\w+|(\w+_)?elementwise_kernel(_with_index|_manual_unroll)?"
+    r"|gpu_(index_)?kernel\w*|[AB]?(Unary|Binary)Functor|reduce_kernel|ReduceOp|func_wrapper_t|multi_tensor_apply_kernel"
     r"|\w*TensorListMetadata|float|double|int|long|bool|char|unsigned|true|false|BFloat16|Half"
 )
 _MANGLED_LENGTH = re.compile(r"(?<![\dS])(?<!L[a-z])[1-9]\d*(?=[A-Za-z_])")
+
+Table = tuple[Sequence[str], Sequence[Sequence[str]]]
+"""Headers and rows. A header that starts with `>` heads a column of numbers."""
+
+
+class Number(str):
+    """A formatted number that keeps its value, by which a page sorts its column."""
+
+    value: float
+
+    def __new__(cls, text: str, value: float) -> Self:
+        self = super().__new__(cls, text)
+        self.value = value
+        return self
+
+
+def number(value: float | None, shown: Callable[[float], str]) -> str:
+    return "" if value is None else Number(shown(value), value)
 
 
 def printable(name: str) -> str:
@@ -21,7 +41,7 @@ def printable(name: str) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    """At most `width` cells. The middle goes, because related names differ at either end."""
+    """Shortens `text` to `width` cells by cutting out its middle, because related names differ at either end."""
     if cell_len(text) <= width:
         return text
     room = max(width - len(_CUT), 0)
@@ -47,6 +67,14 @@ def format_share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
+def format_whole(count: float) -> str:
+    return f"{count:,.0f}"
+
+
+def format_speedup(speedup: float) -> str:
+    return f"{speedup:.3f}x"
+
+
 def format_ratio(ratio: float) -> str:
     return f"{ratio:,.{0 if ratio >= 100 else 1}f}x"
 
@@ -61,7 +89,7 @@ def gpu_name(gpu: str) -> str:
 
 
 def kernel_name(name: str) -> str:
-    """The telling part of a C++ or CuTe DSL kernel name; other names are short already."""
+    """The part of a C++ or CuTe DSL kernel name that tells it from others. Other names are short already."""
     if name.startswith("kernel_cutlass_"):
         # Module and class are run together, and only the class has capitals.
         match = re.search(r"[A-Z][A-Za-z0-9]+", name.partition("_object_at")[0])

@@ -18,14 +18,15 @@ class Variant:
     op_share: float | None = None
     op_speedup: float | None = None
     speedup: float | None = None
-    """Of the GPU's time for the whole step, communication included."""
+    """The speedup of the GPU's time for the whole step, communication included."""
     step_speedup: float | None = None
-    """By `step_ms`, so that a gain which the host hides does not count."""
+    """The speedup of `step_ms`, which leaves out a gain that the host hides."""
     interval: tuple[float, float] | None = None
     tie: bool = False
+    """Whether `interval`, which is that of `speedup`, includes 1."""
     upper_bound: bool = False
     parameters: int | None = None
-    """Of the whole model, when mixers are compared. A variant that failed has it too."""
+    """The whole model's parameter count, when mixers are compared. A variant that failed has it too."""
 
     def to_dict(self) -> dict[str, Any]:
         own = {field.name: plain(getattr(self, field.name)) for field in fields(self) if field.name != "result"}
@@ -41,6 +42,22 @@ class Comparison:
     """How often each variant was measured; 0 for estimates."""
     variants: tuple[Variant, ...]
 
+    @property
+    def ran(self) -> list[tuple[Variant, Result]]:
+        """The variants that have a result, starting with the baseline."""
+        return [(variant, variant.result) for variant in self.variants if variant.result]
+
+    @property
+    def of_layouts(self) -> bool:
+        return len({(result.gpus, result.tp) for _, result in self.ran}) > 1
+
+    @property
+    def ranked(self) -> list[tuple[Variant, Result]]:
+        """By falling rate for each GPU. What is only assumed comes later, and what does not fit comes last."""
+        return sorted(
+            self.ran, key=lambda run: (run[1].fits is False, run[0].upper_bound, -run[1].tokens_per_s_per_gpu)
+        )
+
     def to_dict(self) -> dict[str, Any]:
         head = {"schema": SCHEMA, "ops": list(self.ops), "baseline": self.baseline, "rounds": self.rounds}
         return {**head, "variants": [variant.to_dict() for variant in self.variants]}
@@ -50,7 +67,7 @@ class Comparison:
 class BackendTime:
     backend: str
     ms: float
-    """For all of the op's calls in the whole model."""
+    """The time of all the op's calls in the whole model."""
     source: RowSource
 
 
@@ -65,7 +82,7 @@ class OpRanking:
 @dataclass(frozen=True)
 class Tuning:
     backends: dict[str, str]
-    """The preset."""
+    """The backend of each op in the new preset."""
     ranking: tuple[OpRanking, ...]
     comparison: Comparison
     """The whole step before and after."""

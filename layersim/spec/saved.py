@@ -98,7 +98,7 @@ def _where(place: tuple[int | str, ...]) -> str:
 
 
 def _check_sense(saved: Saved, data: Any) -> None:
-    """What the types cannot say, and every report relies on."""
+    """Checks the rules that the reports rely on and that the types cannot express."""
     if isinstance(saved, Result):
         _check_result(saved, data)
     elif isinstance(saved, Comparison):
@@ -131,6 +131,8 @@ def _check_sweep(sweep: Sweep) -> None:
 def _check_result(result: Result, data: Any) -> None:
     if not result.seqlens or min(result.seqlens) < 1:
         raise ValueError("seqlens must hold lengths of 1 or more")
+    if result.tp < 1 or result.gpus < 1:
+        raise ValueError("tp and dp must be 1 or more")
     if any(row.ms < 0 for row in result.ops) or result.total_ms < 1 / _LARGEST_NUMBER:
         raise ValueError("ops must hold times, none of them negative")
     total_ms = data.get("total_ms")

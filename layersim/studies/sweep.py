@@ -14,7 +14,7 @@ from layersim.backends.plugins import is_plugin
 from layersim.measure.pool import Pool, worker_count
 from layersim.measure.ranks.team import Team, current
 from layersim.measure.worker import Progress, quiet
-from layersim.spec.cards import CPU, Card, card_key
+from layersim.spec.cards import CARDS, CPU, Card, card_key
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.folders import check_writable
 from layersim.spec.request import DEFAULT_TIMEOUT_S, positive
@@ -100,6 +100,8 @@ def run_scenario(
                 slot.fail(error, "skipped")
                 continue
             slot.identity = slot.work.identity()
+            if isinstance(slot.work, model_points.ModelWork):
+                slot.row = replace(slot.row, launch_us=slot.work.setup.engine.host_us)
             # A user's kernel can depend on files that its identity misses, so only a killed sweep leaves its points.
             if own_kernel := any(map(is_plugin, slot.work.backends)):
                 at_end.callback(saved.forget, slot.identity)
@@ -134,7 +136,7 @@ def _place(points: list[Point], options: RunOptions) -> Settings:
 
 
 def _planned(point: Point) -> _Slot:
-    """All that can be told without a card. A name that does not exist raises."""
+    """Checks what can be checked without a card, and raises for a name that does not exist."""
     settings = point.settings
     slot = _Slot(SweepRow(labels=point.labels, settings=settings, backend=point.backend, status="planned"))
     if "op" in settings:
@@ -189,7 +191,8 @@ def _folder(
     scenario: Scenario, out: str | os.PathLike[str] | None, parent: Path | None, local: Card | None, gpu: str
 ) -> Path | None:
     """By default an estimate has a folder of its own, so that it never replaces a measured table."""
-    name = f"{scenario.name}-{local.key if local else card_key(gpu) + '-estimated'}"
+    key = local.key if local else f"{gpu if gpu in CARDS else card_key(gpu)}-estimated"
+    name = f"{scenario.name}-{key}"
     folder = Path(out).expanduser() if out else parent and parent / re.sub(r"[^\w.+-]+", "-", name)
     if folder:
         check_writable(folder)
@@ -202,7 +205,7 @@ def _run_shared(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: 
         return _run(slots, saved, timeout_s, team, progress)
 
     def exchange() -> None:
-        """Nodes need not share a disk, so one may have saved a point that the others lack."""
+        """Shares the finished rows, because nodes with separate disks may have saved different points."""
         for rows in team.gather({at: slot.row for at, slot in enumerate(slots) if not slot.work}, progress):
             for slot, row in ((slots[at], row) for at, row in rows.items() if slots[at].work):
                 slot.row, slot.work = row, None

@@ -78,7 +78,7 @@ def test_runs_of_one_workload_get_a_speedup(command):
     assert "2.000x" in printed
     assert "mislead" not in printed
     assert "No op has another backend" in printed
-    assert "after.json is 2.000x as fast (45.57 to 22.79 ms)" in Path("page.html").read_text()
+    assert "after.json makes the GPU&#x27;s work 2.000x as fast (45.57 to 22.79 ms)" in Path("page.html").read_text()
 
 
 def test_the_backends_and_versions_that_differ_are_listed(command):

@@ -7,7 +7,7 @@ import pytest
 
 from layersim.report.html.answers import comparison_answer, result_answer
 from layersim.spec.comparison import Comparison, Variant
-from layersim.spec.result import Control, KernelRow, OpRow
+from layersim.spec.result import Control, Host, KernelRow, OpRow
 from layersim.spec.saved import read_saved
 from layersim.spec.side_by_side import SideBySide
 from layersim.spec.training import Training
@@ -20,6 +20,8 @@ KERNELS = KernelRow("slow_gemm", 2, 800.0), KernelRow("a_memset", 10, 400.0)
 # On an H100 the GEMM is at the bf16 peak, and the norm at the full bandwidth.
 RESULT = replace(
     OLD,
+    host=Host("vLLM", 71, 1000),
+    budget_gib=71.8,
     ops=(
         OpRow("norm", "mlp", "vllm", "forward", 100, 9.0, "measured", flops=3.015e10, moved_bytes=3.015e10),
         OpRow(
@@ -101,6 +103,8 @@ def test_an_op_opens_to_its_kernels_which_stay_with_it(show):
 def test_each_variant_has_its_own_table_and_a_bar_to_scale(show):
     page = show(COMPARISON)
     results = {variant.name: variant.result for variant in COMPARISON.variants if variant.result}
+    assert page.texts(".choices [aria-pressed=true]") == ["tp=1"]
+    page.click(".choices button", "tp=2")
     assert "all_reduce" in page.texts("td.op")
     page.click(".choices button", "tp=1")
     assert sorted(page.texts("td.op")) == sorted(row.op for row in results["tp=1"].ops)
@@ -128,7 +132,7 @@ def test_an_op_without_flops_is_set_against_the_bandwidth(show):
 
 def test_a_robot_model_shows_its_control_rate(show):
     page = show(replace(RESULT, control=Control(3, 10, {"vision": 300.0, "action": 1000.0}, 40.0, 25.0, None)))
-    assert "25.0 Hz with CUDA graphs" in page.texts("h1")[0]
+    assert page.texts(".step dd")[0] == "25.0 Hz with CUDA graphs"
     cells = dict(zip(page.texts(".control th"), page.texts(".control td"), strict=True))
     assert [cells[key] for key in ("graph ms", "action ms", "views", "steps")] == ["40.00", "1,000.0", "3", "10"]
     assert "Hz eager" not in cells
@@ -159,8 +163,9 @@ def test_the_provenance_is_stated(show):
     page = show(result)
     facts = dict(zip(page.texts("dt"), page.texts("dd"), strict=True))
     assert facts["Share of the time"] == "93.0% measured, 0.8% interpolated, 6.2% extrapolated"
-    assert "from 1,250.0 to 1,350.0" in facts["Error range"]
-    assert [facts[key] for key in ("Gates", "Routing", "Versions")] == ["init", "skewed", "fla 9.9"]
+    assert "range 1,250.0 to 1,350.0" in facts["Compute"]
+    assert (facts["Setup"], facts["Versions"]) == ("preset vllm, gates init, routing skewed", "fla 9.9")
+    assert "vLLM at --host-us 71" in facts["Host"] and "budget of 71.8 GiB" in facts["Memory"]
     assert "H100" in facts["Device"]
     assert "decode" in facts["Left out"]
     assert page.texts(".warnings li") == ["Warning: hot"]
@@ -198,19 +203,26 @@ def test_names_stay_text(show):
 
 def test_the_answer_for_a_run():
     assert result_answer(RESULT) == (
-        "The step takes 1,300.0 ms (6,302 tokens/s), measured on H100; the largest part is linear, with 92.3%."
+        "The step takes 1,300.0 ms, bound by the GPU; the GPU is busy for 1,300.0 ms, measured on H100. "
+        "The largest part is linear, with 92.3%."
     )
-    assert result_answer(COMPARISON.variants[-1].result).startswith("With gdn at 2x, the step would be at best 1.039x")
+    assert result_answer(COMPARISON.variants[-1].result).startswith("With gdn at 2x, the GPU would be at best 1.039x")
 
 
 @pytest.mark.parametrize(
     ("rivals", "words"),
     [
-        ([Variant("b", OLD, op_speedup=2.5, speedup=1.1)], "a, b makes gdn 2.50x as fast and the whole step 1.100x"),
+        ([Variant("b", OLD, op_speedup=2.5, speedup=1.1)], "a, b makes gdn 2.50x as fast and the GPU's work 1.100x"),
         ([Variant("b", OLD, speedup=1.001, tie=True)], "that is a tie"),
         ([Variant("b", OLD, speedup=0.8), Variant("c", OLD, speedup=0.9)], "Nothing beats a: c makes"),
+        ([Variant("b", OLD, speedup=1.2, step_speedup=0.9)], "Nothing beats a"),
+        (
+            [Variant("b", OLD, speedup=1.1, step_speedup=1), Variant("c", OLD, speedup=1.2, step_speedup=1)],
+            "a, c makes",
+        ),
+        ([Variant("b", OLD, speedup=1.1, step_speedup=1.1), Variant("c", OLD, speedup=2, step_speedup=1)], "b makes"),
         ([Variant("b", error="no")], "Only a could run"),
-        ([Variant("what if gdn=2x", OLD, speedup=1.2, upper_bound=True)], "gdn=2x would make the whole step at best"),
+        ([Variant("what if gdn=2x", OLD, speedup=1.2, upper_bound=True)], "gdn=2x would make the GPU's work at best"),
         ([Variant("b", replace(OLD, fits=False), speedup=3.0), Variant("c", OLD, speedup=1.5)], "c makes"),
         ([Variant("b", replace(OLD, fits=False), speedup=3.0)], "it does not fit the card"),
     ],

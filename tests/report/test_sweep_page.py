@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from layersim.report.html.sweep_page import sweep_answer
+from layersim.report.text import clip
 from layersim.spec.errors import LayersimError
 from layersim.spec.result import KernelRow
 from layersim.spec.saved import read_saved
@@ -38,21 +39,9 @@ def relabelled(axis, label):
     return replace(SWEEP, rows=tuple(replace(row, labels=row.labels | {axis: label(row)}) for row in ROWS))
 
 
-def test_curves_are_logarithmic_and_break_at_a_failed_point(show):
-    page = show(SWEEP)
-    assert page.texts("figcaption") == ["hidden 64", "hidden 128"]
-    first, second, third = page.boxes("figure:first-child .dot.c0")
-    for side in ("x", "y"):
-        assert third[side] - second[side] == pytest.approx(2 * (second[side] - first[side]), abs=1)
-    assert third["x"] > first["x"]
-    assert third["y"] < first["y"]
-    assert [len(page.boxes(f"figure:nth-child({panel}) .curve.c1")) for panel in (1, 2)] == [2, 0]
-
-
-def test_entries_that_are_no_quantity_are_not_joined(show):
-    mixes = relabelled("seqlens", lambda row: f"mix {row.tokens}")
-    page = show(replace(mixes, rows=tuple(replace(row, tokens=8192) for row in mixes.rows)), width=360)
-    assert (len(page.boxes(".dot")), page.boxes(".curve")) == (11, [])
+def test_the_curves_are_in_the_page_which_still_fits_a_phone(show):
+    page = show(SWEEP, width=360)
+    assert {"hidden 64", "hidden 128", *GAINS} < set(page.texts(".curves svg text"))
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -93,17 +82,11 @@ def test_the_answer(show, sweep, answer):
     assert show(sweep).texts("h1") == [sweep_answer(sweep)]
 
 
-def test_long_names_are_not_cut_but_title_the_panels(show):
-    shapes = relabelled("seqlens", lambda row: f"a shape with a long name {row.tokens}")
-    page = show(replace(shapes, rows=tuple(replace(row, tokens=None) for row in shapes.rows)))
-    assert page.texts("figcaption")[0] == "hidden 64, seqlens a shape with a long name 256"
-    assert set(GAINS) < set(page.texts("figure:first-child text"))
-
-
-def test_an_extrapolated_point_is_hollow_and_warned_of(show):
-    page = show(replace(SWEEP, rows=(replace(ROWS[0], source="extrapolated"), *ROWS[1:])))
-    assert len(page.boxes(".hollow")) == 1
-    assert "of 12 points, 1 extrapolated" in page.texts(".warnings")[0]
+@pytest.mark.parametrize("source", ["extrapolated", "projected"])
+def test_an_unsure_point_is_explained_and_warned_of(show, source):
+    page = show(replace(SWEEP, rows=(replace(ROWS[0], source=source), *ROWS[1:])))
+    assert any(text.startswith(f"Hollow: {source} from") for text in page.texts(".curves text"))
+    assert f"of 12 points, 1 {source} from" in page.texts(".warnings")[0]
 
 
 def test_names_stay_text(show):
@@ -111,7 +94,7 @@ def test_names_stay_text(show):
     rows = tuple(replace(row, reason=HOSTILE, warnings=(HOSTILE,), ops_ms={HOSTILE: 1.0}) for row in sweep.rows)
     page = show(replace(sweep, name=HOSTILE, description=HOSTILE, notes=(HOSTILE,), rows=rows))
     assert page.evaluate("[document.scripts.length, document.images.length]") == [1, 0]
-    assert page.texts(".legend li") == [name + HOSTILE for name in GAINS]
+    assert {clip(name + HOSTILE, 32) for name in GAINS} < set(page.texts(".curves text"))
 
 
 def test_a_saved_sweep_comes_back_unless_it_is_damaged(tmp_path):

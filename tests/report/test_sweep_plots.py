@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from matplotlib.collections import PathCollection
 from PIL import Image
@@ -31,6 +32,30 @@ def test_lengths_are_joined_along_the_token_count():
     assert [(list(line.get_xdata()), line.get_linestyle()) for line in axes.lines] == [([64, 256], "-")] * 2
 
 
+def test_curves_are_logarithmic_and_break_at_a_failed_point():
+    rows = [row({"size": str(n), "backend": "a"}, n) for n in (64, 256, 1024)]
+    (axes,) = drawn([rows[0], replace(rows[1], status="failed", ms=None, source=None), rows[2]], "size").axes
+    assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
+    np.testing.assert_equal(axes.lines[0].get_ydata(), [0.064, np.nan, 1.024])
+
+
+@pytest.mark.parametrize("source", ["extrapolated", "projected"])
+def test_an_unsure_point_is_hollow(source):
+    rows = [replace(LENGTHS[0], source=source), *LENGTHS[1:]]
+    (hollow,) = (line for line in drawn(rows, "size").axes[0].lines if line.get_markerfacecolor() == "white")
+    np.testing.assert_equal(hollow.get_ydata(), [0.064, np.nan])
+    assert [bar.get_facecolor()[3] for bar in drawn(rows[:2], None).axes[0].patches] == [0, 1]
+
+
+def test_a_step_that_waits_for_the_host_is_drawn_beside_the_gpus_time():
+    rows = [replace(each, host_ms=0.1, step_ms=max(0.1, each.ms)) for each in LENGTHS[::2]]
+    lines = drawn(rows, "size").axes[0].lines
+    assert [(line.get_linestyle(), list(line.get_ydata())) for line in lines] == [
+        ("-", [0.064, 0.256]),
+        ("--", [0.1, 0.256]),
+    ]
+
+
 def test_models_of_different_lengths_keep_their_order_and_no_marker_hides_another():
     rows = [row({"model": m, "dtype": d}, n, model=m, dtype=d) for m, n in (("big", 900), ("small", 50)) for d in "ab"]
     (axes,) = drawn(rows, "model").axes
@@ -56,7 +81,7 @@ def test_a_legend_of_long_names_stays_inside_the_picture():
 def test_a_what_if_is_ringed_or_hatched():
     rows = [replace(LENGTHS[0], settings=LENGTHS[0].settings | {"what_if.gdn": "2x"}), *LENGTHS[1:]]
     curves, bars = drawn(rows, "size"), drawn(rows[:2], None)
-    assert [list(ring.get_offsets()[:, 1]) for ring in curves.findobj(PathCollection)] == [[0.064]]
+    assert [list(ring.get_offsets()[:, 1].compressed()) for ring in curves.findobj(PathCollection)] == [[0.064]]
     assert [bool(bar.get_hatch()) for bar in bars.axes[0].patches] == [True, False]
     assert "upper bound" in curves.get_suptitle()
 

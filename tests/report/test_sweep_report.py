@@ -74,7 +74,11 @@ def test_a_what_if_is_marked_in_every_report_even_from_a_file_without_the_key(tm
     sources = [record["source"] for record in csv.DictReader(io.StringIO(csv_text(sweep)))]
     assert sources == ["assumed upper bound, from measured", "measured"]
     assert "upper bound" in sweep_answer(sweep) and "1 upper bound, 1 measured" in page
-    assert (page.count(">upper bound<"), page.count(' hollow"'), page.count("assumes linear=100x")) == (1, 1, 1)
+    assert (page.count(">upper bound<"), page.count(">Ringed or hatched"), page.count("assumes linear=100x")) == (
+        1,
+        1,
+        1,
+    )
 
 
 def test_the_terminal_says_what_all_points_share():

@@ -8,7 +8,7 @@ from rich.console import Console
 from layersim.report.tables import print_table
 from layersim.report.terminal import print_result
 from layersim.report.text import kernel_name
-from layersim.spec.result import KernelRow, Load, Memory, OpRow, Result, WhatIf
+from layersim.spec.result import Host, KernelRow, Load, Memory, OpRow, Result, WhatIf
 from layersim.spec.workload import describe_seqlens
 
 FA3 = "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<flash::Collective"
@@ -41,6 +41,8 @@ RESULT = Result(
     fits=True,
     versions={"torch": "2.11.0", "vllm": "0.26.0"},
     load=Load(1755, 690),
+    host=Host("vLLM", 50, 1600),
+    budget_gib=127.7,
     warnings=("no tuned MoE tiles for this card",),
 )
 
@@ -49,6 +51,10 @@ def render(result=RESULT, width=100, kernels=False, **changes):
     file = io.StringIO()
     print_result(replace(result, **changes), Console(file=file, width=width, color_system=None), kernels)
     return file.getvalue()
+
+
+def unwrapped(text):
+    return " ".join(text.split())
 
 
 def table(text):
@@ -60,18 +66,20 @@ def test_the_headline_says_what_was_measured_and_what_estimated():
     for fact in (
         "qwen35-122b: TP 4, bf16",
         describe_seqlens((8192,)),
-        "100.0 ms, 81,920 tokens/s on H200",
+        "The step takes 100.0 ms, bound by the GPU; the GPU is busy for 100.0 ms, measured on H200",
+        "81,920 tokens/s on 4 GPUs, 20,480 for each",
+        "80.00 ms: vLLM at --host-us 50, with 1,600 launches outside CUDA graphs",
         "90.00 ms measured: 4 of 48 layers run and scaled",
         "10.00 ms estimated from link tables",
-        "166.0 ms wall, 1,234 launches: launch-bound",
-        "58.3 GiB peak per rank, fits: weights 57.0, state 0.04, KV 0.09, activations 1.20",
+        "166.0 ms wall in layersim's own Python, 1,234 launches",
+        "58.3 GiB peak per rank, fits vLLM's budget of 127.7 GiB: weights 57.0, state 0.04, KV 0.09, activations 1.20",
         "preset vllm, gates decaying, routing random",
         "torch 2.11.0, vllm 0.26.0",
         "no tuned MoE tiles",
         "decode, scheduling, sampling, trained weights",
     ):
-        assert fact in text
-    assert text.isascii()
+        assert fact in unwrapped(text)
+    assert text.isascii() and "waits" not in text
 
 
 def test_ops_are_listed_by_share():
@@ -93,19 +101,38 @@ def test_kernels_open_under_their_op():
 
 def test_what_does_not_apply_is_not_shown():
     ops = tuple(replace(op, roofline_ms=None) for op in RESULT.ops[:3])
-    text = render(gpu="cpu", ops=ops, fits=None, gates=None, routing=None, layers_built=48, load=Load())
+    cpu = {"gpu": "cpu", "fits": None, "budget_gib": None, "host": Host("vLLM", 0, 1600)}
+    text = render(**cpu, ops=ops, gates=None, routing=None, layers_built=48, load=Load())
     assert "all 48 layers run" in text
-    for absent in ("launch", "link tables", "roofline", "source", "fit", "gates", "routing", "None"):
+    for absent in ("launch", "link tables", "roofline", "source", "fit", "gates", "routing", "None", "GPU", "host"):
         assert absent not in text
 
 
-@pytest.mark.parametrize(("wall_ms", "bound"), [(103, False), (104, True)])
-def test_launch_bound_starts_at_15_percent(wall_ms, bound):
-    assert ("launch-bound" in render(wall_ms=wall_ms)) == bound
+def test_a_step_that_waits_for_the_host_says_what_would_end_the_wait():
+    text = unwrapped(render(host=Host("vLLM", 100, 1600)))
+    assert "The step takes 160.0 ms, bound by the host; the GPU is busy for 100.0 ms" in text
+    assert "51,200 tokens/s on 4 GPUs, 12,800 for each" in text
+    assert "(--host-us 0 shows it), as would a host faster than 62.5 us a launch, or more tokens" in text
 
 
-def test_an_assumed_gain_does_not_make_a_step_launch_bound():
-    assert "launch-bound" not in render(what_if=WhatIf({"moe": "10x"}, 166.0, 1.66))
+@pytest.mark.parametrize(("step_speedup", "part"), [(1, "all"), (1.25, "part")])
+def test_an_assumed_gain_has_both_speedups(step_speedup, part):
+    what_if = WhatIf({"moe": "10x"}, 150.0, 1.5, step_speedup=step_speedup)
+    text = unwrapped(render(host=Host("vLLM", 75, 1600), what_if=what_if))
+    assert f"1.500x on the GPU's time (from 150.0 ms) and {step_speedup:.3f}x on the step" in text
+    assert f"hides {part} of the assumed gain" in text
+
+
+def test_a_result_without_a_host_claims_no_step_time_and_no_budget():
+    text = unwrapped(render(host=None, budget_gib=None))
+    assert "The GPU is busy for 100.0 ms" in text and "host not in this saved result" in text
+    assert "bound by" not in text and "budget" not in text
+
+
+def test_projected_rows_are_marked_and_explained_even_if_all_are():
+    text = render(ops=tuple(replace(op, source="projected") for op in RESULT.ops))
+    assert [row[-1] for row in table(text)] == ["source", *["projected"] * 4]
+    assert "projected from the H200's samples" in text
 
 
 def test_headers_break_before_a_long_name_does():
@@ -160,6 +187,11 @@ def test_names_stay_text():
             "void at::native::vectorized_elementwise_kernel<4, at::native::BinaryFunctor<float, float, "
             "float, at::native::binary_internal::MulFunctor<float> >",
             "MulFunctor",
+        ),
+        (
+            "void at::native::elementwise_kernel_manual_unroll<128, 4, at::native::gpu_kernel_impl<"
+            "at::native::direct_copy_kernel_cuda(at::TensorIteratorBase&)",
+            "direct_copy_kernel_cuda",
         ),
         ("void at::native::elementwise_kernel<128, 4, at::nat", "elementwise_kernel"),
         ("Memcpy DtoD (Device -> Device)", "Memcpy DtoD (Device -> Device)"),

@@ -24,6 +24,12 @@ def test_each_variant_has_the_ops_speedup_its_share_and_the_models():
     assert 1 < variant.interval[0] < variant.speedup < variant.interval[1]
 
 
+def test_a_step_that_waits_for_the_host_follows_each_variants_own_launches():
+    first, second = layersim.compare(**MAIN, seqlens="4x600", backends={"gated_norm": ["vllm", "torch"]}).variants
+    assert second.result.host.launches > first.result.host.launches
+    assert second.step_speedup == pytest.approx(first.result.host.launches / second.result.host.launches)
+
+
 def test_one_backend_is_set_against_the_presets_own():
     names = [variant.name for variant in layersim.compare(**MAIN, backends={"gdn": "fla"}).variants]
     assert names == ["gdn=flashinfer", "gdn=fla"]
@@ -63,6 +69,7 @@ def test_what_if_follows_amdahls_law_and_is_an_upper_bound():
         "baseline_total_ms": base.total_ms,
         "speedup": base.total_ms / result.total_ms,
         "upper_bound": True,
+        "step_speedup": base.step_ms / max(base.host_ms, result.total_ms),
     }
     _, twice, fourfold = layersim.compare(**MAIN, what_if={"gdn": ["2x", 4]}).variants
     assert (twice.op_speedup, fourfold.op_speedup, twice.upper_bound) == (2, 4, True)

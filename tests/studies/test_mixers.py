@@ -63,7 +63,12 @@ def test_initialised_mixers_make_the_planned_calls_and_stay_finite(mixer):
 def test_verify_finds_sizes_for_an_op_that_the_default_model_lacks():
     verdicts = layersim.verify(ops=["kda", "squash"], device="cpu")
     found = {(verdict.op, verdict.backend): verdict.status for verdict in verdicts}
-    assert found == {("kda", "torch"): "passed", ("kda", "fla"): "skipped", ("squash", "torch"): "passed"}
+    assert found == {
+        ("kda", "torch"): "passed",
+        ("kda", "fla"): "skipped",
+        ("kda", "vllm"): "skipped",
+        ("squash", "torch"): "passed",
+    }
 
 
 def test_a_forward_only_scan_refuses_inputs_that_want_gradients():

@@ -179,7 +179,10 @@ def test_a_models_estimates_are_those_of_simulate(tmp_path):
 
 
 def test_without_a_gpu_forward_ops_are_in_layer_estimates_and_backward_ones_have_a_reason(tmp_path):
-    result = layersim.bench("gdn", model="qwen35-122b", tp=4, seqlens="32k", gates="mixed", gpu="h200")
+    backends = "torch", "fla", "flash_qla", "flashinfer", "vllm"
+    result = layersim.bench(
+        "gdn", backends=backends, model="qwen35-122b", tp=4, seqlens="32k", gates="mixed", gpu="h200"
+    )
     times = {row.backend: row.ms for row in result.rows}
     # Single calls on an H200, measured apart from the store.
     assert (times["fla"], times["flash_qla"]) == pytest.approx((1.204, 0.596), rel=0.2)

@@ -1,7 +1,8 @@
 """The sentence at the top of a page."""
 
-from layersim.report.facts import compared_ops, op_times
-from layersim.report.text import format_ms, format_share, gpu_name
+from layersim.report.facts import SAME, describe_origin, describe_step, op_times
+from layersim.report.text import format_ms, format_share
+from layersim.report.variants import best_layout, compared_ops, is_tie
 from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.errors import listing
 from layersim.spec.result import Result
@@ -9,62 +10,66 @@ from layersim.spec.side_by_side import SideBySide
 
 
 def result_answer(result: Result) -> str:
-    total = format_ms(result.total_ms)
     if what_if := result.what_if:
         assumed = listing((f"{op} at {gain}" for op, gain in what_if.ops.items()), "and")
-        change = f"{what_if.speedup:.3f}x as fast ({format_ms(what_if.baseline_total_ms)} to {total} ms)"
-        return f"With {assumed}, the step would be at best {change}, {_how(result)}."
+        step = f", and the step {what_if.step_speedup:.3f}x" if what_if.step_speedup else ""
+        return (
+            f"With {assumed}, the GPU would be at best {what_if.speedup:.3f}x as fast{step}. {describe_step(result)}."
+        )
     op, (op_ms,) = next(iter(op_times([result]).items()))
-    largest = f"the largest part is {op}, with {format_share(op_ms or 0, result.total_ms)}"
-    if control := result.control:
-        rate = f" ({control.hz:,.1f} Hz with CUDA graphs)" if control.hz else ""
-        return f"One call takes {total} ms of compute{rate}, {_how(result)}; {largest}."
-    return f"The step takes {total} ms ({result.tokens_per_s:,.0f} tokens/s), {_how(result)}; {largest}."
+    return f"{describe_step(result)}. The largest part is {op}, with {format_share(op_ms or 0, result.total_ms)}."
 
 
-def best_rival(comparison: Comparison) -> Variant | None:
-    """The fastest variant beside the baseline. One that does not fit the card, or is only assumed, comes last."""
-    rivals = [variant for variant in comparison.variants if variant.result][1:]
-    return max(rivals, key=lambda v: (_fits(v), not v.upper_bound, v.speedup), default=None)
+def best_rival(comparison: Comparison) -> tuple[Variant, Result]:
+    """The best layout, or else the variant with the shortest step apart from the baseline, if there is another.
+
+    One that does not fit the card, or is only assumed, comes last.
+    """
+    if comparison.of_layouts:
+        return comparison.ranked[0]
+    return min(
+        comparison.ran[1:] or comparison.ran,
+        key=lambda run: (run[1].fits is False, run[0].upper_bound, [-speedup for speedup in _speedups(run[0])]),
+    )
+
+
+def _speedups(variant: Variant) -> tuple[float, float]:
+    """The step's speedup decides, and the GPU's decides between equal steps."""
+    gpu = variant.speedup or 1
+    return round((variant.step_speedup or gpu) / SAME) * SAME, gpu
 
 
 def comparison_answer(comparison: Comparison) -> str:
-    baseline = next(variant for variant in comparison.variants if variant.result)
-    best = best_rival(comparison)
-    assert baseline.result
-    if not (best and best.result and best.speedup):
-        return f"Only {baseline.name} could run: {format_ms(baseline.result.total_ms)} ms, {_how(baseline.result)}."
-    ops = compared_ops(comparison, "the compared ops")
-    kernel = f"{ops} {best.op_speedup:.2f}x as fast and " if best.op_speedup else ""
-    times = f"{format_ms(baseline.result.total_ms)} to {format_ms(best.result.total_ms)} ms"
-    model = f"the whole step {'at best ' * best.upper_bound}{best.speedup:.3f}x as fast ({times})"
-    caveats = {"; that is a tie": best.tie, "; it does not fit the card": not _fits(best)}
-    ending = f", {_how(best.result)}{''.join(text for text, applies in caveats.items() if applies)}."
+    if comparison.of_layouts:
+        return best_layout(comparison)
+    (baseline, before), (best, after) = comparison.ran[0], best_rival(comparison)
+    if best is baseline:
+        return f"Only {baseline.name} could run. {describe_step(before)}."
+
+    def change(what: str, speedup: float | None, before_ms: float, after_ms: float) -> list[str]:
+        times = f"{format_ms(before_ms)} to {format_ms(after_ms)} ms"
+        return [f"{what} {'at best ' * best.upper_bound}{speedup:.3f}x as fast ({times})"] if speedup else []
+
+    gains = (
+        [f"{compared_ops(comparison, 'the compared ops')} {best.op_speedup:.2f}x as fast"] if best.op_speedup else []
+    )
+    gains += change("the GPU's work", best.speedup, before.total_ms, after.total_ms)
+    gains += change("the step", best.step_speedup, before.step_ms, after.step_ms)
+    caveats = "; that is a tie" * is_tie(best) + "; it does not fit the card" * (after.fits is False)
+    ending = f"{listing(gains, 'and')}, {describe_origin(after)}{caveats}."
     if best.upper_bound:
-        return f"Against {baseline.name}, {best.name.removeprefix('what if ')} would make {kernel}{model}{ending}"
-    if best.speedup < 1 and not best.tie:
-        nothing = "Nothing" if all(map(_fits, comparison.variants)) else "Nothing that fits"
-        return f"{nothing} beats {baseline.name}: {best.name} makes {kernel}{model}{ending}"
-    return f"Against {baseline.name}, {best.name} makes {kernel}{model}{ending}"
+        return f"Against {baseline.name}, {best.name.removeprefix('what if ')} would make {ending}"
+    if _speedups(best) < (1, 1) and not is_tie(best):
+        nothing = "Nothing that fits" if any(result.fits is False for _, result in comparison.ran) else "Nothing"
+        return f"{nothing} beats {baseline.name}: {best.name} makes {ending}"
+    return f"Against {baseline.name}, {best.name} makes {ending}"
 
 
 def side_by_side_answer(side_by_side: SideBySide) -> str:
-    (first, baseline), *others = side_by_side.runs.items()
-    if differences := side_by_side.differences:
-        times = sorted(result.total_ms for result in side_by_side.runs.values())
-        return (
-            f"These runs take from {format_ms(times[0])} to {format_ms(times[-1])} ms, but differ in "
-            f"{listing(differences, 'and')}, so the ratio of their times is no speedup."
-        )
-    name, best = min(others, key=lambda run: run[1].total_ms)
-    speedup = f"{'at best ' if best.what_if else ''}{side_by_side.speedup(best):.3f}x"
-    change = f"{format_ms(baseline.total_ms)} to {format_ms(best.total_ms)} ms"
-    return f"Against {first}, the step of {name} is {speedup} as fast ({change}), {_how(best)}."
-
-
-def _fits(variant: Variant) -> bool:
-    return variant.result is None or variant.result.fits is not False
-
-
-def _how(result: Result) -> str:
-    return f"{'estimated for' if result.source == 'estimated' else 'measured on'} {gpu_name(result.gpu)}"
+    if side_by_side.ranks_layouts or not side_by_side.differences:
+        return comparison_answer(side_by_side.comparison)
+    times = sorted(result.total_ms for result in side_by_side.runs.values())
+    return (
+        f"These runs keep the GPU busy for {format_ms(times[0])} to {format_ms(times[-1])} ms, but differ in "
+        f"{listing(side_by_side.differences, 'and')}, so the ratio of their times is no speedup."
+    )

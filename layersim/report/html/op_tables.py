@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from layersim.report.facts import op_times
 from layersim.report.html.markup import Markup, tag
 from layersim.report.html.palette import Palette
-from layersim.report.html.table import Cell, Row, number, table
-from layersim.report.text import format_count, format_ms, format_ratio, format_share, kernel_name
+from layersim.report.html.table import Cell, Row, table
+from layersim.report.text import Number, format_count, format_ms, format_ratio, format_share, kernel_name, number
 from layersim.spec.result import KernelRow, OpRow, Result
 
 _HEADERS = ("op", "block", ">ms", ">share", ">calls", "backend", "phase", "dtype", ">over roofline", ">± ms", "source")
@@ -15,8 +15,8 @@ _HEADERS = ("op", "block", ">ms", ">share", ">calls", "backend", "phase", "dtype
 def op_table(result: Result, palette: Palette) -> Markup:
     phases, dtypes = (len({getattr(row, field) for row in result.ops}) > 1 for field in ("phase", "dtype"))
 
-    def times(item: OpRow | KernelRow) -> tuple[Cell, ...]:
-        share = Cell(format_share(item.ms, result.total_ms), item.ms)
+    def times(item: OpRow | KernelRow) -> tuple[str, ...]:
+        share = Number(format_share(item.ms, result.total_ms), item.ms)
         return number(item.ms, format_ms), share, number(item.calls, format_count)
 
     def kernel_row(kernel: KernelRow) -> Row:
@@ -41,7 +41,7 @@ def op_table(result: Result, palette: Palette) -> Markup:
 
 
 def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette, compared: Sequence[str]) -> Markup | None:
-    """The ops whose times differ, by how much they do; None if that is only the one op being compared."""
+    """The ops whose times differ, largest difference first. Returns None if only the compared op differs."""
     times = op_times([result for _, result in runs])
     spreads = {op: max(ms or 0 for ms in each) - min(ms or 0 for ms in each) for op, each in times.items()}
     differing = [op for op in times if format_ms(spreads[op]) != format_ms(0)]

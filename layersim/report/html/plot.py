@@ -1,4 +1,4 @@
-"""SVG plots. Positions are percentages, so a plot takes any width while its text keeps its size."""
+"""The roofline's SVG plot. Positions are percentages, so a plot takes any width while its text keeps its size."""
 
 import math
 from collections.abc import Sequence
@@ -18,12 +18,10 @@ class Axis:
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
-    log: bool = True
 
     def place(self, value: float) -> float:
-        """From 0 at the low end to 1 at the high end."""
-        low, high, value = (math.log(each) if self.log else each for each in (self.low, self.high, value))
-        return (value - low) / (high - low)
+        """The position on the logarithmic scale, from 0 at the low end to 1 at the high end."""
+        return math.log(value / self.low) / math.log(self.high / self.low)
 
 
 def plottable(value: float | None) -> bool:
@@ -31,7 +29,7 @@ def plottable(value: float | None) -> bool:
     return value is not None and 1e-30 < value < 1e30
 
 
-def log_axis(title: str, values: Sequence[float], margin: float = 1.3) -> Axis:
+def log_axis(title: str, values: Sequence[float], margin: float) -> Axis:
     low, high = min(values) / margin, max(values) * margin
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for leads in ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):

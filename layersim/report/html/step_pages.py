@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from layersim.report.facts import launch_bound, named_warnings, op_times
+from layersim.report.facts import headline_facts, host_advice, named_warnings, op_times
 from layersim.report.html.answers import best_rival, comparison_answer, result_answer, side_by_side_answer
 from layersim.report.html.document import document, note, section, tabs
 from layersim.report.html.markup import Content
 from layersim.report.html.op_tables import op_by_op, op_table
 from layersim.report.html.palette import Palette
-from layersim.report.html.provenance import provenance
+from layersim.report.html.provenance import fact_list, provenance
 from layersim.report.html.roofline import roofline
 from layersim.report.html.stacks import stacks
-from layersim.report.html.variant_tables import change_table, control_table, ranking_table, run_table, variant_table
+from layersim.report.html.table import table
+from layersim.report.html.variant_tables import control_table
 from layersim.report.subject import subject
+from layersim.report.variants import host_remarks, ranking_notes, ranking_table, variant_table
 from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.result import Result
 from layersim.spec.side_by_side import UNCHANGED, SideBySide
@@ -22,14 +24,19 @@ Runs = Sequence[tuple[str, Result]]
 
 def result_page(result: Result) -> str:
     runs = [(result.model, result)]
-    return document(subject([result]), result_answer(result), _warnings(runs), _breakdown(runs), provenance(runs))
+    return document(
+        subject([result]),
+        result_answer(result),
+        [*host_advice(result), *named_warnings(runs)],
+        section("step", "The step", fact_list(headline_facts(result))),
+        _breakdown(runs),
+        provenance(runs),
+    )
 
 
 def comparison_page(comparison: Comparison, extra: Content = None) -> str:
-    ran = [variant for variant in comparison.variants if variant.result]
-    runs = [(variant.name, variant.result) for variant in ran if variant.result]
+    runs = [(variant.name, result) for variant, result in comparison.ran]
     failures = [f"{variant.name} failed: {variant.error}" for variant in comparison.variants if not variant.result]
-    best = best_rival(comparison)
     method = (
         f"the median of {comparison.rounds} interleaved rounds; intervals are 95% confidence intervals"
         if comparison.rounds
@@ -38,39 +45,37 @@ def comparison_page(comparison: Comparison, extra: Content = None) -> str:
     return document(
         subject([result for _, result in runs]),
         comparison_answer(comparison),
-        [*failures, *_warnings(runs)],
-        section("variants", "Variants", variant_table(comparison)),
+        [*host_remarks(comparison), *failures, *named_warnings(runs)],
+        section("variants", "Variants", table(*variant_table(comparison))),
         extra,
-        _breakdown(runs, comparison.ops, ran.index(best) if best else 0),
+        _breakdown(runs, comparison.ops, comparison.ran.index(best_rival(comparison))),
         provenance(runs, method),
     )
 
 
 def tuning_page(tuning: Tuning) -> str:
-    use = note(f"Use them with --preset {tuning.path}") if tuning.path else None
-    return comparison_page(tuning.comparison, section("ranking", "The fastest backends", ranking_table(tuning), use))
+    notes = [*ranking_notes(tuning), *([f"Use them with --preset {tuning.path}"] if tuning.path else [])]
+    ranking = section("ranking", "The fastest backends", table(*ranking_table(tuning)), map(note, notes))
+    return comparison_page(tuning.comparison, ranking)
 
 
 def side_by_side_page(side_by_side: SideBySide) -> str:
-    runs = list(side_by_side.runs.items())
+    runs, comparison, changes = list(side_by_side.runs.items()), side_by_side.comparison, side_by_side.changes
+    headers, rows = variant_table(comparison, "time ratio" if side_by_side.differences else "speedup")
+    remarks = () if side_by_side.differences else host_remarks(comparison)
     return document(
         subject([result for _, result in runs]),
         side_by_side_answer(side_by_side),
-        [*side_by_side.warnings, *_warnings(runs)],
-        section("variants", "Runs", run_table(side_by_side)),
+        [*remarks, *side_by_side.warnings, *named_warnings(runs)],
+        section("variants", "Runs", table(("run", *headers[1:]), rows)),
         section(
-            "stack", "Backends and versions", change_table(side_by_side) if side_by_side.changes else note(UNCHANGED)
+            "stack",
+            "Backends and versions",
+            table(("differs", *side_by_side.runs), changes) if changes else note(UNCHANGED),
         ),
         _breakdown(runs),
         provenance(runs, "the runs were made apart, so small differences may be noise"),
     )
-
-
-def _warnings(runs: Runs) -> list[str]:
-    warnings = named_warnings(runs)
-    if any(launch_bound(result) for _, result in runs):
-        warnings.append("run eagerly this step is launch-bound; the times assume no gaps between launches")
-    return warnings
 
 
 def _breakdown(runs: Runs, compared: Sequence[str] = (), chosen: int = 0) -> Content:
@@ -86,7 +91,7 @@ def _breakdown(runs: Runs, compared: Sequence[str] = (), chosen: int = 0) -> Con
             section("roofline", "Roofline", roofline(result, palette)),
         )
 
-    key = "Colours are ops. The rules under a bar are the model's blocks, with their milliseconds."
+    key = "A bar is the GPU's time, and its colours are ops. The lines under it mark the model's blocks, with their ms."
     bars = section("stacks", "Where the time goes", stacks(runs, palette), note(key))
     robot = any(result.control for _, result in runs)
     rate = section("control", "Control rate", control_table(runs)) if robot else None

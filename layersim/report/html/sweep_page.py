@@ -1,131 +1,170 @@
 """The page of a sweep."""
 
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
-from layersim.report.facts import LEFT_OUT, ROBOT_LEFT_OUT, TRAINING_LEFT_OUT
-from layersim.report.html.curves import curves
+from layersim.report.facts import LEFT_OUT, ROBOT_LEFT_OUT, TRAINING_LEFT_OUT, UNSURE
 from layersim.report.html.document import document, note, section
-from layersim.report.html.markup import Markup, tag
-from layersim.report.html.palette import Palette
-from layersim.report.html.provenance import fact_list, gpu_title
-from layersim.report.html.sweep_names import Unit, axis_name, source_name, time_unit
-from layersim.report.html.table import Cell, Row, number, table
-from layersim.report.sweep import ASSUMED, origin
-from layersim.report.text import counted, format_gib, format_ratio, kernel_name
+from layersim.report.html.markup import Content, Markup, tag
+from layersim.report.html.provenance import fact_section, gpu_title
+from layersim.report.html.table import Cell, Row, table
+from layersim.report.sweep import ASSUMED, SPEEDUPS, axis_name, describe_hosts, host_remarks, origin, step_columns
+from layersim.report.text import (
+    Number,
+    counted,
+    format_gib,
+    format_ms,
+    format_ratio,
+    format_speedup,
+    kernel_name,
+    number,
+)
 from layersim.spec.catalog import load_model, model_names
 from layersim.spec.errors import listing
 from layersim.spec.settings import group_of, text_of
 from layersim.spec.sweep import Sweep, SweepRow
 from layersim.spec.vla import VlaConfig
 
+SHORT_MS = 0.1
+"""Below this, milliseconds would show fewer than three digits."""
+
+
+@dataclass(frozen=True)
+class _Unit:
+    name: str
+    scale: float
+
+    def format(self, ms: float) -> str:
+        return format_ms(ms * self.scale)
+
+
+def _unit(sweep: Sweep) -> _Unit:
+    return _Unit("µs", 1e3) if any(row.ms and row.ms < SHORT_MS for row in sweep.rows) else _Unit("ms", 1)
+
+
+def _source_name(row: SweepRow) -> str:
+    return "upper bound" if row.upper_bound else row.source if row.ms and row.source else row.status
+
 
 def sweep_page(sweep: Sweep) -> str:
-    unit, palette = time_unit(sweep), Palette(row.labels[sweep.axes[-1]] for row in sweep.rows)
     hint = note("Click a heading to sort, or a point with an arrow to see its parts.")
     return document(
         ": ".join(filter(None, (sweep.name, sweep.description))),
         sweep_answer(sweep),
-        _warnings(sweep),
-        section("curves", "Scaling", curves(sweep, palette, unit)),
-        section("points", "Points", _point_table(sweep, palette, unit), hint),
+        [*host_remarks(sweep), *_warnings(sweep)],
+        section("curves", "Scaling", _curves(sweep)),
+        section("points", "Points", _point_table(sweep), hint),
         _provenance(sweep),
     )
 
 
+def _curves(sweep: Sweep) -> Content:
+    # Imported late, because every command loads this module and matplotlib is slow to import.
+    from layersim.report.sweep_plots import MOST_PAGES, PANELS_PER_PAGE, inline_svgs
+
+    if not (figures := [tag("figure", Markup(svg), class_="scroll") for svg in inline_svgs(sweep)]):
+        return note("No plot: no point has a time.")
+    cut = f" At most {MOST_PAGES * PANELS_PER_PAGE} panels are drawn; the table has all." * (len(figures) == MOST_PAGES)
+    return note(f"Each panel has its own scale.{cut}"), figures
+
+
 def sweep_answer(sweep: Sweep) -> str:
-    times, unit, last = [row.ms for row in sweep.rows if row.ms], time_unit(sweep), sweep.axes[-1]
+    times, unit, last = [row.step_ms or row.ms for row in sweep.rows if row.ms], _unit(sweep), sweep.axes[-1]
     if not times:
         return "No point of this sweep has a time."
-    where, contests = origin(sweep), _contests(sweep)
+    where, contests, noun = origin(sweep), _contests(sweep), "call" if sweep.kind == "op" else "step"
     if not contests:
         span = " to ".join(dict.fromkeys(map(unit.format, (min(times), max(times)))))
-        return f"Over {counted(len(times), 'point')}, a {unit.per} takes {span} {unit.name}, {where}."
+        return f"Over {counted(len(times), 'point')}, a {noun} takes {span} {unit.name}, {where}."
     winner, wins = Counter(rows[0].labels[last] for rows in contests).most_common(1)[0]
-    lead = median((second.ms or 0) / (first.ms or 1) for first, second, *_ in contests if first.labels[last] == winner)
+    lead = median(_cost(second) / _cost(first) for first, second, *_ in contests if first.labels[last] == winner)
+    layouts = any(len({_gpus(row) for row in rows}) > 1 for rows in contests)
+    best = "each GPU gives the most tokens a second" if layouts else f"a {noun} is fastest"
     return (
-        f"With {axis_name(last)} {winner}, a {unit.per} is fastest in {wins:,} of {counted(len(contests), 'case')}, "
+        f"With {axis_name(last)} {winner}, {best} in {wins:,} of {counted(len(contests), 'case')}, "
         f"by a median of {lead:.{2 if lead >= 1.1 else 3}f}x over the next, {where}."
     )
 
 
 def _contests(sweep: Sweep) -> list[list[SweepRow]]:
-    """Points that do the same work and differ only in the last axis, fastest first."""
-    if sweep.axes[-1] in ("model", "op") or sweep.axes[-1].startswith("dims"):
-        return []
-    groups: dict[tuple[object, ...], list[SweepRow]] = {}
-    for row in sorted((row for row in sweep.rows if row.ms), key=lambda row: row.ms or 0):
-        groups.setdefault((row.tokens, *(row.labels[axis] for axis in sweep.axes[:-1])), []).append(row)
-    return [rows for rows in groups.values() if len(rows) > 1]
+    """The groups of rivals that fit the card, each with its best point first."""
+    groups = ([row for row in rows if row.fits is not False] for rows in sweep.rivals())
+    return [sorted(rows, key=lambda row: (_cost(row), row.ms)) for rows in groups if len(rows) > 1]
+
+
+def _gpus(row: SweepRow) -> object:
+    return row.gpus or (str(row.settings.get("tp", 1)), str(row.settings.get("dp", 1)))
+
+
+def _cost(row: SweepRow) -> float:
+    """The time that one replica's GPUs spend on the point together, which is the inverse of their rate."""
+    tp = row.settings.get("tp")
+    return (row.step_ms or row.ms or 0) * (tp if isinstance(tp, int) and tp > 0 else 1)
 
 
 def _warnings(sweep: Sweep) -> list[str]:
     missing = Counter(row.status for row in sweep.rows if row.status in ("failed", "skipped"))
     counts = [f"{count:,} {status}" for status, count in missing.items()]
     of_points = Counter(warning for row in sweep.rows for warning in row.warnings)
-    guessed = sum(row.source == "extrapolated" for row in sweep.rows)
+    sources = Counter[str | None](row.source for row in sweep.rows)
     assumed = sum(row.upper_bound for row in sweep.rows)
     total = counted(len(sweep.rows), "point")
     return [
         *([f"of {total}, {listing(counts, 'and')}; the table gives the reasons"] if counts else []),
-        *([f"of {total}, {guessed:,} extrapolated from other shapes, which can change the order"] if guessed else []),
+        *(
+            f"of {total}, {sources[of]:,} {text}; that can change the order"
+            for of, text in UNSURE.items()
+            if sources[of]
+        ),
         *([f"of {total}, {assumed:,} with {ASSUMED}"] if assumed else []),
         *sweep.warnings,
         *(f"{text} ({counted(count, 'point')})" for text, count in of_points.most_common()),
     ]
 
 
-def _point_table(sweep: Sweep, palette: Palette, unit: Unit) -> Markup:
-    fastest_ms = {id(row): rows[0].ms for rows in _contests(sweep) for row in rows}
-    figures = (
-        f">{unit.name}",
-        ">over the fastest",
-        "source",
-        "remarks",
-        ">20% to 80%",
-        f">wall {unit.name}",
-        ">GB/s",
-        ">over roofline",
-        ">error",
-        ">tokens/s",
-        ">peak GiB",
-    )
+def _point_table(sweep: Sweep) -> Markup:
+    unit, of_op = _unit(sweep), sweep.kind == "op"
+    fastest_ms = {id(row): rows[0].ms for rows in _contests(sweep) if of_op for row in rows}
+
+    def figures(row: SweepRow, step: dict[str, str]) -> dict[str, Cell | str]:
+        best_ms, source = fastest_ms.get(id(row)), row.source if row.ms else row.status
+        remarks = row.reason, _assumption(row, unit), "does not fit the card" * (row.fits is False)
+        low, high = row.p20_ms, row.p80_ms
+        return {
+            f">{'' if of_op else 'GPU '}{unit.name}": number(row.ms, unit.format),
+            ">over the fastest": number(row.ms / best_ms if row.ms and best_ms else None, format_speedup),
+            **step,
+            "source": Cell(tag("span", _source_name(row), class_=f"source {source}")),
+            "remarks": Cell("; ".join(filter(None, remarks)), style="prose" if row.reason or row.upper_bound else None),
+            ">20% to 80%": Number(f"{unit.format(low)} to {unit.format(high)}", low) if low and high else "",
+            f">wall {unit.name}": number(row.wall_ms, unit.format),
+            ">GB/s": number(row.gb_per_s, "{:,.1f}".format),
+            ">over roofline": number(row.over_roofline, format_ratio),
+            ">error": number(row.error, "{:.2%}".format),
+            ">tokens/s": number(None if row.step_ms else row.tokens_per_s, "{:,.0f}".format),
+            ">peak GiB": number(row.peak_gib, format_gib),
+        }
+
+    columns = [figures(row, step) for row, step in zip(sweep.rows, step_columns(sweep), strict=True)]
 
     def part(name: str, ms: float, title: str | None = None) -> Row:
         label = Cell(name, title=title, span=len(sweep.axes), style="kernel")
-        return Row([label, number(ms, unit.format), Cell("", span=len(figures) - 1)])
+        return Row([label, number(ms, unit.format), Cell("", span=len(columns[0]) - 1)])
 
-    def point(row: SweepRow) -> Row:
-        labels = [Cell(row.labels[axis]) for axis in sweep.axes[:-1]]
-        labels.append(Cell((palette.swatch(name := row.labels[sweep.axes[-1]]), name)))
-        best_ms, source = fastest_ms.get(id(row)), row.source if row.ms else row.status
-        remarks = row.reason, _assumption(row, unit), "does not fit the card" * (row.fits is False)
-        spread = row.p20_ms and row.p80_ms and f"{unit.format(row.p20_ms)} to {unit.format(row.p80_ms)}"
-        cells: Sequence[Cell] = (
-            Cell(labels[0].content, style="op"),
-            *labels[1:],
-            number(row.ms, unit.format),
-            number(row.ms / best_ms if row.ms and best_ms else None, "{:.3f}x".format),
-            Cell(tag("span", source_name(row), class_=f"source {source}")),
-            Cell("; ".join(filter(None, remarks)), style="prose" if row.reason or row.upper_bound else None),
-            Cell(spread or "", row.p20_ms),
-            number(row.wall_ms, unit.format),
-            number(row.gb_per_s, "{:,.1f}".format),
-            number(row.over_roofline, format_ratio),
-            number(row.error, "{:.2%}".format),
-            number(row.tokens_per_s, "{:,.0f}".format),
-            number(row.peak_gib, format_gib),
-        )
+    def point(row: SweepRow, own: dict[str, Cell | str]) -> Row:
+        first, *labels = (row.labels[axis] for axis in sweep.axes)
         ops = [part(op, ms) for op, ms in sorted(row.ops_ms.items(), key=lambda item: -item[1])]
         kernels = sorted(row.kernels, key=lambda kernel: -kernel.ms)
         parts = ops or [part(kernel_name(kernel.name), kernel.ms, kernel.name) for kernel in kernels]
-        return Row(cells, parts, style="failed" if row.status == "failed" else None)
+        return Row(
+            [Cell(first, style="op"), *labels, *own.values()], parts, "failed" if row.status == "failed" else None
+        )
 
-    return table((*map(axis_name, sweep.axes), *figures), [point(row) for row in sweep.rows])
+    return table((*map(axis_name, sweep.axes), *columns[0]), map(point, sweep.rows, columns))
 
 
-def _assumption(row: SweepRow, unit: Unit) -> str:
+def _assumption(row: SweepRow, unit: _Unit) -> str:
     if not row.upper_bound:
         return ""
     gains = ", ".join(f"{op}={gain}" for op, gain in group_of(row.settings, "what_if").items())
@@ -135,16 +174,21 @@ def _assumption(row: SweepRow, unit: Unit) -> str:
 
 def _provenance(sweep: Sweep) -> Markup:
     rows = sweep.rows
-    counts = Counter(map(source_name, rows))
+    counts = Counter(map(_source_name, rows))
     dates = sorted(row.measured_at for row in rows if row.measured_at)
-    method = "the time that a call's kernels keep the device busy" if sweep.kind == "op" else "the whole step's time"
-    return fact_list(
+    method = (
+        "the time that a call's kernels keep the device busy"
+        if sweep.kind == "op"
+        else f"the GPU's time for a step; {SPEEDUPS}"
+    )
+    return fact_section(
         [
             (
                 "Times",
                 method + ("; estimates come from stored measurements" if "estimated" in (sweep.source or "") else ""),
             ),
             ("Points", ", ".join(f"{count:,} {source}" for source, count in counts.items())),
+            ("Host", describe_hosts(sweep)),
             ("Device", ", ".join(map(gpu_title, sweep.gpus))),
             ("Measured", " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))),
             ("Communication", "estimated from link tables" if any(row.comm_ms for row in rows) else None),

@@ -1,16 +1,15 @@
 """Tables that sort by any column, and whose rows open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from layersim.report.html.markup import Content, Markup, tag
+from layersim.report.text import Number
 
 
 @dataclass(frozen=True)
 class Cell:
     content: Content
-    key: float | None = None
-    """What a column of numbers is sorted by."""
     title: str | None = None
     span: int = 1
     style: str | None = None
@@ -24,12 +23,9 @@ class Row:
     style: str | None = None
 
 
-def number(value: float | None, shown: Callable[[float], str]) -> Cell:
-    return Cell("") if value is None else Cell(shown(value), value)
-
-
-def table(headers: Sequence[str], rows: Sequence[Row], sorted_by: str | None = None) -> Markup:
+def table(headers: Sequence[str], lines: Iterable[Row | Sequence[str]], sorted_by: str | None = None) -> Markup:
     """A header that starts with `>` heads a column of numbers. Columns with nothing in them are left out."""
+    rows = [line if isinstance(line, Row) else Row(line) for line in lines]
     kept = [index for index in range(len(headers)) if any(_cell(row.cells[index]).content for row in rows)]
     heads = (
         tag(
@@ -74,7 +70,7 @@ def _row(row: Row, headers: Sequence[str], kept: list[int], style: str | None) -
                     colspan=span if span > 1 else None,
                     title=cell.title,
                     data_column=start,
-                    data_key=None if cell.key is None else f"{cell.key:.9g}",
+                    data_key=f"{cell.content.value:.9g}" if isinstance(cell.content, Number) else None,
                 )
             )
         start += cell.span

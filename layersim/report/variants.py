@@ -1,0 +1,128 @@
+"""The tables and sentences about a comparison that the terminal and the pages share."""
+
+from collections.abc import Iterator
+
+from layersim.report.facts import (
+    MARKS,
+    NOTABLE_SHARE,
+    SAME,
+    UNSURE,
+    describe_origin,
+    describe_remedy,
+    even_host_us,
+    hidden_part,
+)
+from layersim.report.text import Number, Table, counted, format_ms, format_speedup, format_whole, number
+from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
+from layersim.spec.errors import listing
+from layersim.spec.result import Result
+
+
+def compared_ops(comparison: Comparison, many: str = "ops") -> str:
+    return "+".join(comparison.ops) if len(comparison.ops) < 3 else many
+
+
+def variant_table(comparison: Comparison, ratio: str = "speedup") -> Table:
+    """Layouts are listed from the best down, and other variants in the order in which they were asked for."""
+    ops, layouts, ran = compared_ops(comparison), comparison.of_layouts, comparison.ran
+
+    def cells(variant: Variant, result: Result) -> dict[str, str]:
+        interval = variant.interval
+        return {
+            "variant": variant.name,
+            ">GPUs": number(result.gpus if layouts else None, format_whole),
+            ">tokens/s per GPU": number(result.tokens_per_s_per_gpu if layouts else None, format_whole),
+            ">parameters": number(variant.parameters, format_whole),
+            f">{ops} ms": number(variant.op_ms, format_ms),
+            ">share": number(variant.op_share, "{:.1%}".format),
+            f">{ops} speedup": number(variant.op_speedup, "{:.2f}x".format),
+            ">GPU ms": number(result.total_ms, format_ms),
+            f">GPU {ratio}": number(variant.speedup, format_speedup),
+            ">interval": Number("{:.3f}-{:.3f}".format(*interval), interval[0]) if interval else "",
+            ">step ms": number(result.step_ms if variant.step_speedup else None, format_ms),
+            f">step {ratio}": number(variant.step_speedup, format_speedup),
+            "remarks": _remarks(variant, result, comparison),
+        }
+
+    rows = [cells(*run) for run in (comparison.ranked if layouts else ran)]
+    for variant in (variant for variant in comparison.variants if not variant.result):
+        rows += [
+            {"variant": variant.name, ">parameters": number(variant.parameters, format_whole), "remarks": "failed"}
+        ]
+    return list(rows[0]), [[row.get(header, "") for header in rows[0]] for row in rows]
+
+
+def is_tie(variant: Variant) -> bool:
+    """Whether the step is tied as well as the GPU's time. Other launches or another host can break the tie."""
+    step, gpu = variant.step_speedup or 1, variant.speedup or 1
+    return variant.tie and abs(step - 1) < abs(gpu - 1) + SAME
+
+
+def _remarks(variant: Variant, result: Result, comparison: Comparison) -> str:
+    """An unsure row is remarked on if it is large or belongs to a compared op."""
+    notable = {row.source for row in result.ops if row.op in comparison.ops or row.ms > NOTABLE_SHARE * result.total_ms}
+    marks = {
+        "baseline": variant is comparison.ran[0][0],
+        "tie" if is_tie(variant) else "GPU tie": variant.tie,
+        "upper bound": result.what_if,
+        **{source: source in notable and not result.what_if for source in UNSURE},
+        "does not fit": result.fits is False,
+    }
+    return ", ".join(mark for mark, applies in marks.items() if applies)
+
+
+def best_layout(comparison: Comparison) -> str:
+    (best, result), *others = comparison.ranked
+    if result.fits is False:
+        return "None of these layouts fits the card."
+    text = (
+        f"Of the layouts that fit, {best.name} gives the most tokens a second for each GPU: "
+        f"{'at best ' * best.upper_bound}{result.tokens_per_s_per_gpu:,.0f} on {counted(result.gpus, 'GPU')}"
+    )
+    second, its = others[0]
+    if its.fits is not False and not second.upper_bound:
+        text += f", against {its.tokens_per_s_per_gpu:,.0f} for {second.name}"
+    return f"{text}, {describe_origin(result)}."
+
+
+def host_remarks(comparison: Comparison) -> Iterator[str]:
+    """Says which gains the host hides, and where the step's time follows a change in the launches."""
+    (_, baseline), *others = ran = comparison.ran
+    if not baseline.host:
+        yield "Only the GPU's times are compared, because a result was saved without the host's."
+    waiting = [(variant, result) for variant, result in others if result.host_bound and not variant.tie]
+    hidden = [(part, v.name, result) for v, result in waiting if (part := hidden_part(v.speedup, v.step_speedup))]
+    if hidden:
+        names = {part: [name for its, name, _ in hidden if its == part] for part in ("all", "part")}
+        parts = "; and ".join(f"{part} of the GPU's gain for {listing(of, 'and')}" for part, of in names.items() if of)
+        yield f"The host hides {parts}. {describe_remedy(min(even_host_us(result) for *_, result in hidden))}"
+    launches: dict[int, list[str]] = {}
+    for variant, result in ran:
+        launches.setdefault(round(result.host.launches) if result.host else 0, []).append(variant.name)
+    if any(result.host_bound for _, result in ran) and len(launches) > 1:
+        counts = "; ".join(f"{count:,} for {listing(of, 'and')}" for count, of in launches.items())
+        yield f"A step that waits for the host gets longer with each launch, and the launches differ: {counts}."
+    elif baseline.host_bound and not hidden:
+        yield "The baseline's step waits for the host, so its time does not follow the GPU's."
+
+
+def ranking_table(tuning: Tuning) -> Table:
+    def cells(entry: OpRanking) -> list[str]:
+        ms = {time.backend: Number(MARKS.get(time.source, "") + format_ms(time.ms), time.ms) for time in entry.times}
+        others = (f"{name} {ms[name]}" for name in ms if name not in (entry.current, entry.fastest))
+        return [
+            entry.op,
+            entry.current,
+            ms.get(entry.current, "-"),
+            entry.fastest,
+            ms[entry.fastest],
+            ", ".join(others),
+        ]
+
+    rows = [cells(entry) for entry in tuning.ranking if len(entry.times) > 1]
+    return ["op", "in use", ">ms", "fastest", ">ms", "others"], rows
+
+
+def ranking_notes(tuning: Tuning) -> list[str]:
+    sources = {time.source for entry in tuning.ranking if len(entry.times) > 1 for time in entry.times}
+    return [f"{MARKS[source]} {text}" for source, text in UNSURE.items() if source in sources]
