@@ -1,4 +1,4 @@
-"""`sweep` and `bench`. They join a study to a report, because they leave tables and plots behind."""
+"""`sweep` and `bench`. They run a study and then write its tables and plots."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

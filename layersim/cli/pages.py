@@ -33,7 +33,7 @@ def page_path(html: str | None, inputs: Sequence[str] = ()) -> Path | None:
 
 @contextmanager
 def with_page(path: Path | None, answer: Reportable) -> Iterator[None]:
-    """Goes around the printing of an answer, so that neither a full disk nor a closed pipe loses both."""
+    """Writes the page after the answer is printed, and also if printing it fails, as with a closed pipe."""
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The command line under torchrun: rank 0 speaks for all."""
+"""The command line under torchrun: only rank 0 prints."""
 
 import os
 import sys

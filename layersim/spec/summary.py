@@ -11,9 +11,9 @@ class BlockSummary:
     name: str
     count: int
     sizes: dict[str, Any]
-    """On this rank."""
+    """The block's sizes on this rank."""
     parameters: int
-    """Of all `count` blocks on this rank, each with the norm that follows it."""
+    """The parameters of all `count` blocks on this rank, each with the norm that follows it."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ModelSummary:
     ep: bool
     seqlens: tuple[int, ...]
     parameters: int
-    """Of the whole model."""
+    """The parameters of the whole model."""
     rank_parameters: int
     blocks: tuple[BlockSummary, ...]
     memory_gib: dict[str, float]

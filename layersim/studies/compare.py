@@ -74,7 +74,7 @@ def compare(
         swapped = {axis[0]: value for axis, value in chosen if axis[1]}
         if len(mixers) > 1:
             parameters[name] = sizes[own["mixer"]]
-            # A setting of one mixer is no reason for the others to fail.
+            # A backend or chunk size that belongs to one mixer is dropped for the others.
             others = set(LINEAR_MIXERS) - {check_mixer_name(own["mixer"])}
             swapped = {op: backend for op, backend in swapped.items() if op not in others}
             own = {option: value for option, value in own.items() if option != "ssd_chunk" or "ssd" not in others}

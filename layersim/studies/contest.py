@@ -18,7 +18,7 @@ from layersim.studies.setup import Setup
 DEFAULT_ROUNDS = 3
 CONFIDENCE = 0.95
 LEAST_WIDTH = 0.002
-"""Runs in one process repeat more closely than runs on different days."""
+"""The least half-width of an interval, because runs in one process agree better than runs on different days."""
 
 
 @dataclass
@@ -44,7 +44,7 @@ def contest(
     if any(entrant.setup and entrant.setup.estimator for entrant in entrants):
         rounds = 0
     for index in range(max(1, rounds)):
-        # Back and forth, so that a card which warms up favours nobody.
+        # The order alternates, so that a card which warms up favours no variant.
         for entrant in entrants[:: -1 if index % 2 else 1]:
             if entrant.setup and not entrant.error:
                 try:
@@ -103,7 +103,7 @@ def _width(baseline: Entrant, other: Entrant) -> float | None:
 
 
 def _estimate_width(baseline: Entrant, other: Entrant) -> float:
-    """Where both have the same backend at the same shapes, the error is the same too, and cancels."""
+    """Rows with the same backend and shapes in both variants have the same error, so they do not widen the interval."""
     first, second = baseline.middle, other.middle
     if (first.model, first.tp, first.dtype) != (second.model, second.tp, second.dtype):
         ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))

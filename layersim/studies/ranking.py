@@ -24,7 +24,7 @@ MARGIN = 0.02
 """A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
 STEPS = 2
 MOST_REPEATS = 8
-"""Of one call in a step, how many are timed: a robot model makes the same call hundreds of times."""
+"""How many repeats of one call are timed in a step. A robot model makes the same call hundreds of times."""
 
 Times = dict[tuple[str, str], BackendTime]
 
@@ -63,7 +63,7 @@ def _candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
 
 
 def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
-    """The fastest of those with data may not be the fastest."""
+    """Warns of the backends without stored times, because one of them could be the fastest."""
     if setup.plan.training:  # there the obstacle also rules out the backends without a backward pass
         return []
     ops: dict[str, list[str]] = {}
@@ -74,7 +74,7 @@ def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
 
 
 def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:
-    """Each at the clock of the step as it stands, as a measurement beside the chosen backend would be."""
+    """Estimates every candidate at the clock of the current step, which is how a measurement would time it."""
     plan, values, times = setup.plan, setup.request.values, {}
     step = setup.estimate()
     counts = Counter(call.timed_as for call in plan.calls)
@@ -103,11 +103,11 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
         for backend, failure in _compile(setup, candidates, progress):
             candidates.remove(backend)
             warnings.append(f"left out: {failure}")
-    # The backend in use is timed as a shadow too, so that all are on the same footing.
+    # Each candidate is timed on the inputs of the real call. So is the backend in use, to make the times comparable.
     counts, shadows = Counter[Call](), {}
     for at, call in enumerate(plan.calls):
         counts[call.timed_as] += 1
-        # In training, a shadow's backward pass follows its forward pass.
+        # In training, a candidate's backward pass is timed right after its forward pass.
         if counts[call.timed_as] <= MOST_REPEATS and call.phase in ("", FORWARD):
             shadows[at] = tuple(backend.name for backend in candidates if backend.op == call.op)
     found, unkept = run_job(setup, progress, (Extra(request.values, shadows),) * STEPS)

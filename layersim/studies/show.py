@@ -21,7 +21,7 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
     request = make_request(model, **options)
     config, sliced, plan = request.config, request.rank.config, fused_plan(request)
     counts = Counter(name for layer in config.layer_list() for name in layer)
-    # In bf16, where no width is padded.
+    # The whole model is counted in bf16, where no width is padded.
     whole = make_plan(shard(config), request.layers, request.seqlens if plan.graphed else (1,))
     stages = [name for name, _ in config.stages.items()] if isinstance(config, VlaConfig) else []
 

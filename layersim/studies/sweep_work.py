@@ -1,4 +1,4 @@
-"""What a sweep needs of a point once it is settled, be it an op's or a model's."""
+"""The interface through which a sweep runs one point, of either an op or a model."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -25,10 +25,10 @@ class Work(Protocol):
 
     @property
     def backends(self) -> Sequence[Backend]:
-        """Those that measuring it may run."""
+        """The backends that the measurement may run."""
 
     def identity(self) -> str | None:
-        """All that the result depends on. None if it is not to be saved: that cannot be told, or it costs nothing."""
+        """A key of all that the result depends on. It is None for estimates, and for code that cannot be traced."""
 
     def stages(self) -> tuple[Stage, ...]:
         """What runs in parallel before any point is timed. Each stage ends before the next starts."""
@@ -45,7 +45,7 @@ def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
 
 
 def code_of(backends: Iterable[Backend]) -> str | None:
-    """None with a user's own kernel whose files cannot be found."""
+    """Identifies the backends' code and versions. Returns None if the files of a user's kernel cannot be found."""
     used = list(backends)
     codes = {(b.op, b.name, _digest(b)) for b in used}
     return repr((sorted(codes), versions_of(used))) if all(code for _, _, code in codes) else None

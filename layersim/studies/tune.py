@@ -36,7 +36,7 @@ def tune(
     before = make_setup(request, where(request, progress))
     ranking, warnings = rank_backends(before, progress)
     after = with_fastest(before, {entry.op: entry.fastest for entry in ranking}, warnings)
-    # A winner that has a fused kernel too must not take it when the file is read, since that was never timed.
+    # Fused ops that ran unfused here are set to torch, so that the preset does not select a kernel that was not timed.
     apart = {op: "torch" for _, op in sorted(after.plan.precision.apart)}
     backends = apart | {op: name for (_, op), name in after.choice.items()}
     if output is not None:

@@ -14,7 +14,7 @@ from layersim.studies.rows import stages_ms
 
 Gains = Mapping[str, float | None]
 Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
-"""From the compute rows to the rows of the traffic between replicas that they do not hide."""
+"""Takes the compute rows, and returns the rows of the traffic between replicas that they do not overlap."""
 
 
 def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
@@ -34,7 +34,7 @@ def describe(gain: float | None) -> str:
 
 
 def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Result:
-    """The other kernels keep their times, though a faster one would raise the power draw and slow them."""
+    """The launches and the other kernels' times stay, though a faster kernel would draw more power and slow them."""
     if not gains:
         return result
 
@@ -77,7 +77,7 @@ def _control(control: Control, before_ms: float, after: Result) -> Control:
 
 
 def _is_below_roofline(rows: Sequence[OpRow]) -> bool:
-    """In any block. Its phases count together, because a backward pass's roofline is only a rule of thumb."""
+    """Whether any block is below it. Phases count together, because a backward pass's roofline is approximate."""
     slack_ms: dict[str, float] = {}
     for row in rows:
         slack_ms[row.block] = slack_ms.get(row.block, 0.0) + row.ms - (row.roofline_ms or 0)
