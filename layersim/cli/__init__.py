@@ -28,7 +28,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     questions.tune: "qwen35-27b --gpu h200 -o fastest.yaml",
     sweeping.bench: "gdn --model qwen35-27b --backend fla,flashinfer",
     sweeping.sweep: "qwen35-prefill --only model=qwen35-9b --gpu h200",
-    analyzing.analyze: "trace.json.gz --what-if linear=1.2x",
+    analyzing.analyze: "trace.json.gz --kernels",
     reporting.report: "before.json after.json --html report.html",
     steps.verify: "--op swiglu",
     calibrating.calibrate: "qwen35-2b --tp 1 --dry-run --gpu h100",
