@@ -37,3 +37,4 @@ workloads:
   - {mode: train, seqlens: 2048, models: *plain, tp: [1, 4]}
   - {mode: train, seqlens: 8192, preset: transformers, models: [llama31-8b], tp: [1]}
   - {mode: train, seqlens: 2048, preset: transformers, models: [llama31-8b], tp: [1]}
+  - {mode: train, seqlens: 4096, models: [qwen35-0.8b, qwen35-2b], tp: [1]}
