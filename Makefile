@@ -2,7 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 KERNELS_VENV ?= .venv-kernels
-TORCH ?= torch==2.13.0
 
 DEMO_VENV := $(if $(wildcard $(KERNELS_VENV)/bin/layersim)$(filter kernels,$(MAKECMDGOALS)),$(KERNELS_VENV),$(VENV))
 
@@ -27,21 +26,23 @@ test-gpu: $(KERNELS_VENV)/.installed
 	$(KERNELS_VENV)/bin/python -m pytest -m gpu -s tests/gpu
 
 # pip compiles what it copies, but not an editable package, which then starts slowly where Python may not write .pyc files.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml constraints/test.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet "$(TORCH)"
-	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" -e .
+	$(VENV)/bin/python -m pip install --quiet -c constraints/test.txt -e .
 	$(VENV)/bin/python -m compileall -q layersim
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.installed
-	$(VENV)/bin/python -m pip install --quiet "$(TORCH)" -e ".[test]"
+	$(VENV)/bin/python -m pip install --quiet -c constraints/test.txt -e ".[test]"
 	touch $@
 
 # pip cannot override a package's pins, and uv can. Unlike pip, uv writes .pyc files only when asked.
-$(KERNELS_VENV)/.installed: pyproject.toml kernel-overrides.txt
+# sglang's pins conflict with vllm's, so it gets no dependencies. Its kernels also import orjson and ipython.
+$(KERNELS_VENV)/.installed: pyproject.toml constraints/kernels.txt
 	test -x $(KERNELS_VENV)/bin/pip || $(PYTHON) -m venv $(KERNELS_VENV)
 	$(KERNELS_VENV)/bin/python -m pip install --quiet uv
 	$(KERNELS_VENV)/bin/uv pip install --python $(KERNELS_VENV)/bin/python --compile-bytecode \
-		--override kernel-overrides.txt -e ".[kernels]" pytest
+		--override constraints/kernels.txt -e ".[kernels]" pytest orjson ipython
+	$(KERNELS_VENV)/bin/uv pip install --python $(KERNELS_VENV)/bin/python --compile-bytecode \
+		--override constraints/kernels.txt --no-deps sglang
 	touch $@
