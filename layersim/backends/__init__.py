@@ -27,7 +27,7 @@ from layersim.spec.errors import unknown
 
 __all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fla_mixers", "fla_training"]
 
-# In the order in which a backend that cannot run is replaced when no preset was asked for.
+# When no preset was asked for, a backend that cannot run is replaced by the first of these that can.
 # Ours come after PyTorch, which can run every op, so that they never stand in for another.
 LIBRARIES = tuple(
     module.LIBRARY
@@ -59,7 +59,7 @@ def backends_for(op: str, with_plugins: bool = False) -> dict[str, Backend]:
 
 @cache
 def find_backend(op: str, name: str, in_file: bool = False) -> Backend:
-    """A name `in_file` cannot be code, so the error does not offer that."""
+    """A file cannot name a user's function, so with `in_file` the error does not suggest one."""
     op, name = find_op(op).name, name.strip()
     if ":" in name:
         return plugins.from_target(op, name)

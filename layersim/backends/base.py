@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any, TypeVar
 
+from layersim.backends.imports import missing_import
 from layersim.ops.quantize import scaling_of
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
@@ -38,23 +39,23 @@ class Backend:
     check_first: bool = False
     """Whether it must match the reference on the local device before it is timed, as a plug-in must."""
     most_profiled_tokens: int | None = None
-    """For a reference that loops in Python: beyond this it launches too many kernels to be timed beside the others."""
+    """A reference that loops in Python launches too many kernels to be profiled with more tokens than this."""
     revision: int = 0
     """Raise it when an edit changes the kernels that it launches, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
-    """For a library that switches kernels by a known rule: which it takes, and what drives their time."""
+    """Names the kernels that the library picks for a shape, and gives the quantities that their time depends on."""
     caveat: str = ""
-    """What a reader of its times should know."""
+    """A warning that is shown with its times."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
     stored_note: Callable[[Shape, Card, str], str] | None = None
-    """What `note` would warn of, for an estimate from the samples of this version. It may not import the library."""
+    """Takes the place of `note` in an estimate, given the measured version. It must not import the library."""
     gpu_limits: tuple[Limit, ...] = ()
-    """Those that do not hold on a CPU, where it runs the reference."""
+    """Limits that apply only on a GPU, because on a CPU it runs the reference."""
     trains: bool | Callable[..., Any] = False
     """Whether autograd can go through `run`, or the function that takes its place in a training step."""
     imitates: bool = False
-    """Whether it repeats another stack's needless work, and so is timed only when it is chosen."""
+    """Whether it reproduces another framework's extra casts and copies, and so is timed only when it is chosen."""
     early_gradients: bool = False
     """Whether its forward pass does the backward pass's work too."""
 
@@ -67,6 +68,13 @@ class Backend:
 
     def is_slow_to_profile(self, shape: Shape) -> bool:
         return self.most_profiled_tokens is not None and shape.tokens > self.most_profiled_tokens
+
+    def why_not_installed(self) -> str | None:
+        """Says that the library is absent, or that the installed version lacks something that the adapter imports."""
+        library = self.library
+        if library.installed and not library.runs_on_cpu and (name := missing_import(self.run, library.name)):
+            return f"it imports {name}, which is missing with {' '.join(library.installed)} (see docs/install.md)"
+        return library.why_missing()
 
     def why_not_card(self, card: Card) -> str | None:
         if card.is_cpu:
@@ -102,7 +110,8 @@ class Library:
     def why_missing(self) -> str | None:
         if self.installed or not self.distributions:
             return None
-        return f'{self.distributions[0]} is not installed (pip install ".[{self.extra}]"; see docs/install.md)'
+        command = f'pip install ".[{self.extra}]"; ' if self.extra else ""
+        return f"{self.distributions[0]} is not installed ({command}see docs/install.md)"
 
     def backend(self, op: str, *kernels: str, name: str = "", **traits: Any) -> Callable[[F], F]:
         """Registers the decorated function, which takes the op's arguments. `traits` are fields of `Backend`."""

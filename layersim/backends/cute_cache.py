@@ -1,7 +1,7 @@
 """Keeps flashinfer's compiled delta rule kernels on disk.
 
-flashinfer holds them in memory only, so every process would compile them again. The machine code is the same
-either way, and whatever goes wrong here only costs that compile.
+flashinfer 0.6.14 holds them in memory only, so every process would compile them again. The machine code is the same
+either way, and a failure here only costs that compile. Other versions are left alone: 0.7.8 has its own disk cache.
 """
 
 import hashlib
@@ -41,6 +41,8 @@ class DiskBacked(dict[Any, Any]):
 
 @cache
 def install(flashinfer_version: str) -> None:
+    if flashinfer_version != "0.6.14":
+        return
     with suppress(ImportError):
         import cutlass
         from flashinfer.gdn_kernels.delta_rule_dsl import custom_compile_cache

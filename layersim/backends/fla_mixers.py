@@ -43,7 +43,7 @@ def gdn_l2(
 
 
 def _kda_range(shape: Shape) -> list[Lengths]:
-    """fla fuses all that it can up to 1,024 chunks over all heads, and least for one sequence of more than 3,072."""
+    """fla changes kernels above 1,024 chunks over all heads, and again for a single sequence above 3,072."""
     heads = shape["value_heads"]
     chunks = heads * sum(-(-length // CHUNK_TOKENS) for length in shape.lengths)
     needed = {1024: chunks <= 3072 or len(shape.lengths) > 1, 4096: chunks > 1024}
@@ -128,7 +128,7 @@ def ssd(
     batch: Batch,
     chunk_size: int,
 ) -> tuple[Tensor, Tensor]:
-    """As simple gated linear attention. Its kernels hold a chunk's scores in one tile, so they keep their size."""
+    """Runs as simple gated linear attention, whose kernels hold a chunk's scores in one tile of a fixed size."""
     from fla.ops.simple_gla import chunk_simple_gla
 
     if _triton_lacks_gated_backward():

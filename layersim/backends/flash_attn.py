@@ -17,6 +17,7 @@ MODULES = {
     "flash-attn": "flash_attn",
 }
 LIBRARY = Library("flash_attn", tuple(MODULES), "flash-attn")
+KERNELS = "FlashAttentionForward", "FlashAttnFwd", "flash_fwd"
 
 
 def _installed_module() -> ModuleType:
@@ -26,14 +27,7 @@ def _installed_module() -> ModuleType:
     return import_module(f"flash_attn_3.{name}" if name == "flash_attn_interface" and not find_spec(name) else name)
 
 
-@LIBRARY.backend(
-    "attention",
-    "FlashAttentionForward",
-    "FlashAttnFwd",
-    "flash_fwd",
-    limits=FUSED_HEADS,
-    trains=True,
-)
+@LIBRARY.backend("attention", *KERNELS, limits=FUSED_HEADS, trains=True)
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # By keyword: version 4 has another argument in fourth place.
     out = _installed_module().flash_attn_varlen_func(
@@ -48,14 +42,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> T
     return out[0] if isinstance(out, tuple) else out
 
 
-@LIBRARY.backend(
-    "open_attention",
-    "FlashAttentionForward",
-    "FlashAttnFwd",
-    "flash_fwd",
-    limits=(*FUSED_HEADS, no_mask),
-    check_first=True,
-)
+@LIBRARY.backend("open_attention", *KERNELS, limits=(*FUSED_HEADS, no_mask), check_first=True)
 def open_attention(q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool) -> Tensor:
     out = _installed_module().flash_attn_func(q, k, v, causal=causal)
     return (out[0] if isinstance(out, tuple) else out).flatten(2).flatten(0, 1)

@@ -13,7 +13,7 @@ LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
 
 
 def _layout(arg: Any, per_token: bool) -> Hashable:
-    """All that compiled code is specialised to."""
+    """The properties of an argument that compiled code is specialised to."""
     if not isinstance(arg, Tensor):
         return arg
     return arg.shape[1:] if per_token else arg.shape, arg.stride(), arg.dtype, arg.device
@@ -57,6 +57,6 @@ STATIC_OPS = ("adaptive_norm", "padded_norm", "padded_swiglu", "padded_gelu", "p
 
 for _op in OPS.values():
     if _op.per_token or _op.name in STATIC_OPS:
-        # Training has its own, because code compiled with gradients does not serve a call without them.
+        # Training gets a separate `Compiled`, because code compiled with gradients cannot run without them.
         _limits = FUSED_LIMITS if _op.fused else ()
         LIBRARY.backend(_op.name, "triton_", limits=_limits, trains=Compiled(_op))(Compiled(_op))

@@ -1,7 +1,6 @@
 """The Triton kernels of Mamba2's authors."""
 
-import sys
-from importlib import import_module, util
+from importlib import import_module
 from itertools import groupby
 from types import ModuleType
 
@@ -9,32 +8,24 @@ import torch
 from torch import Tensor
 
 from layersim.backends.base import Library, offsets_fit
+from layersim.backends.imports import skip_init
 from layersim.backends.ssd_limits import WHOLE_GROUPS
 from layersim.backends.tuning import tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.ssd import projection_width
 from layersim.spec.calls import Shape
 
-
-class _WithoutExtra(Library):
-    """It has no wheel, and its pins conflict with flash-qla's and vllm's."""
-
-    def why_missing(self) -> str | None:
-        return None if self.installed else "mamba-ssm is not installed (docs/mixers.md has the command)"
+LIBRARY = Library("mamba_ssm", ("mamba-ssm",))
 
 
-LIBRARY = _WithoutExtra("mamba_ssm", ("mamba-ssm",))
-
-
-def _triton_module(name: str) -> ModuleType:
+def _module(name: str) -> ModuleType:
     """The package's `__init__` imports a CUDA extension that these kernels do not need, so it is not run."""
-    if "mamba_ssm" not in sys.modules and (spec := util.find_spec("mamba_ssm")):
-        sys.modules["mamba_ssm"] = util.module_from_spec(spec)
-    return import_module(f"mamba_ssm.ops.triton.{name}")
+    skip_init("mamba_ssm")
+    return import_module(name)
 
 
 def _widest_row(shape: Shape) -> int:
-    """A token's elements of the projection, of the chunks' states or of their scores."""
+    """The most elements that one token has in the projection, the chunks' states or their scores."""
     size = shape["chunk_size"]
     states = -(-shape["heads"] * shape["head_dim"] * shape["state_dim"] // size)
     return max(projection_width(shape), states, shape["groups"] * size)
@@ -67,7 +58,7 @@ def ssd(
     chunk_size: int,
 ) -> tuple[Tensor, Tensor]:
     """Sequences go along the batch axis. Packed by `seq_idx` they could not each have an initial state."""
-    scan, rate = _triton_module("ssd_combined").mamba_chunk_scan_combined, -a_log.float().exp()
+    scan, rate = _module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined, -a_log.float().exp()
     runs = [(len(list(same)), length) for length, same in groupby(batch.lengths)]
     rows = [_parts(each, [count * length for count, length in runs]) for each in (x, dt, b, c)]
     outs, finals = [], []
@@ -103,5 +94,5 @@ def _gate_row(shape: Shape) -> int:
     trains=True,
 )
 def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
-    norm = _triton_module("layernorm_gated").rmsnorm_fn
+    norm = _module("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn
     return norm(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)

@@ -18,7 +18,7 @@ NO_BACKWARD = "it has no backward pass"
 
 
 class CannotRun(LayersimError):
-    """A backend is well named but of no use here, and no other may take its place."""
+    """The backend exists but cannot run here, and no other may take its place."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Selection:
 
 
 def not_installed(backend: Backend) -> str | None:
-    return backend.library.why_missing()
+    return backend.why_not_installed()
 
 
 def for_training(obstacle: Obstacle) -> Obstacle:
@@ -36,7 +36,7 @@ def for_training(obstacle: Obstacle) -> Obstacle:
 
 
 def require_trainable(calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
-    """Comes before every other reason, because no card or installation would help."""
+    """Refuses a named backend with no backward pass. Call it first, because no card or installation would help."""
     used = [OPS[name] for name in dict.fromkeys(call.op for call in calls)]
     for key, name in overrides.items():
         kin = [op for op in used if key in (op.name, op.family)]
@@ -86,7 +86,7 @@ def _check_names(preset: Preset) -> None:
 
 
 def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
-    """In order of preference. Empty if the backends chosen for the op's family do not have this variant."""
+    """The op's backends in order of preference. It is empty if those chosen for its family lack this variant."""
     if named := named_backend(op, overrides):
         return [named]
     if op.fused and (op.family in overrides or f"{op.family}_fp8" in overrides):
@@ -100,7 +100,7 @@ def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backen
 def stand_ins(
     calls: Iterable[Call], ep: bool, choice: Choice, preset: Preset, overrides: Mapping[str, str]
 ) -> dict[Call, StandIn]:
-    """The calls whose backend is not the engine's kernel. A backend that the user named stands for itself."""
+    """The calls whose backend is not the engine's kernel. A backend that the user named is never a stand-in."""
     return {
         call: entry
         for call in calls
@@ -116,7 +116,7 @@ def stand_ins(
 def unfused_sites(
     calls: Iterable[Call], card: Card, preset: Preset, overrides: Mapping[str, str]
 ) -> frozenset[tuple[str, str]]:
-    """Where the chosen backend cannot quantise, or sum, in the same pass."""
+    """The blocks and fused ops that must run as two ops, because no chosen backend can fuse them."""
     _check_names(preset)
     return frozenset(
         (block, op)
@@ -136,7 +136,7 @@ def _require_used(overrides: Mapping[str, str], used: list[Op]) -> None:
 
 
 def for_other_variants(backends: tuple[Backend, ...], called: list[Op]) -> LayersimError:
-    """For the `backends` of one name, none of which is for the variants of its op that are `called`."""
+    """The error for a backend name that serves only variants of the op that this step does not call."""
     name, family = backends[0].name, called[0].family
     has, needs = listing((backend.op for backend in backends), "and"), listing((op.name for op in called), "and")
     others = listing(dict.fromkeys(other for op in called for other in backends_for(op.name)))

@@ -22,7 +22,7 @@ LIBRARY = Library("transformers", ("torch",), runs_on_cpu=True)
 def _normed(x: Tensor, weight: Tensor, eps: float, zero_centered: bool) -> Tensor:
     if zero_centered:
         return (rms_normed(x, eps) * norm_scale(weight, True)).to(x.dtype)
-    # As Llama's and Qwen3's norms, and Qwen3.5's gated one, round.
+    # Llama's and Qwen3's norms, and Qwen3.5's gated norm, round before they apply the weight.
     return weight * rms_normed(x, eps).to(x.dtype)
 
 

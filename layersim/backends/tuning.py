@@ -42,7 +42,7 @@ def run_both_passes(run: Callable[..., Any], args: Sequence[Any], positions: Seq
 def tuned_at(
     op: str, tokens: int = TUNING_TOKENS, then: Callable[[Shape], list[Lengths]] = lambda shape: []
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Precedes the first call at each set of sizes by one on a sequence of `tokens`, with its backward pass.
+    """Before the first call at each set of sizes, runs the op on one sequence of `tokens`, with its backward pass.
 
     Some kernels are tuned anew for each range of lengths, or run only for some. For those, `then` gives further
     calls, which must be the same for all the shapes that share such a kernel's tiles.

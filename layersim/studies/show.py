@@ -66,6 +66,6 @@ def list_backends(progress: Progress = quiet) -> list[BackendSummary]:
     card, found = local_device(None, progress), []
     for op in OPS:
         for backend in backends_for(op, with_plugins=True).values():
-            reason = "; ".join(filter(None, (backend.why_not_card(card), backend.library.why_missing())))
+            reason = "; ".join(filter(None, (backend.why_not_card(card), backend.why_not_installed())))
             found.append(BackendSummary(op, backend.name, backend.library.version, not reason, reason))
     return found

@@ -36,7 +36,8 @@ def test_a_kernel_is_imported_without_the_server_and_leaves_triton_as_it_was(tmp
         path = tmp_path / "sglang" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    script = "import triton; from layersim.backends import sglang; sglang._module('kernel'); triton.next_power_of_2(3)"
+    script = "import triton; from layersim.backends import sglang; sglang._module('sglang.gone', 'sglang.kernel')"
+    script += "; triton.next_power_of_2(3)"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
 
 

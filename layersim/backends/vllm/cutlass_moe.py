@@ -21,7 +21,9 @@ def _strides(held: int, width: int, device: torch.device) -> Tensor:
 def _sort_buffers(most_tokens: int, top_k: int, experts: int, held: int, device: torch.device) -> Any:
     from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import MoEPermuteScratch
 
-    return MoEPermuteScratch(most_tokens, top_k, experts, held, device)
+    # In versions that have `reserve`, the buffers grow as needed.
+    capacity = () if hasattr(MoEPermuteScratch, "reserve") else (most_tokens, top_k)
+    return MoEPermuteScratch(*capacity, experts, held, device)
 
 
 @LIBRARY.backend(

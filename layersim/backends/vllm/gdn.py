@@ -61,7 +61,7 @@ def state_load(cache: Tensor, batch: Batch) -> Tensor:
 
 
 def _starts_fit(shape: Shape) -> str | None:
-    """It finds where a sequence's rows and its chunks' states start in 32 bits, and goes on from there in 64."""
+    """The kernels compute where each sequence's rows and states start in 32 bits, and later offsets in 64."""
     heads, key_dim, value_dim = shape["value_heads"], shape["key_dim"], shape["value_dim"]
     earlier = shape.lengths[:-1]
     chunks = sum(-(-length // CHUNK_TOKENS) for length in earlier)
@@ -80,9 +80,9 @@ def _shared_tuners() -> list[tuple[Any, list[str], list[Any]]]:
 
 
 def _tune_for(op: str) -> None:
-    """KDA's keys get one more entry, or each op would inherit the tiles of whichever ran first.
+    """Gives KDA its own autotuning keys. Otherwise each op would inherit the tiles of whichever ran first.
 
-    vLLM tunes GDN's scan on one chunk, where pipeline depth cannot show. As in an exact tie, the first depth wins.
+    vLLM tunes GDN's scan on one chunk, where all pipeline depths take the same time, so only the first is kept.
     """
     for tuner, keys, _ in _shared_tuners():
         tuner.keys = [*keys, "H"] if op == "kda" else keys
@@ -125,7 +125,7 @@ def gdn(
 
 
 def _kda_row_elements(shape: Shape) -> int:
-    """A token's largest share of its inputs, of a chunk's scores or of a chunk's state."""
+    """The most elements that one token has in the inputs, a chunk's scores or a chunk's state."""
     key_dim, value_dim = shape["key_dim"], shape["value_dim"]
     return shape["value_heads"] * max(key_dim, value_dim, CHUNK_TOKENS, key_dim * value_dim // CHUNK_TOKENS)
 

@@ -79,7 +79,7 @@ def _projector(
 
 @LIBRARY.backend("moe", "fused_moe_kernel", note=_tiles_used, **EXPERTS)
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int) -> Tensor:
-    """`fused_experts` up to its last kernel, the sum, which belongs to `moe_sum`."""
+    """Runs `fused_experts` without its sum, which is `moe_sum`."""
     project = _projector(gate_up, down, ids, first, experts)
     return project(swiglu(project(x, gate_up).flatten(0, 1)), down, weights)
 
