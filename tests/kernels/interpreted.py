@@ -92,6 +92,13 @@ def round_to_nearest_even(monkeypatch):
         a, b = (convert(x.data, tl.bfloat16, tl.float32, None).view(np.float32) for x in (a, b))
         return interpreter.TensorHandle(a @ b + total.data, total.dtype.scalar)
 
+    def splat(self, block, scalar):
+        """Its own would turn a comparison's result into integers, which Triton 3.9 refuses as a mask."""
+        is_mask = scalar.data.dtype == np.bool_
+        return own_splat(self, block, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
+    own_splat = interpreter.InterpreterBuilder.create_splat
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
     monkeypatch.setattr(interpreter, "_convert_float", convert)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
