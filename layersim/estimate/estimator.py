@@ -114,9 +114,12 @@ class Estimator:
         choice: Choice,
         values: Values,
         repeats: Callable[[Call], float] = lambda call: 1,
-        host_ms: Callable[[Sequence[Sequence[KernelRow]]], float] = lambda kernels: 0,
+        period_ms: Callable[[float, Sequence[Sequence[KernelRow]]], float] = lambda busy_ms, kernels: 0,
     ) -> StepEstimate:
-        """`repeats` counts a call in the whole model. `host_ms` gives the host's time from each call's kernels."""
+        """`repeats` counts a call in the whole model.
+
+        `period_ms` gives the time between the starts of two steps, from the GPU's time and each call's kernels.
+        """
         counts = {call: n * repeats(call) for call, n in Counter(calls).items()}
         sites: dict[tuple[str, str, str], list[Call]] = {}
         for call in counts:
@@ -127,7 +130,8 @@ class Estimator:
             surfaces |= dict.fromkeys(alike, surface)
         found = {call: surfaces[call].predict(call.shape) for call in counts}
         demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
-        throttle, throttle_error = self._load.throttle(demand, host_ms([found[c].nearest.kernels for c in calls]))
+        period = period_ms(demand.busy_ms, [found[call].nearest.kernels for call in calls])
+        throttle, throttle_error = self._load.throttle(demand, period)
         estimates = {call: self.call(surfaces[call], call, values, throttle) for call in counts}
         exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
         clock_mhz = self._sensitivities.full_mhz * math.exp(-throttle)

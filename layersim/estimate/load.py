@@ -137,10 +137,10 @@ class LoadModel:
 
         self._relief = min(np.linspace(2, 0.2, 19).tolist(), key=misfit)
 
-    def throttle(self, demand: Demand, host_ms: float) -> tuple[float, float]:
-        """The throttle to expect, and its standard error."""
+    def throttle(self, demand: Demand, period_ms: float) -> tuple[float, float]:
+        """The throttle to expect of a step that starts once in each period, and its standard error."""
         sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
-        relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / host_ms) if host_ms else 1.0)
+        relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / period_ms) if period_ms else 1.0)
         # Just short of the limit, another card of this kind may reach it.
         error = float(np.clip(self.error + relieved, 0, self.error)) * (sustained > 0)
         return max(0.0, relieved) * (1 + self._dips), error

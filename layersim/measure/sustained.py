@@ -52,10 +52,10 @@ def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float
         return _graphed(stepper, job, extras, wall_s)
     if not (stepper.on_gpu and job.engine):
         return _eager(stepper, job, extras, wall_s)
-    busy_s, host_s = _busy_and_host_s(stepper, job)
-    stepper.period_s = min(host_s, COOL_PERIOD * busy_s)
+    busy_s, period_s = _busy_and_period_s(stepper, job)
+    stepper.period_s = min(period_s, COOL_PERIOD * busy_s)
     due_s = max(stepper.period_s, busy_s)
-    if extras or host_s >= COOL_PERIOD * busy_s:
+    if extras or period_s >= COOL_PERIOD * busy_s:
         return _eager(stepper, job, extras, max(due_s, wall_s))
     job = job.under_load()
     if job.may_replay and _host_is_marginal(stepper, due_s):
@@ -77,15 +77,16 @@ def counted_steps(job: Job, steps: list[Recorded]) -> list[Recorded]:
     return sorted(steps, key=lambda step: step.ms)[len(steps) // 3 : len(steps) - len(steps) // 3]
 
 
-def _busy_and_host_s(stepper: Stepper, job: Job) -> tuple[float, float]:
-    """The GPU's time for the built layers, and their share of the engine's host time for the whole model."""
+def _busy_and_period_s(stepper: Stepper, job: Job) -> tuple[float, float]:
+    """The GPU's time for the built layers, and their share of the time between two of the engine's steps."""
     assert job.engine
     _, (step,) = record_steps(stepper, job, [Extra(job.values, {})], lambda: None)
     kernels = [per_step([step.events[position, None]]) for position in range(len(job.plan.calls))]
     whole_ms = sum(
         job.plan.repeats(call) * k.ms for call, own in zip(job.plan.calls, kernels, strict=True) for k in own
     )
-    return step.ms / 1e3, host_of(job.plan, job.engine, kernels).ms * step.ms / whole_ms / 1e3
+    period_ms = job.engine.period_ms(whole_ms, host_of(job.plan, job.engine, kernels).ms)
+    return step.ms / 1e3, period_ms * step.ms / whole_ms / 1e3
 
 
 def _host_is_marginal(stepper: Stepper, due_s: float) -> bool:

@@ -20,6 +20,8 @@ class Engine:
     """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
     own_launches: int = 0
     """In each pass, for preparing the inputs and for sampling."""
+    pause_launches: int = 0
+    """Between two steps the GPU rests for as long as this many launches take, while the host schedules the next."""
     dense_launches: tuple[float, int] | None = None
     """For an engine that compiles a dense bf16 model whole: what each launch counts for, and `own_launches`."""
     memory_share: float = 1.0
@@ -31,6 +33,10 @@ class Engine:
     """Whether a hybrid model's KV pages grow until one holds a recurrent state."""
     fused_all_reduce: tuple[tuple[int, float], ...] = ()
     """For each TP, the bytes up to which an all-reduce is fused with the next norm."""
+
+    def period_ms(self, busy_ms: float, host_ms: float) -> float:
+        """From the start of one step to the start of the next. The GPU's share of that time sets its load."""
+        return max(host_ms, busy_ms + self.pause_launches * self.host_us / 1e3)
 
     def budget_bytes(self, card: Card, activation_bytes: float) -> float:
         """The most that a rank's weights, caches and activations may take."""
@@ -45,6 +51,7 @@ ENGINES = {
         fp8_host_us=114,
         graph_tokens=512,
         own_launches=63,
+        pause_launches=117,
         dense_launches=(0.69, 21),
         memory_share=0.92,
         reserved_bytes=1.5 * GIB,
@@ -57,6 +64,7 @@ ENGINES = {
         fp8_host_us=114,
         graph_tokens=8192,
         own_launches=63,
+        pause_launches=117,
         reserved_bytes=2 * GIB,
         activation_bytes=12 * GIB,
     ),

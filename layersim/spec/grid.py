@@ -47,6 +47,7 @@ class GridWorkload(Spec):
     """One without `seqlens` is for the robot models, and one with them for the others."""
 
     seqlens: Annotated[int | str | None, BeforeValidator(_one_step)] = None
+    batch: _Amount | None = None
     views: Annotated[Count, Field(ge=1, le=MAX_VIEWS)] | None = None
     dtype: Dtype = "bf16"
     preset: str | None = None

@@ -125,7 +125,9 @@ def _request(workload: GridWorkload, rank: Rank) -> Request | None:
         return None
     if robot:  # every denoising step makes the same calls
         return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
-    options = workload.model_dump(include={"dtype", "seqlens", "chunk", "mode", "accumulate", "optimizer_state"})
+    options = workload.model_dump(
+        include={"dtype", "seqlens", "batch", "chunk", "mode", "accumulate", "optimizer_state"}
+    )
     return replace(make_request(rank.config, **options), rank=rank)
 
 

@@ -66,9 +66,13 @@ class Setup:
 
     def estimate(self) -> StepEstimate:
         assert self.estimator
-        plan, values = self.plan, self.request.values
+        plan, engine = self.plan, self.engine
         return self.estimator.step(
-            plan.calls, self.choice, values, plan.repeats, lambda kernels: host_of(plan, self.engine, kernels).ms
+            plan.calls,
+            self.choice,
+            self.request.values,
+            plan.repeats,
+            lambda busy_ms, kernels: engine.period_ms(busy_ms, host_of(plan, engine, kernels).ms),
         )
 
     def op_rows(self, costs: Sequence[rows.CallCost]) -> list[OpRow]:

@@ -67,9 +67,12 @@ workloads:
   - {seqlens: 8x1024, models: *mixers, tp: [1], others: mixers}
   - {seqlens: 512, models: *mixers, tp: [1], others: all}
   # Many short sequences, for which the scans pad each one to a whole chunk.
-  - {seqlens: 256x48, models: &heads [qwen35-35b, qwen35-122b], tp: [1, 4], others: mixers}
+  - {seqlens: 48x256, models: &heads [qwen35-35b, qwen35-122b], tp: [1, 4], others: mixers}
   - {seqlens: 96x160, models: *heads, tp: [1, 4], others: mixers}
-  - {seqlens: 64x32, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 32x64, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 48, batch: 192, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 40, batch: 400, models: *heads, tp: [1, 4], others: mixers}
+  - {seqlens: 16, batch: 128, models: *heads, tp: [1, 4], others: mixers}
   - {seqlens: 16384, models: [qwen35-2b, qwen35-4b, qwen35-9b, qwen35-27b, qwen35-35b, qwen35-122b, llama31-8b],
      tp: [1, 4], long_run: true}
   # Models without linear mixers.

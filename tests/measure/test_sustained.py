@@ -93,7 +93,7 @@ def test_a_graph_that_fails_is_tried_once_and_gives_way_to_eager_steps(monkeypat
         events.append("replay" if job.may_replay else "eager")
         return sustained.profile_steps(SimpleNamespace(on_gpu=True), job, [], 0.01)
 
-    monkeypatch.setattr(sustained, "_busy_and_host_s", lambda *args: (0.01, 0))
+    monkeypatch.setattr(sustained, "_busy_and_period_s", lambda *args: (0.01, 0))
     monkeypatch.setattr(sustained, "_host_is_marginal", lambda *args: True)
     monkeypatch.setattr(sustained.graphs, "capture", capture)
     monkeypatch.setattr(sustained, "record_steps", other_kernels)
