@@ -181,7 +181,10 @@ class Estimator:
         return [*(projected(s) for s in other._samples_of(backend) if (s.series, s.shape) not in known), *own]
 
     def _versions(self, backend: Backend, values: Values, phase: str = "") -> list[Surface]:
-        """A surface for each version of the library and the adapter, the most recently measured first."""
+        """A surface for each version of the library and the adapter, the most recently measured first.
+
+        Those with projected samples follow, so that they answer only what the card's own samples cannot.
+        """
         setting = OPS[backend.op].setting(values) if backend.sensitive else ""
         key = backend.op, backend.name, setting, phase
         if key not in self._surfaces:
@@ -191,7 +194,9 @@ class Estimator:
                     groups.setdefault((*_code(sample.series), *OPS[backend.op].sizes(sample.shape)), []).append(sample)
             # An earlier state of a user's own kernel is of no interest.
             kept = list(groups.values())[: 1 if plugins.is_plugin(backend) else None]
-            self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in kept]
+            own = [[sample for sample in samples if not sample.projected] for samples in kept]
+            chosen = [*filter(None, own), *(samples for samples in kept if samples[-1].projected)]
+            self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in chosen]
         return self._surfaces[key]
 
 

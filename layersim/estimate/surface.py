@@ -7,7 +7,7 @@ samples is their efficiency against that trend.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -65,10 +65,10 @@ class Surface:
         for sample in samples:
             by_shape.setdefault(sample.shape, []).append(sample)
         self.size, self._names = len(by_shape), list(self.op.sizes(samples[0].shape))
-        by_path: dict[str, list[list[Sample]]] = {}
+        self._by_path: dict[str, list[list[Sample]]] = {}
         for shape, alike in by_shape.items():
-            by_path.setdefault(self.path(shape), []).append(alike)
-        self._patches = {path: _Patch(self, groups, sensitivities) for path, groups in by_path.items()}
+            self._by_path.setdefault(self.path(shape), []).append(alike)
+        self._patch = cache(lambda path: _Patch(self, self._by_path[path], sensitivities))
         self.predict = lru_cache(maxsize=1 << 12)(self._predict)
 
     @cached_property
@@ -80,7 +80,7 @@ class Surface:
 
     def covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
-        return list(self.op.sizes(shape)) == self._names and self.path(shape) in self._patches
+        return list(self.op.sizes(shape)) == self._names and self.path(shape) in self._by_path
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         flops, moved = self.op.flops(shape), self.op.bytes(shape)
@@ -93,7 +93,7 @@ class Surface:
         return [*sizes, *map(math.log2, self.op.place(shape))]
 
     def _predict(self, shape: Shape) -> Prediction:
-        return self._patches[self.path(shape)].predict(shape)
+        return self._patch(self.path(shape)).predict(shape)
 
 
 class _Patch:

@@ -31,7 +31,7 @@ def test_an_op_shape_that_models_share_is_measured_once():
     assert [len(point.job.plan.seqlens) for point in points] == [1, 1, 8]
     assert {series.op for series, _ in points[1].new} == {"embedding", "norm", "linear", "swiglu", "last_tokens"}
     gdn = {(series.backend, series.values) for series, _ in points[0].new if series.op == "gdn"}
-    others = {(name, "init") for name in ("fla", "flashinfer", "vllm")}
+    others = {(name, "init") for name in ("fla", "flashinfer", "sglang", "vllm")}
     assert gdn == others | {("flash_qla", gates) for gates in ("init", "decaying", "mixed", "none")}
 
 

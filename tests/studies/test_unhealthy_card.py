@@ -55,7 +55,7 @@ def test_calibration_stops(tmp_path):
 def test_an_estimate_passes_over_such_points():
     setup, points = make_setup(make_request("qwen35-4b", gpu="h200"), None), store.read("h200").points
     slowed = [replace(p, clock_mhz=345, samples=tuple(replace(s, ms=4 * s.ms) for s in p.samples)) for p in points]
-    step = setup.plan.calls, setup.plan.scales, setup.choice, setup.request.values
+    step = setup.plan.calls, setup.choice, setup.request.values, setup.plan.repeats
     assert Estimator(H200, [*points, *slowed]).step(*step) == Estimator(H200, points).step(*step)
 
 

@@ -197,7 +197,7 @@ def test_the_presets_train_every_mixer_without_a_substitute(monkeypatch, model, 
     name, mixer = (model, None) if "-" in model else ("qwen35-9b", model)
     found = setup.make_setup(make_request(name, mode="train", tp=4, mixer=mixer, preset=preset), CARDS["h200"])
     assert found.warnings == ()
-    assert found.plan.resident_bytes < CARDS["h100"].memory_bytes / 2
+    assert found.plan.resident_bytes < CARDS["h200"].memory_bytes / 2
 
 
 @pytest.mark.parametrize(
