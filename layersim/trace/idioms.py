@@ -56,7 +56,7 @@ IDIOMS = (
     Idiom("rotary", f"[{SLICED_MUL} {_TURN} (cat mul {_TURN} cat|mul {_TURN} cat cat)]"),
     Idiom("rotary", f"[mul {_TURN}]"),
     Idiom("rotary", f"{_AFTER_PROJECTION} [{_NORM}] {_PROJECTION}? [{_NORM}] {_PROJECTION}? ROTARY"),
-    Idiom("rotary", "[matmul cat? cos mul? sin mul? (copy{1,3} cat){0,2}]"),
+    Idiom("rotary", "[(matmul|mul) cat? cos mul? sin mul? (copy{1,3} cat){0,2}]"),
     Idiom("attention", "[fused_attention|matmul (mul|div)? (add|masked_fill)? softmax dropout? matmul]"),
     Idiom("kv_cache", "ROTARY [cat cat] ATTENTION"),
     Idiom("attention_gate", "ATTENTION [sigmoid mul]"),
