@@ -22,7 +22,7 @@ from layersim.spec.values import Values
 from layersim.studies.memory import training_memory
 from tests.ops.compare import CPU
 from tests.training.steps import adapter, trainee
-from tests.training.test_against_transformers import their_model, watched
+from tests.training.test_against_transformers import imitated_version, their_model, watched
 
 REFERENCE = Path(__file__).parents[3] / "shared" / "reference"
 TOKENS = 50
@@ -36,11 +36,10 @@ def test_results_and_gradients_are_the_references_whatever_share_of_the_experts_
     assert verdict.status == "passed", verdict.reason
 
 
+@imitated_version
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-moe"])
 def test_the_block_dispatches_transformers_operations_and_saves_its_bytes(name):
     model, rank = their_model(name)
-    if model.config._experts_implementation == "auto":
-        pytest.skip("the backend imitates the experts of transformers 5.17, and this version's do less work")
     assert model.config._experts_implementation == "grouped_mm"
     theirs = model.model.layers[0].mlp.bfloat16()
     ours = trainee(rank, "transformers", torch.bfloat16, separate_projections=True).blocks[1]

@@ -102,6 +102,8 @@ def sorted_arithmetic(tmp_path, events):
         elif outer and outer["name"] == BACKWARD + name:
             module = makers.get(number)
         elif number is not None:
+            if outer and outer["name"].endswith("Backward0"):
+                module = None  # a checkpoint runs it again, inside the node of another module
             makers[number] = module
         modules[id(scope)] = module
         if module and ARITHMETIC.fullmatch(name):

@@ -3,6 +3,7 @@
 import copy
 import csv
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -106,6 +107,12 @@ def watched(module, loss):
     return work.done, sum(storage.nbytes() for storage in saved - weights)
 
 
+imitated_version = pytest.mark.skipif(
+    not metadata.version("transformers").startswith("5.17."), reason="the backend imitates transformers 5.17"
+)
+
+
+@imitated_version
 @pytest.mark.parametrize(("rows", "key_heads"), [(1, 6), (3, 2)])
 def test_the_preset_dispatches_transformers_operations_and_saves_its_bytes(monkeypatch, rows, key_heads):
     def scan(q, k, v, g, beta, **options):
