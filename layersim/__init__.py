@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from layersim.spec.errors import LayersimError
-    from layersim.spec.result import Result
+    from layersim.spec.results.step import Result
     from layersim.studies.analyze import analyze
     from layersim.studies.calibrate import calibrate
     from layersim.studies.compare import compare

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from layersim.measure.ranks import team
 from layersim.report.sweep_files import check_folder, check_plot_format, write_files
-from layersim.spec.request import ModelSource
-from layersim.spec.scenario_files import load_scenario
-from layersim.spec.sweep import Sweep
+from layersim.spec.request.options import ModelSource
+from layersim.spec.results.sweep import Sweep
+from layersim.spec.scenarios.files import load_scenario
 
 if TYPE_CHECKING:
     from layersim.studies.sweep import RunOptions
@@ -56,8 +56,8 @@ def bench(
     Nothing is saved unless `out` is given.
     """
     plot = check_plot_format(plot)
-    from layersim.studies.bench import bench_scenario
     from layersim.studies.sweep import run_scenario
+    from layersim.studies.sweep.bench import bench_scenario
 
     settings: dict[str, Any] = {"dims": dims, "seqlens": seqlens, "batch": batch, "split": split, "prefix": prefix}
     settings |= {"pass": passes, "graphs": graphs, "gates": gates, "seed": seed}

@@ -16,7 +16,7 @@ from pathlib import Path
 from PIL import Image
 
 from layersim.report.sweep_plots import pages
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.sweep import Sweep, SweepRow
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images" / "benchmarks"
 COLOURS = 112

@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from layersim.spec.settings import lengths_of
-from layersim.spec.workload import parse_seqlens
+from layersim.spec.request.workload import parse_seqlens
+from layersim.spec.scenarios.settings import lengths_of
 
 TABLE = Path(__file__).parents[1] / "tests" / "data" / "reference" / "flashqla_h200.csv"
 BACKENDS = ("flash_qla", "flashinfer", "fla")

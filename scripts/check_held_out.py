@@ -17,9 +17,9 @@ import layersim
 from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
 from layersim.spec.calls import Call
-from layersim.spec.catalog import model_names
-from layersim.spec.folders import write_whole
-from layersim.spec.values import Values
+from layersim.spec.io.folders import write_whole
+from layersim.spec.models.catalog import model_names
+from layersim.spec.request.values import Values
 from tests.hf_configs import imported
 
 DATA = Path(__file__).parent.parent / "tests" / "data"

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import layersim
-from layersim.measure.worker import quiet
-from layersim.studies.target import local_gpu
+from layersim.measure.workers.worker import quiet
+from layersim.step.target import local_gpu
 
 RUNS = Path(__file__).parent.parent / "tests" / "data" / "reference" / "runs.csv"
 LIMITS = {"bf16": (0.04, 0.10), "fp8-row": (0.08, 0.08)}

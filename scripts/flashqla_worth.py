@@ -3,8 +3,8 @@
 import os
 
 import layersim
-from layersim.spec.catalog import model_names
-from layersim.spec.values import GATES
+from layersim.spec.models.catalog import model_names
+from layersim.spec.request.values import GATES
 
 LENGTHS = (8192, 32768)
 RIVALS = ("fla", "flashinfer")

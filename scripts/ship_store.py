@@ -10,7 +10,7 @@ from pathlib import Path
 from layersim.estimate import store, store_format
 from layersim.estimate.records import Sample
 from layersim.spec.cards import CARDS
-from layersim.spec.folders import write_whole
+from layersim.spec.io.folders import write_whole
 
 
 def subject(sample: Sample) -> object:

@@ -15,11 +15,11 @@ import torch
 from triton.runtime.autotuner import Autotuner
 from triton.testing import do_bench
 
-from layersim.measure.pool import NO_TUNING_CACHE
+from layersim.measure.workers.pool import NO_TUNING_CACHE
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
-from layersim.spec.scenario_files import load_scenario
-from layersim.studies.op_points import backend_and_shape
+from layersim.spec.scenarios.files import load_scenario
+from layersim.studies.sweep.op_points import backend_and_shape
 
 CANDIDATES = 6
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from layersim.spec.huggingface import import_config
-from layersim.spec.model import ModelConfig
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.models.huggingface import import_config
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "hf_configs"
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from layersim.measure.checking import LONG, RAGGED
+from layersim.measure.op.checking import LONG, RAGGED
 from layersim.ops import OPS
 
 gdn = OPS["gdn"].reference

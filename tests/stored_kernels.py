@@ -9,14 +9,14 @@ from torch.profiler import record_function
 from layersim.backends import Backend, find_backend
 from layersim.estimate.records import Sample
 from layersim.measure.device import torch_device
-from layersim.measure.op_gradients import as_leaves, differentiable
-from layersim.measure.op_inputs import timed_inputs
+from layersim.measure.op.gradients import as_leaves, differentiable
+from layersim.measure.op.inputs import timed_inputs
 from layersim.measure.profiling import record, until_complete
 from layersim.ops import OPS
 from layersim.spec.cards import Card
-from layersim.spec.training import FORWARD
-from layersim.spec.values import Values
-from layersim.studies.keeping import series_of
+from layersim.spec.request.training import FORWARD
+from layersim.spec.request.values import Values
+from layersim.step.store_points import series_of
 from layersim.trace.attribute import attribute
 from layersim.trace.labels import op_label, step_label
 

@@ -8,11 +8,11 @@ import pytest
 
 import layersim
 from layersim.estimate import store
-from layersim.spec.catalog import load_model
-from layersim.spec.grid import load_grid
-from layersim.spec.scenario_files import load_scenario
-from layersim.spec.sweep import Figures
-from layersim.studies.saved_points import SavedPoints
+from layersim.spec.models.catalog import load_model
+from layersim.spec.results.sweep import Figures
+from layersim.spec.scenarios.calibration_grid import load_grid
+from layersim.spec.scenarios.files import load_scenario
+from layersim.studies.sweep.saved_points import SavedPoints
 from scripts import flashqla_worth
 
 ROOT = Path(__file__).parent.parent

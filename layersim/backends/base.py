@@ -11,7 +11,7 @@ from layersim.ops.quantize import scaling_of
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import listing
-from layersim.spec.precision import SCALINGS, Scaling
+from layersim.spec.models.precision import SCALINGS, Scaling
 
 F = TypeVar("F", bound=Callable[..., Any])
 Limit = Callable[[Shape], str | None]

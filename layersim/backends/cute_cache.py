@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from layersim.spec.folders import cache_folder, write_whole
+from layersim.spec.io.folders import cache_folder, write_whole
 
 SYMBOL = "kernel"
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from layersim.backends.base import Library, scaled_by
 from layersim.ops.gemm_fp8 import LinearFp8
-from layersim.spec.precision import Scaling
+from layersim.spec.models.precision import Scaling
 
 LIBRARY = Library("deep_gemm", ("vllm",), "vllm")
 

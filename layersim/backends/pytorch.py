@@ -17,7 +17,7 @@ from layersim.ops.dense import Linear, Swiglu
 from layersim.ops.gemm_fp8 import LinearFp8
 from layersim.ops.quantize import column_major
 from layersim.spec.calls import Shape
-from layersim.spec.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
 AMPERE_ON = (8, 9, 10, 11, 12)

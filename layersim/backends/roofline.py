@@ -6,8 +6,8 @@ from layersim.backends.base import Backend
 from layersim.ops import OPS
 from layersim.spec.calls import Call
 from layersim.spec.cards import Card
-from layersim.spec.training import BACKWARD
-from layersim.spec.values import Values
+from layersim.spec.request.training import BACKWARD
+from layersim.spec.request.values import Values
 
 
 @dataclass(frozen=True)

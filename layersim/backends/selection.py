@@ -8,7 +8,7 @@ from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, inside, listing
-from layersim.spec.presets import Preset, StandIn
+from layersim.spec.request.presets import Preset, StandIn
 
 Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""

@@ -11,7 +11,7 @@ from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
 from layersim.ops.moe import MoeSum, Route
 from layersim.ops.quantize import E4M3_MAX, LEAST_AMAX, Quantize
-from layersim.spec.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, Scaling
 
 LIBRARY = Library("sgl_kernel", ("sglang-kernel", "sgl-kernel"), "sgl-kernel")
 

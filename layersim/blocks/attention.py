@@ -1,11 +1,11 @@
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
 from layersim.ops.rotary import rotary_table, split_gate
-from layersim.spec.model import AttentionSpec
-from layersim.spec.rope import frequencies
+from layersim.spec.models.config import AttentionSpec
+from layersim.spec.models.rope import frequencies
 
 
 def fill_rotary(table: Tensor, spec: AttentionSpec) -> None:
@@ -14,14 +14,14 @@ def fill_rotary(table: Tensor, spec: AttentionSpec) -> None:
 
 
 class SoftmaxAttention(Block):
-    def __init__(self, site: Site, name: str, spec: AttentionSpec) -> None:
-        super().__init__(site, name)
-        self.spec, self.norm, hidden = spec, site.config.norm, site.config.hidden
+    def __init__(self, context: BuildContext, name: str, spec: AttentionSpec) -> None:
+        super().__init__(context, name)
+        self.spec, self.norm, hidden = spec, context.config.norm, context.config.hidden
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self.widths = [queries * (1 + spec.output_gate), keys, keys]
         self.qkv_proj = self.ops.matrix(sum(self.widths), hidden)
-        self.q_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
-        self.k_norm = site.parameter(spec.head_dim) if spec.qk_norm else None
+        self.q_norm = context.parameter(spec.head_dim) if spec.qk_norm else None
+        self.k_norm = context.parameter(spec.head_dim) if spec.qk_norm else None
         self.o_proj = self.ops.matrix(hidden, queries)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -52,10 +52,10 @@ class SoftmaxAttention(Block):
                 weight.fill_(0 if self.norm.zero_centered else 1)
 
     def allocate(self, layout: Layout) -> None:
-        self.cache = self.site.empty(layout.kv_rows, self.spec.kv_heads, 2 * self.spec.head_dim)
+        self.cache = self.context.empty(layout.kv_rows, self.spec.kv_heads, 2 * self.spec.head_dim)
         # Few distinct sizes, because compiled code is specialised to the table's.
         positions = max(1 << 17, 1 << (max(layout.seqlens) - 1).bit_length())
-        self.table = self.site.empty(positions, self.spec.rotary_dim)
+        self.table = self.context.empty(positions, self.spec.rotary_dim)
 
     def fill(self) -> None:
         self.cache.zero_()

@@ -5,22 +5,22 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.cacheless import CachelessOps
+from layersim.blocks.context import MATRIX_STD, BuildContext, Ops, Runner, run_reference
 from layersim.blocks.fp8 import Fp8Matrix, Fp8Ops, PaddedOps, Reader
-from layersim.blocks.site import MATRIX_STD, Ops, Runner, Site, run_reference
+from layersim.blocks.training.cacheless import CachelessOps
 from layersim.ops.batch import Layout
-from layersim.spec.vla import VlaConfig
+from layersim.spec.models.robot import VlaConfig
 
-__all__ = ["MATRIX_STD", "Block", "Ops", "Runner", "Site", "run_reference"]
+__all__ = ["MATRIX_STD", "Block", "BuildContext", "Ops", "Runner", "run_reference"]
 
 
-def _ops(site: Site, name: str, feeds: Reader) -> Ops:
-    if site.training:
-        return CachelessOps(site, name)
-    if site.precision.scaling is None:
-        return Ops(site, name)
-    padded = site.precision.scaling == "tensor" and isinstance(site.rank.config, VlaConfig)
-    return (PaddedOps if padded else Fp8Ops)(site, name, feeds)
+def _ops(context: BuildContext, name: str, feeds: Reader) -> Ops:
+    if context.training:
+        return CachelessOps(context, name)
+    if context.precision.scaling is None:
+        return Ops(context, name)
+    padded = context.precision.scaling == "tensor" and isinstance(context.rank.config, VlaConfig)
+    return (PaddedOps if padded else Fp8Ops)(context, name, feeds)
 
 
 class Block(nn.Module):
@@ -29,9 +29,9 @@ class Block(nn.Module):
     reads: ClassVar[Reader] = "fp8"
     """How it wants its input in an FP8 model."""
 
-    def __init__(self, site: Site, name: str, feeds: Reader = "fp8") -> None:
+    def __init__(self, context: BuildContext, name: str, feeds: Reader = "fp8") -> None:
         super().__init__()
-        self.site, self.name, self.ops = site, name, _ops(site, name, feeds)
+        self.context, self.name, self.ops = context, name, _ops(context, name, feeds)
 
     def quantised(self) -> list[Fp8Matrix]:
         return [child for child in self.children() if isinstance(child, Fp8Matrix)]
@@ -43,7 +43,7 @@ class Block(nn.Module):
             matrix.initialise(generator)
 
     def revalue(self) -> None:
-        """Follows a change of the site's gates or routing."""
+        """Follows a change of the context's gates or routing."""
 
     def allocate(self, layout: Layout) -> None:
         """Makes the caches for a step's sequences."""
@@ -56,4 +56,4 @@ class Block(nn.Module):
         return {}
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return x if self.site.rank.tp == 1 else self.ops.all_reduce(x, self.site.rank.tp)
+        return x if self.context.rank.tp == 1 else self.ops.all_reduce(x, self.context.rank.tp)

@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Site
+from layersim.blocks.base import BuildContext
 from layersim.blocks.recurrent import CONV_STD, Recurrent, initialise_decay
 from layersim.ops.batch import Batch
-from layersim.spec.model import DeltaSpec
+from layersim.spec.models.config import DeltaSpec
 
 
 class DeltaMixer(Recurrent):
     reads = "both"
 
-    def __init__(self, site: Site, name: str, spec: DeltaSpec) -> None:
+    def __init__(self, context: BuildContext, name: str, spec: DeltaSpec) -> None:
         keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
         widths = [keys, keys, values]
         pasts = ((spec.conv_width - 1, width) for width in widths)
-        super().__init__(site, name, (spec.value_heads, spec.value_dim, spec.key_dim), *pasts)
+        super().__init__(context, name, (spec.value_heads, spec.value_dim, spec.key_dim), *pasts)
         self.spec, self.widths = spec, widths
-        self.q_conv, self.k_conv, self.v_conv = (site.parameter(width, spec.conv_width) for width in widths)
-        self.a_log = site.parameter(spec.value_heads, dtype=torch.float32)
-        self.norm_weight = site.parameter(spec.value_dim)
-        self.out_proj = self.ops.matrix(site.config.hidden, values)
+        self.q_conv, self.k_conv, self.v_conv = (context.parameter(width, spec.conv_width) for width in widths)
+        self.a_log = context.parameter(spec.value_heads, dtype=torch.float32)
+        self.norm_weight = context.parameter(spec.value_dim)
+        self.out_proj = self.ops.matrix(context.config.hidden, values)
 
     def convolved(self, qkv: list[Tensor], batch: Batch) -> list[Tensor]:
         """A conv each, since the scan would have to copy the slices of a joint one."""
@@ -32,7 +32,7 @@ class DeltaMixer(Recurrent):
         ]
 
     def gated_output(self, mixed: Tensor, z: Tensor) -> Tensor:
-        gated = self.ops.sigmoid_norm(mixed, z.view(mixed.shape), self.norm_weight, self.site.config.norm.eps)
+        gated = self.ops.sigmoid_norm(mixed, z.view(mixed.shape), self.norm_weight, self.context.config.norm.eps)
         return self.ops.linear(gated, self.out_proj)
 
     def initialise(self, generator: torch.Generator) -> None:
@@ -43,15 +43,15 @@ class DeltaMixer(Recurrent):
 
 
 class KimiDeltaAttention(DeltaMixer):
-    def __init__(self, site: Site, name: str, spec: DeltaSpec) -> None:
-        super().__init__(site, name, spec)
-        hidden, low_rank, decays = site.config.hidden, spec.value_dim, spec.value_heads * spec.key_dim
+    def __init__(self, context: BuildContext, name: str, spec: DeltaSpec) -> None:
+        super().__init__(context, name, spec)
+        hidden, low_rank, decays = context.config.hidden, spec.value_dim, spec.value_heads * spec.key_dim
         self.in_proj_qkv = self.ops.matrix(sum(self.widths), hidden)
-        self.in_proj_b = site.parameter(spec.value_heads, hidden)
-        self.decay_down, self.decay_up = site.parameter(low_rank, hidden), site.parameter(decays, low_rank)
-        self.dt_bias = site.parameter(decays, dtype=torch.float32)
-        self.gate_down, self.gate_up = site.parameter(low_rank, hidden), site.parameter(self.widths[2], low_rank)
-        self.gate_bias = site.parameter(self.widths[2])
+        self.in_proj_b = context.parameter(spec.value_heads, hidden)
+        self.decay_down, self.decay_up = context.parameter(low_rank, hidden), context.parameter(decays, low_rank)
+        self.dt_bias = context.parameter(decays, dtype=torch.float32)
+        self.gate_down, self.gate_up = context.parameter(low_rank, hidden), context.parameter(self.widths[2], low_rank)
+        self.gate_bias = context.parameter(self.widths[2])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops = self.ops
@@ -66,12 +66,12 @@ class KimiDeltaAttention(DeltaMixer):
 
 
 class Comba(DeltaMixer):
-    def __init__(self, site: Site, name: str, spec: DeltaSpec) -> None:
-        super().__init__(site, name, spec)
-        self.in_proj_qkvz = self.ops.matrix(sum(self.widths) + self.widths[2], site.config.hidden)
-        self.in_proj_ba = site.parameter(2 * spec.value_heads, site.config.hidden)
-        self.feedback, self.correction = site.parameter(spec.key_heads), site.parameter(spec.key_heads)
-        self.dt_bias = site.parameter(spec.value_heads)
+    def __init__(self, context: BuildContext, name: str, spec: DeltaSpec) -> None:
+        super().__init__(context, name, spec)
+        self.in_proj_qkvz = self.ops.matrix(sum(self.widths) + self.widths[2], context.config.hidden)
+        self.in_proj_ba = context.parameter(2 * spec.value_heads, context.config.hidden)
+        self.feedback, self.correction = context.parameter(spec.key_heads), context.parameter(spec.key_heads)
+        self.dt_bias = context.parameter(spec.value_heads)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops = self.ops

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch
-from layersim.spec.model import ExpertsSpec, MlpSpec, MoeSpec, Relu2MlpSpec, Relu2MoeSpec
+from layersim.spec.models.config import ExpertsSpec, MlpSpec, MoeSpec, Relu2MlpSpec, Relu2MoeSpec
 
 
 class Mlp(Block):
-    def __init__(self, site: Site, name: str, spec: MlpSpec) -> None:
-        super().__init__(site, name)
-        hidden = site.config.hidden
+    def __init__(self, context: BuildContext, name: str, spec: MlpSpec) -> None:
+        super().__init__(context, name)
+        hidden = context.config.hidden
         self.gate_up_proj = self.ops.matrix(2 * spec.width, hidden)
         self.down_proj = self.ops.matrix(hidden, spec.width)
 
@@ -22,10 +22,10 @@ class Mlp(Block):
 
 
 class Relu2Mlp(Block):
-    def __init__(self, site: Site, name: str, spec: Relu2MlpSpec) -> None:
-        super().__init__(site, name)
-        self.up_proj = self.ops.matrix(spec.width, site.config.hidden)
-        self.down_proj = self.ops.matrix(site.config.hidden, spec.width)
+    def __init__(self, context: BuildContext, name: str, spec: Relu2MlpSpec) -> None:
+        super().__init__(context, name)
+        self.up_proj = self.ops.matrix(spec.width, context.config.hidden)
+        self.down_proj = self.ops.matrix(context.config.hidden, spec.width)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.ops.linear(self.ops.relu2(self.ops.linear(x, self.up_proj)), self.down_proj)
@@ -40,14 +40,14 @@ class Routed(Block):
     # As in vLLM, the shared and the routed experts each quantise it.
     reads = "plain"
 
-    def __init__(self, site: Site, name: str, spec: ExpertsSpec) -> None:
-        super().__init__(site, name)
-        self.spec, self.held = spec, site.rank.experts(spec)
-        self.router = site.parameter(spec.experts, site.config.hidden)
+    def __init__(self, context: BuildContext, name: str, spec: ExpertsSpec) -> None:
+        super().__init__(context, name)
+        self.spec, self.held = spec, context.rank.experts(spec)
+        self.router = context.parameter(spec.experts, context.config.hidden)
 
     def steered(self, logits: Tensor, batch: Batch) -> Tensor:
         """The router's logits, or prepared ones that force the routing asked for at no cost in the step."""
-        routing = self.site.values.routing
+        routing = self.context.values.routing
         if routing == "random" or logits.is_meta:
             return logits
         top_k, held = self.spec.top_k, len(self.held)
@@ -68,13 +68,13 @@ class _InPlaceOf(torch.autograd.Function):
 
 
 class MixtureOfExperts(Routed):
-    def __init__(self, site: Site, name: str, spec: MoeSpec) -> None:
-        super().__init__(site, name, spec)
-        hidden = site.config.hidden
+    def __init__(self, context: BuildContext, name: str, spec: MoeSpec) -> None:
+        super().__init__(context, name, spec)
+        hidden = context.config.hidden
         self.gate_up_proj = self.ops.matrix(len(self.held), 2 * spec.width, hidden)
         self.down_proj = self.ops.matrix(len(self.held), hidden, spec.width)
-        self.shared = Mlp(site, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
-        self.shared_gate = site.parameter(1, hidden) if spec.shared_width else None
+        self.shared = Mlp(context, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
+        self.shared_gate = context.parameter(1, hidden) if spec.shared_width else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
@@ -88,13 +88,13 @@ class MixtureOfExperts(Routed):
 
 
 class Relu2Experts(Routed):
-    def __init__(self, site: Site, name: str, spec: Relu2MoeSpec) -> None:
-        super().__init__(site, name, spec)
-        self.scale, hidden = spec.routed_scale, site.config.hidden
-        self.choice_bias = nn.Buffer(site.empty(spec.experts, dtype=torch.float32))
-        self.up_proj = site.parameter(len(self.held), spec.width, hidden)
-        self.down_proj = site.parameter(len(self.held), hidden, spec.width)
-        self.shared = Relu2Mlp(site, name, Relu2MlpSpec(width=spec.shared_width)) if spec.shared_width else None
+    def __init__(self, context: BuildContext, name: str, spec: Relu2MoeSpec) -> None:
+        super().__init__(context, name, spec)
+        self.scale, hidden = spec.routed_scale, context.config.hidden
+        self.choice_bias = nn.Buffer(context.empty(spec.experts, dtype=torch.float32))
+        self.up_proj = context.parameter(len(self.held), spec.width, hidden)
+        self.down_proj = context.parameter(len(self.held), hidden, spec.width)
+        self.shared = Relu2Mlp(context, name, Relu2MlpSpec(width=spec.shared_width)) if spec.shared_width else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.site import MATRIX_STD, Ops, Site
+from layersim.blocks.context import MATRIX_STD, BuildContext, Ops
 from layersim.ops.padded import padded_rows
 from layersim.ops.quantize import E4M3, to_e4m3, weight_scales_size
 
@@ -21,11 +21,13 @@ DRAWN_AT_ONCE = 2**27
 
 
 class Fp8Matrix(nn.Module):
-    def __init__(self, site: Site, size: tuple[int, ...]) -> None:
+    def __init__(self, context: BuildContext, size: tuple[int, ...]) -> None:
         super().__init__()
-        assert site.precision.scaling
-        self.values = site.parameter(*size, dtype=E4M3)
-        self.scales = nn.Buffer(site.empty(*weight_scales_size(size, site.precision.scaling), dtype=torch.float32))
+        assert context.precision.scaling
+        self.values = context.parameter(*size, dtype=E4M3)
+        self.scales = nn.Buffer(
+            context.empty(*weight_scales_size(size, context.precision.scaling), dtype=torch.float32)
+        )
 
     def initialise(self, generator: torch.Generator) -> None:
         for part in self.values.view(-1).split(DRAWN_AT_ONCE):
@@ -58,15 +60,15 @@ def unquantised(x: Tensor | Operand) -> Tensor:
 class Fp8Ops(Ops):
     """`reader` says what the block's norms and activations feed."""
 
-    def __init__(self, site: Site, block: str, reader: Reader) -> None:
-        super().__init__(site, block)
-        self._reader, self._scaling = reader, site.precision.scaling
-        self._scale = site.empty(1, 1, dtype=torch.float32) if self._scaling == "tensor" else None
+    def __init__(self, context: BuildContext, block: str, reader: Reader) -> None:
+        super().__init__(context, block)
+        self._reader, self._scaling = reader, context.precision.scaling
+        self._scale = context.empty(1, 1, dtype=torch.float32) if self._scaling == "tensor" else None
         if self._scale is not None and not self._scale.is_meta:
             self._scale.fill_(ACTIVATION_SCALE)
 
     def matrix(self, *size: int) -> Fp8Matrix:
-        return Fp8Matrix(self._site, size)
+        return Fp8Matrix(self._context, size)
 
     def operand(self, x: Tensor | Operand) -> Operand:
         if isinstance(x, Operand):
@@ -83,7 +85,7 @@ class Fp8Ops(Ops):
 
     def moe(self, x: Tensor, gate_up: Fp8Matrix, down: Fp8Matrix, *routing: Any) -> Tensor:
         rows, matrices = self.operand(x), (gate_up.values, gate_up.scales, down.values, down.scales)
-        summed = self._scaling == "row" and (self._block, "moe_summed") not in self._site.precision.apart
+        summed = self._scaling == "row" and (self._block, "moe_summed") not in self._context.precision.apart
         op = "moe_summed" if summed else "moe_fp8"
         return self.call(op, rows.values, rows.scales, *matrices, *routing, self._scale, self._scaling)
 
@@ -104,7 +106,7 @@ class Fp8Ops(Ops):
         return self._produce("attention_gate", *args)
 
     def _fuses(self, op: str) -> bool:
-        return self._reader != "plain" and (self._block, f"{op}_fp8") not in self._site.precision.apart
+        return self._reader != "plain" and (self._block, f"{op}_fp8") not in self._context.precision.apart
 
     def _produce(self, op: str, *args: Any) -> Tensor | Operand:
         if not self._fuses(op):
@@ -116,8 +118,8 @@ class Fp8Ops(Ops):
 class PaddedOps(Fp8Ops):
     """fp8-tensor in a robot model: each GEMM reads a buffer that a padded producer has filled."""
 
-    def __init__(self, site: Site, block: str, reader: Reader) -> None:
-        super().__init__(site, block, reader)
+    def __init__(self, context: BuildContext, block: str, reader: Reader) -> None:
+        super().__init__(context, block, reader)
         self._operands: dict[tuple[str, int, int], Operand] = {}
 
     def operand(self, x: Tensor | Operand) -> Operand:
@@ -138,7 +140,7 @@ class PaddedOps(Fp8Ops):
         _, rows, dim = x.shape
         if (op, rows, dim) not in self._operands:
             assert self._scale is not None
-            buffer = self._site.empty(padded_rows(rows), dim, dtype=E4M3)
+            buffer = self._context.empty(padded_rows(rows), dim, dtype=E4M3)
             self._operands[op, rows, dim] = Operand(buffer, self._scale, rows)
         operand = self._operands[op, rows, dim]
         return operand, self.call(op, x, *rest, operand.scales, operand.values)

@@ -3,10 +3,10 @@ import math
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.recurrent import STATE_DTYPES
 from layersim.ops.batch import Batch, Layout
-from layersim.spec.model import GdnSpec
+from layersim.spec.models.config import GdnSpec
 
 NO_DECAY_A_LOG = -40.0
 
@@ -14,17 +14,17 @@ NO_DECAY_A_LOG = -40.0
 class GatedDeltaNet(Block):
     reads = "both"
 
-    def __init__(self, site: Site, name: str, spec: GdnSpec) -> None:
-        super().__init__(site, name)
-        self.spec, hidden = spec, site.config.hidden
+    def __init__(self, context: BuildContext, name: str, spec: GdnSpec) -> None:
+        super().__init__(context, name)
+        self.spec, hidden = spec, context.config.hidden
         values = spec.value_heads * spec.value_dim
         self.widths = [2 * spec.key_heads * spec.key_dim + values, values]
         self.in_proj_qkvz = self.ops.matrix(sum(self.widths), hidden)
-        self.in_proj_ba = site.parameter(2 * spec.value_heads, hidden)
-        self.conv_weight = site.parameter(self.widths[0], spec.conv_width)
-        self.a_log = site.parameter(spec.value_heads, dtype=torch.float32)
-        self.dt_bias = site.parameter(spec.value_heads)
-        self.norm_weight = site.parameter(spec.value_dim)
+        self.in_proj_ba = context.parameter(2 * spec.value_heads, hidden)
+        self.conv_weight = context.parameter(self.widths[0], spec.conv_width)
+        self.a_log = context.parameter(spec.value_heads, dtype=torch.float32)
+        self.dt_bias = context.parameter(spec.value_heads)
+        self.norm_weight = context.parameter(spec.value_dim)
         self.out_proj = self.ops.matrix(hidden, values)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -36,7 +36,7 @@ class GatedDeltaNet(Block):
         del qkv
         mixed, state = ops.gdn(q, k, v, log_decay, beta, ops.state_load(self.state_cache, batch), batch)
         mixed = ops.state_store(mixed, state, self.state_cache, batch)
-        gated = ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, self.site.config.norm.eps)
+        gated = ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, self.context.config.norm.eps)
         return ops.linear(gated, self.out_proj)
 
     def initialise(self, generator: torch.Generator) -> None:
@@ -47,7 +47,7 @@ class GatedDeltaNet(Block):
         self.revalue()
 
     def revalue(self) -> None:
-        gates = self.site.values.gates
+        gates = self.context.values.gates
         if gates == "init":
             self.a_log.copy_(self.drawn_a_log)
             self.dt_bias.fill_(-4)
@@ -60,9 +60,9 @@ class GatedDeltaNet(Block):
 
     def allocate(self, layout: Layout) -> None:
         spec, slots = self.spec, layout.state_slots
-        self.conv_cache = self.site.empty(slots, spec.conv_width - 1, self.widths[0])
+        self.conv_cache = self.context.empty(slots, spec.conv_width - 1, self.widths[0])
         state = spec.value_heads, spec.value_dim, spec.key_dim
-        self.state_cache = self.site.empty(slots, *state, dtype=STATE_DTYPES[spec.state_dtype])
+        self.state_cache = self.context.empty(slots, *state, dtype=STATE_DTYPES[spec.state_dtype])
 
     def fill(self) -> None:
         self.conv_cache.zero_()

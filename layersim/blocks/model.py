@@ -6,23 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from layersim.blocks.attention import SoftmaxAttention
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.delta import Comba, KimiDeltaAttention
 from layersim.blocks.ffn import MixtureOfExperts, Mlp, Relu2Experts, Relu2Mlp
 from layersim.blocks.fp8 import Operand, Reader, unquantised
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.blocks.network import Network, Pass
 from layersim.blocks.norm import AddNorm
-from layersim.blocks.policy import Policy
+from layersim.blocks.robot.policy import Policy
 from layersim.blocks.rwkv import Rwkv7, share_first_values
 from layersim.blocks.ssd import Mamba2
 from layersim.blocks.vocabulary import Embedding, Head
 from layersim.ops.batch import Batch
-from layersim.spec.vla import VlaConfig
+from layersim.spec.models.robot import VlaConfig
 
 __all__ = ["BLOCKS", "Model", "Pass", "build"]
 
-Kinds = Mapping[str, Callable[[Site, str, Any], Block]]
+Kinds = Mapping[str, Callable[[BuildContext, str, Any], Block]]
 
 BLOCKS: Kinds = {
     "gdn": GatedDeltaNet,
@@ -41,12 +41,12 @@ BLOCKS: Kinds = {
 class Model(Network):
     """Each block owns the all-reduce and the norm that follow it, so a block's time scales with its count."""
 
-    def __init__(self, site: Site, block_names: tuple[str, ...], kinds: Kinds = BLOCKS) -> None:
-        config, embedding = site.config, Embedding(site)
+    def __init__(self, context: BuildContext, block_names: tuple[str, ...], kinds: Kinds = BLOCKS) -> None:
+        config, embedding = context.config, Embedding(context)
         # Only this rank's words: without the all-reduce, the others would embed to zeros.
-        super().__init__(site, range(embedding.first, embedding.first + config.vocab))
+        super().__init__(context, range(embedding.first, embedding.first + config.vocab))
         self.embedding = embedding
-        blocks = [kinds[config.blocks[name].type](site, name, config.blocks[name]) for name in block_names]
+        blocks = [kinds[config.blocks[name].type](context, name, config.blocks[name]) for name in block_names]
         share_first_values(blocks)
         self.blocks = nn.ModuleList(blocks)
         # The last norm of a period stands for those that feed the next period, so it quantises as they would.
@@ -54,9 +54,9 @@ class Model(Network):
         readers: list[Reader] = [block.reads for block in blocks]
         readers.append("plain" if whole else readers[0])
         self.norms = nn.ModuleList(
-            AddNorm(site, name, reader) for name, reader in zip((embedding.name, *block_names), readers, strict=True)
+            AddNorm(context, name, reader) for name, reader in zip((embedding.name, *block_names), readers, strict=True)
         )
-        self.head = Head(site, embedding.weight if config.tie_embeddings else None)
+        self.head = Head(context, embedding.weight if config.tie_embeddings else None)
 
     def forward(self, ids: Tensor, batch: Batch) -> Tensor:
         """The logits of each sequence's last token."""
@@ -68,6 +68,6 @@ class Model(Network):
         return self.head(residual if isinstance(x, Operand) and x.plain is None else unquantised(x), batch)
 
 
-def build(site: Site, block_names: tuple[str, ...]) -> Network:
-    config = site.rank.config
-    return Policy(site, config) if isinstance(config, VlaConfig) else Model(site, block_names)
+def build(context: BuildContext, block_names: tuple[str, ...]) -> Network:
+    config = context.rank.config
+    return Policy(context, config) if isinstance(config, VlaConfig) else Model(context, block_names)

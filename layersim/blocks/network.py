@@ -6,33 +6,33 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
-from layersim.spec.values import Values
-from layersim.spec.workload import schedule
+from layersim.spec.request.values import Values
+from layersim.spec.request.workload import schedule
 
 Pass = tuple[Tensor, Batch]
 """The token ids and the batch of one forward pass."""
 
 
 class Network(nn.Module):
-    def __init__(self, site: Site, words: range) -> None:
+    def __init__(self, context: BuildContext, words: range) -> None:
         super().__init__()
-        self.site, self.words = site, words
+        self.context, self.words = context, words
 
     def parts(self) -> Iterator[Block]:
         return (module for module in self.modules() if isinstance(module, Block))
 
     def initialise(self) -> Self:
-        generator = torch.Generator(self.site.device).manual_seed(self.site.values.seed)
+        generator = torch.Generator(self.context.device).manual_seed(self.context.values.seed)
         for part in self.parts():
             part.initialise(generator)
         return self
 
     def revalue(self, values: Values) -> None:
         """Changes the gates and the routing, and keeps all other weights."""
-        if values != self.site.values:
-            self.site.values = values
+        if values != self.context.values:
+            self.context.values = values
             for part in self.parts():
                 part.revalue()
 
@@ -41,14 +41,14 @@ class Network(nn.Module):
 
     def prepare(self, seqlens: tuple[int, ...], chunk: int | None = None) -> list[Pass]:
         """Makes the caches and returns a step's passes, in order."""
-        site, layout = self.site, self.layout(seqlens)
-        ids = site.empty(sum(seqlens), dtype=torch.int64)
+        context, layout = self.context, self.layout(seqlens)
+        ids = context.empty(sum(seqlens), dtype=torch.int64)
         for part in self.parts():
             part.allocate(layout)
         if not ids.is_meta:
             for part in self.parts():
                 part.fill()
-            generator = torch.Generator(site.device).manual_seed(site.values.seed)
+            generator = torch.Generator(context.device).manual_seed(context.values.seed)
             ids.random_(self.words.start, self.words.stop, generator=generator)
-        batches = [Batch(pieces, layout, site.device) for pieces in schedule(seqlens, chunk)]
+        batches = [Batch(pieces, layout, context.device) for pieces in schedule(seqlens, chunk)]
         return list(zip(ids.split([batch.tokens for batch in batches]), batches, strict=True))

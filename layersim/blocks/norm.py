@@ -1,17 +1,17 @@
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.fp8 import Reader
 
 
 class AddNorm(Block):
     """Adds a block's output to the residual stream and norms the sum for whatever comes next."""
 
-    def __init__(self, site: Site, name: str, feeds: Reader = "plain") -> None:
-        super().__init__(site, name, feeds)
-        self.spec = site.config.norm
-        self.weight = site.parameter(site.config.hidden)
+    def __init__(self, context: BuildContext, name: str, feeds: Reader = "plain") -> None:
+        super().__init__(context, name, feeds)
+        self.spec = context.config.norm
+        self.weight = context.parameter(context.config.hidden)
 
     def initialise(self, generator: torch.Generator) -> None:
         self.weight.fill_(0 if self.spec.zero_centered else 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
 
 CONV_STD = 0.3
@@ -20,8 +20,10 @@ class Recurrent(Block):
 
     state_dtype: torch.dtype | None = torch.float32
 
-    def __init__(self, site: Site, name: str, state_size: tuple[int, ...], *past_sizes: tuple[int, ...]) -> None:
-        super().__init__(site, name)
+    def __init__(
+        self, context: BuildContext, name: str, state_size: tuple[int, ...], *past_sizes: tuple[int, ...]
+    ) -> None:
+        super().__init__(context, name)
         self.state_size, self.past_sizes = state_size, past_sizes
 
     def scan(self, op: Callable[..., Any], inputs: tuple[Tensor, ...], batch: Batch, *settings: Any) -> Tensor:
@@ -30,8 +32,8 @@ class Recurrent(Block):
         return self.ops.state_store(mixed, state, self.state_cache, batch)
 
     def allocate(self, layout: Layout) -> None:
-        self.state_cache = self.site.empty(layout.state_slots, *self.state_size, dtype=self.state_dtype)
-        self.past_caches = [self.site.empty(layout.state_slots, *size) for size in self.past_sizes]
+        self.state_cache = self.context.empty(layout.state_slots, *self.state_size, dtype=self.state_dtype)
+        self.past_caches = [self.context.empty(layout.state_slots, *size) for size in self.past_sizes]
 
     def fill(self) -> None:
         for cache in (*self.past_caches, self.state_cache):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.recurrent import Recurrent
 from layersim.ops.batch import Batch
 from layersim.ops.rwkv import MIXES
-from layersim.spec.model import DplrSpec
+from layersim.spec.models.config import DplrSpec
 
 
 def low_rank(hidden: int, factor: float) -> int:
@@ -36,9 +36,9 @@ class Rwkv7(Recurrent):
     # Each projection reads another mix of the input.
     reads = "plain"
 
-    def __init__(self, site: Site, name: str, spec: DplrSpec) -> None:
-        hidden, heads, new = site.config.hidden, spec.heads, site.parameter
-        super().__init__(site, name, (heads, spec.value_dim, spec.key_dim), (hidden,))
+    def __init__(self, context: BuildContext, name: str, spec: DplrSpec) -> None:
+        hidden, heads, new = context.config.hidden, spec.heads, context.parameter
+        super().__init__(context, name, (heads, spec.value_dim, spec.key_dim), (hidden,))
         self.spec, self.first = spec, FirstValues(self)
         keys, values, growth = heads * spec.key_dim, heads * spec.value_dim, spec.key_dim / 64
         key_rank, blend_rank, gate_rank = (low_rank(hidden, factor) for factor in (2.5 * growth, 1.7 * growth, 5))
@@ -68,7 +68,7 @@ class Rwkv7(Recurrent):
         first_v = self.first.given(self, v)
         k, v, a, b, log_decay = ops.dplr_inputs(k, decay, rate, v, first_v, blend, self.k_erase, self.k_rate)
         mixed = self.scan(ops.dplr, (q, k, v, a, b, log_decay), batch, True)
-        eps = self.spec.key_dim * self.site.config.norm.eps
+        eps = self.spec.key_dim * self.context.config.norm.eps
         gated = ops.dplr_norm(mixed, v, gate, q, k, self.bonus, self.norm_weight, self.norm_bias, eps)
         return ops.linear(gated, self.out_proj)
 

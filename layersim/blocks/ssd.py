@@ -1,28 +1,28 @@
 import torch
 from torch import Tensor
 
-from layersim.blocks.base import Site
+from layersim.blocks.base import BuildContext
 from layersim.blocks.recurrent import CONV_STD, STATE_DTYPES, Recurrent, initialise_decay
 from layersim.ops.batch import Batch
-from layersim.spec.model import SsdSpec
-from layersim.spec.sharding import SplitSsdSpec
+from layersim.spec.models.config import SsdSpec
+from layersim.spec.request.parallelism import SplitSsdSpec
 
 
 class Mamba2(Recurrent):
-    def __init__(self, site: Site, name: str, spec: SsdSpec) -> None:
-        inner, hidden = spec.heads * spec.head_dim, site.config.hidden
+    def __init__(self, context: BuildContext, name: str, spec: SsdSpec) -> None:
+        inner, hidden = spec.heads * spec.head_dim, context.config.hidden
         xbc_widths = [inner, *[spec.groups * spec.state_dim] * 2]
         channels = sum(xbc_widths)
-        super().__init__(site, name, (spec.heads, spec.head_dim, spec.state_dim), (spec.conv_width - 1, channels))
+        super().__init__(context, name, (spec.heads, spec.head_dim, spec.state_dim), (spec.conv_width - 1, channels))
         self.spec, self.widths, self.xbc_widths = spec, [inner, channels, spec.heads], xbc_widths
         self.state_dtype = STATE_DTYPES[spec.state_dtype]
         self.in_proj = self.ops.matrix(sum(self.widths), hidden)
-        self.conv_weight = site.parameter(channels, spec.conv_width)
-        self.conv_bias = site.parameter(channels)
-        self.a_log = site.parameter(spec.heads, dtype=torch.float32)
-        self.dt_bias = site.parameter(spec.heads)
-        self.skip = site.parameter(spec.heads)
-        self.norm_weight = site.parameter(inner)
+        self.conv_weight = context.parameter(channels, spec.conv_width)
+        self.conv_bias = context.parameter(channels)
+        self.a_log = context.parameter(spec.heads, dtype=torch.float32)
+        self.dt_bias = context.parameter(spec.heads)
+        self.skip = context.parameter(spec.heads)
+        self.norm_weight = context.parameter(inner)
         self.out_proj = self.ops.matrix(hidden, inner)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -33,7 +33,9 @@ class Mamba2(Recurrent):
         x, b, c = x.view(len(x), spec.heads, -1), b.view(len(x), spec.groups, -1), c.view(len(x), spec.groups, -1)
         inputs = x, b, c, dt, self.a_log, self.dt_bias, self.skip
         y = self.scan(ops.ssd, inputs, batch, spec.chunk_size).flatten(1)
-        gated = ops.group_norm(y, z, self.mean_square(y, z), self.norm_weight, spec.groups, self.site.config.norm.eps)
+        gated = ops.group_norm(
+            y, z, self.mean_square(y, z), self.norm_weight, spec.groups, self.context.config.norm.eps
+        )
         return ops.linear(gated, self.out_proj)
 
     def mean_square(self, y: Tensor, z: Tensor) -> Tensor | None:

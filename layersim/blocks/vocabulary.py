@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.base import Block, Site
+from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch
 
 
 class Embedding(Block):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, "embedding")
-        config = site.config
-        self.first = site.rank.index * config.vocab
-        self.weight = site.parameter(config.vocab, config.hidden)
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context, "embedding")
+        config = context.config
+        self.first = context.rank.index * config.vocab
+        self.weight = context.parameter(config.vocab, config.hidden)
 
     def initialise(self, generator: torch.Generator) -> None:
         self.weight.normal_(generator=generator)
@@ -22,15 +22,15 @@ class Embedding(Block):
 
 
 class Head(Block):
-    def __init__(self, site: Site, tied: nn.Parameter | None) -> None:
-        super().__init__(site, "head")
-        config = site.config
-        self.weight = site.parameter(config.vocab, config.hidden) if tied is None else tied
+    def __init__(self, context: BuildContext, tied: nn.Parameter | None) -> None:
+        super().__init__(context, "head")
+        config = context.config
+        self.weight = context.parameter(config.vocab, config.hidden) if tied is None else tied
 
     def initialise(self, generator: torch.Generator) -> None:
-        if not self.site.config.tie_embeddings:
+        if not self.context.config.tie_embeddings:
             super().initialise(generator)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         logits = self.ops.linear(self.ops.last_tokens(x, batch), self.weight)
-        return logits if self.site.rank.tp == 1 else self.ops.all_gather(logits, self.site.rank.tp)
+        return logits if self.context.rank.tp == 1 else self.ops.all_gather(logits, self.context.rank.tp)

@@ -13,7 +13,7 @@ from layersim.cli import analyzing, calibrating, catalogue, questions, reporting
 from layersim.cli.output import print_error
 from layersim.cli.ranks import run_as_rank
 from layersim.spec.errors import LayersimError
-from layersim.spec.launch import launch_of
+from layersim.spec.request.torchrun import launch_of
 
 app = typer.Typer(
     help="What is a faster kernel worth in the whole model?",

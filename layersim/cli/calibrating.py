@@ -9,7 +9,7 @@ import layersim
 from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
 from layersim.report.listings import print_calibration_end, print_calibration_plan
-from layersim.spec.result import plain
+from layersim.spec.results.step import plain
 
 
 def calibrate(

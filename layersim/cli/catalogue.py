@@ -4,8 +4,8 @@ import layersim
 from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
 from layersim.report import listings
-from layersim.spec.catalog import load_model, model_names
-from layersim.spec.result import plain
+from layersim.spec.models.catalog import load_model, model_names
+from layersim.spec.results.step import plain
 
 
 def models(json: o.Json = False) -> None:

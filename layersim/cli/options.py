@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from layersim.spec.errors import LayersimError
-from layersim.spec.workload import parse_count
+from layersim.spec.request.workload import parse_count
 
 _WORK, _KERNELS, _WHERE, _TRAIN = "Model and workload", "Kernels and values", "Where it runs", "With --mode train"
 

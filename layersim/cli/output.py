@@ -15,7 +15,7 @@ from rich.text import Text
 
 from layersim.report.tables import MAX_WIDTH
 from layersim.report.text import printable
-from layersim.spec.launch import launch_of
+from layersim.spec.request.torchrun import launch_of
 
 LOG_EVERY_S = 10.0
 

@@ -11,8 +11,8 @@ from typer import Option
 from layersim.cli.output import print_written
 from layersim.report.html import Reportable, render_page
 from layersim.spec.errors import LayersimError, inside
-from layersim.spec.launch import launch_of
-from layersim.spec.own_files import PAGE
+from layersim.spec.io.own_files import PAGE
+from layersim.spec.request.torchrun import launch_of
 
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the report as one page that works offline.")]
 

@@ -13,7 +13,7 @@ from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
 from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.comparison import print_comparison, print_tuning
-from layersim.spec.catalog import load_model
+from layersim.spec.models.catalog import load_model
 
 
 @o.with_step_options

@@ -7,13 +7,13 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 
 from layersim.cli.output import print_error
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.launch import Launch
+from layersim.spec.request.torchrun import Launch
 
 TOGETHER = ("run", "sweep", "calibrate")
 
 
 def run_as_rank(launch: Launch, app: Callable[[], object], commands: Collection[str]) -> None:
-    from layersim.studies.ranks.joining import joined
+    from layersim.step.ranks.joining import joined
 
     arguments, stderr, code = sys.argv[1:], sys.stderr, None
     command = next((argument for argument in arguments if not argument.startswith("-")), None)

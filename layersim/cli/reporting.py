@@ -12,12 +12,12 @@ from layersim.report.comparison import print_comparison, print_tuning
 from layersim.report.side_by_side import print_side_by_side
 from layersim.report.sweep import print_sweep
 from layersim.report.terminal import print_result
-from layersim.spec.comparison import Comparison, Tuning
 from layersim.spec.errors import LayersimError
-from layersim.spec.result import Result
-from layersim.spec.saved import read_result, read_saved
-from layersim.spec.side_by_side import SideBySide
-from layersim.spec.sweep import Sweep
+from layersim.spec.results.comparison import Comparison, Tuning
+from layersim.spec.results.saved import read_result, read_saved
+from layersim.spec.results.side_by_side import SideBySide
+from layersim.spec.results.step import Result
+from layersim.spec.results.sweep import Sweep
 
 
 def report(

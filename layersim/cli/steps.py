@@ -12,7 +12,7 @@ from layersim.cli.output import print_json, print_written, progress, stdout
 from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.listings import print_verdicts
 from layersim.report.terminal import print_result
-from layersim.spec.result import plain
+from layersim.spec.results.step import plain
 
 
 @o.with_step_options

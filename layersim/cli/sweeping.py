@@ -12,8 +12,8 @@ from layersim.cli import options as o
 from layersim.cli.output import print_json, progress, stdout
 from layersim.cli.pages import Html, page_path, with_page
 from layersim.report.sweep import print_bench, print_plan, print_sweep
-from layersim.spec.scenario_files import scenario_names
-from layersim.spec.sweep import Sweep
+from layersim.spec.results.sweep import Sweep
+from layersim.spec.scenarios.files import scenario_names
 
 Plot = Annotated[str, Option(help="The plots' format: png, svg or none.")]
 Fresh = Annotated[bool, Option("--fresh", help="Measure saved points again.")]

@@ -12,17 +12,17 @@ from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
 from layersim.estimate import store
 from layersim.estimate.load import Demand, LoadModel, Sensitivities, dip_share
-from layersim.estimate.records import Point, Sample, Series
+from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.estimate.store import Contents
 from layersim.estimate.surface import Surface
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
-from layersim.spec.model import DTYPES
-from layersim.spec.result import KernelRow, RowSource
-from layersim.spec.training import BACKWARD, OPTIMIZER
-from layersim.spec.values import Values
+from layersim.spec.models.config import DTYPES
+from layersim.spec.request.training import BACKWARD, OPTIMIZER
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import KernelRow, RowSource
 
 REFERENCE_CARD, PROJECTED_CARDS = "h200", ("h100",)
 """These have the same processor and run the same kernels, so one card's samples can fill the other's holes."""
@@ -54,7 +54,7 @@ class StepEstimate:
 
 class Estimator:
     def __init__(
-        self, card: Card, points: Sequence[Point], training: bool = False, reference: "Estimator | None" = None
+        self, card: Card, points: Sequence[MeasuredStep], training: bool = False, reference: "Estimator | None" = None
     ) -> None:
         """Prefill and training draw different power, so each is estimated from its own points.
 
@@ -204,7 +204,7 @@ def _code(series: Series) -> tuple[str, str, str]:
     return series.library, series.version, series.code
 
 
-def _gap_ms(point: Point, graph_ms: float) -> float:
+def _gap_ms(point: MeasuredStep, graph_ms: float) -> float:
     launches = sum(sample.calls * kernel.calls for sample in point.samples for kernel in sample.kernels)
     return (graph_ms - sum(sample.calls * sample.ms for sample in point.samples)) / max(launches, 1)
 

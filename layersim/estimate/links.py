@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layersim.estimate import own_links
 from layersim.spec.errors import LayersimError
-from layersim.spec.result import RowSource
+from layersim.spec.results.step import RowSource
 
 FOLDER = Path(__file__).parent / "data" / "links"
 NODE_RANKS = 8

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layersim.estimate.fitting import Array, robust_fit
-from layersim.estimate.records import Point, Sample
+from layersim.estimate.records import MeasuredStep, Sample
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
@@ -53,7 +53,7 @@ class Demand:
 class Sensitivities:
     """From calls that were timed both after a rest and under load."""
 
-    def __init__(self, card: Card, points: Sequence[Point]) -> None:
+    def __init__(self, card: Card, points: Sequence[MeasuredStep]) -> None:
         clocks = [sample.clock_mhz for point in points for sample in point.samples[:1] if sample.clock_mhz]
         clocks += [point.rested_clock_mhz for point in points if point.rested_clock_mhz]
         self.card, self.full_mhz = card, float(np.quantile(clocks, 0.8)) if clocks else 0.0
@@ -113,7 +113,7 @@ class LoadModel:
     also dips now and then, by as much as the long runs among the points show.
     """
 
-    def __init__(self, sensitivities: Sensitivities, points: Sequence[Point], dips: float) -> None:
+    def __init__(self, sensitivities: Sensitivities, points: Sequence[MeasuredStep], dips: float) -> None:
         self._card, self._dips = sensitivities.card, dips
         steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz and not point.graph_ms]
         steps = [(point, demand) for point, demand in steps if demand.calls]
@@ -151,12 +151,12 @@ class LoadModel:
         return np.array([seconds, bf16_s, fp8_s, demand.moved_bytes / card.peak_bytes]) / seconds
 
 
-def _demand(point: Point, sensitivities: Sensitivities) -> Demand:
+def _demand(point: MeasuredStep, sensitivities: Sensitivities) -> Demand:
     own = (sample for sample in point.samples if sample.calls)
     return Demand.of((s.series.op, s.shape, sensitivities.full_clock_ms(s), s.calls) for s in own)
 
 
-def dip_share(sensitivities: Sensitivities, points: Iterable[Point]) -> float | None:
+def dip_share(sensitivities: Sensitivities, points: Iterable[MeasuredStep]) -> float | None:
     """What the clock's dips add to the throttle, as a share of it. None if too few long runs were throttled."""
     runs = [(p.clock_mhz, p.usual_clock_mhz) for p in points if p.usual_clock_mhz]
     throttles = [(sensitivities.throttle(mean), sensitivities.throttle(usual)) for mean, usual in runs]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from layersim.estimate.store import user_folder
 from layersim.spec.errors import listing
-from layersim.spec.own_files import LINK_TABLE
+from layersim.spec.io.own_files import LINK_TABLE
 
 SCHEMA = 1
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")

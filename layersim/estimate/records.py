@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from layersim.spec.calls import Shape
-from layersim.spec.result import KernelRow
+from layersim.spec.results.step import KernelRow
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Point:
+class MeasuredStep:
     """One step that was measured, with the load that it put on the card."""
 
     subject: str

@@ -13,10 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from layersim.estimate import store_format
-from layersim.estimate.records import Point
+from layersim.estimate.records import MeasuredStep
 from layersim.ops import OPS
 from layersim.spec.cards import CARDS, Card
-from layersim.spec.folders import cache_folder, write_whole
+from layersim.spec.io.folders import cache_folder, write_whole
 
 SHIPPED = Path(__file__).parent / "data" / "store"
 
@@ -28,7 +28,7 @@ File = tuple[Path, int, int]
 class Contents:
     card: Card | None
     """None if nothing is stored for it."""
-    points: tuple[Point, ...]
+    points: tuple[MeasuredStep, ...]
     warnings: tuple[str, ...]
 
 
@@ -37,7 +37,7 @@ def user_folder() -> Path:
     return Path(chosen).expanduser() if chosen else cache_folder() / "store"
 
 
-def save(card: Card, points: Iterable[Point], folder: Path | None = None) -> Path:
+def save(card: Card, points: Iterable[MeasuredStep], folder: Path | None = None) -> Path:
     data = store_format.dumps(card, points).encode()
     path = (folder or user_folder()) / f"{card.key}.{hashlib.sha256(data).hexdigest()[:16]}.json"
     write_whole(path, data)
@@ -82,7 +82,7 @@ def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
 
 
 @lru_cache(maxsize=1 << 14)
-def _parsed(file: File) -> tuple[Card, list[Point]] | str:
+def _parsed(file: File) -> tuple[Card, list[MeasuredStep]] | str:
     # With torch imported, collections during this many allocations would take longer than the reading.
     collecting = gc.isenabled()
     gc.disable()
@@ -100,7 +100,7 @@ def _parsed(file: File) -> tuple[Card, list[Point]] | str:
             gc.enable()
 
 
-def _check_shapes(points: list[Point]) -> None:
+def _check_shapes(points: list[MeasuredStep]) -> None:
     for name, shape in {(sample.series.op, sample.shape) for point in points for sample in point.samples}:
         if op := OPS.get(name):  # an op of a later version is passed over when estimating
             try:

@@ -8,11 +8,11 @@ from dataclasses import asdict, astuple, replace
 from itertools import groupby
 from typing import Any
 
-from layersim.estimate.records import Point, Sample, Series
+from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
-from layersim.spec.result import KernelRow
-from layersim.spec.workload import MAX_SEQUENCES
+from layersim.spec.request.workload import MAX_SEQUENCES
+from layersim.spec.results.step import KernelRow
 
 SCHEMA = 1
 NAME_CHARACTERS = 200
@@ -29,7 +29,7 @@ class _Table(dict[Any, int]):
         return self.setdefault(entry, len(self))
 
 
-def dumps(card: Card, points: Iterable[Point]) -> str:
+def dumps(card: Card, points: Iterable[MeasuredStep]) -> str:
     series, dims, workloads, names, kernels = (_Table() for _ in range(5))
 
     def sample_row(sample: Sample) -> list[Any]:
@@ -73,7 +73,7 @@ def dumps(card: Card, points: Iterable[Point]) -> str:
     return ",\n".join(parts) + "}\n"
 
 
-def loads(text: str) -> tuple[Card, list[Point]]:
+def loads(text: str) -> tuple[Card, list[MeasuredStep]]:
     """Raises ValueError, saying what is wrong, unless the whole file is sound."""
     try:
         data = json.loads(text)
@@ -91,7 +91,7 @@ def _card(data: dict[str, Any]) -> Card:
     return card
 
 
-def _points(data: dict[str, Any]) -> list[Point]:
+def _points(data: dict[str, Any]) -> list[MeasuredStep]:
     series = [_migrated(Series(*_texts(*entry))) for entry in data["series"]]
     dims = [tuple((name, _count(size)) for name, size in entry.items()) for entry in data["dims"]]
     workloads = [(_count(_positive(n)), _expanded(a), _expanded(b)) for n, a, b in data["workloads"]]
@@ -119,7 +119,7 @@ def _points(data: dict[str, Any]) -> list[Point]:
             keeps,
         )
 
-    points = [Point(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
+    points = [MeasuredStep(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
     for point in points:
         _texts(point.subject, point.measured_at)
         _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1, point.graph_ms or 1)

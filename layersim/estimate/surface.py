@@ -18,7 +18,7 @@ from layersim.estimate.load import Sensitivities
 from layersim.estimate.records import Sample
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
-from layersim.spec.result import RowSource
+from layersim.spec.results.step import RowSource
 
 NEIGHBOURS = 14
 ERROR_NEIGHBOURS = 6

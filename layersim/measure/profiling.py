@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, schedule
 
 from layersim.backends import Backend
 from layersim.measure.device import synchronize
-from layersim.measure.faults import WorkerFault
+from layersim.measure.workers.faults import WorkerFault
 from layersim.spec.errors import listing
 from layersim.trace.attribute import IncompleteTrace
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from layersim.ops.batch import Batch, Layout
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
-from layersim.spec.values import Values
-from layersim.spec.workload import Piece
+from layersim.spec.request.values import Values
+from layersim.spec.request.workload import Piece
 
 BF16, FP32 = 2, 4
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layersim.spec.workload import Piece
+from layersim.spec.request.workload import Piece
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from layersim.ops.dense import Swiglu
 from layersim.ops.norm import GatedNorm, Norm, rms_normed
 from layersim.ops.quantize import Quantize, Quantizer, require_whole_blocks, sample_scale, scaling_dims, scaling_of
 from layersim.spec.calls import Shape
-from layersim.spec.precision import Scaling
+from layersim.spec.models.precision import Scaling
 
 
 class Fused(Quantizer):

@@ -10,7 +10,7 @@ from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.ops.occupancy import makespan
 from layersim.spec.calls import Shape
-from layersim.spec.values import Values
+from layersim.spec.request.values import Values
 
 CHUNK_TOKENS = 64
 L2_EPS = 1e-6

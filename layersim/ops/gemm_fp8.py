@@ -20,7 +20,7 @@ from layersim.ops.quantize import (
     scaling_of,
 )
 from layersim.spec.calls import Shape
-from layersim.spec.precision import Scaling
+from layersim.spec.models.precision import Scaling
 
 
 def _sample_input(shape: Shape, width: int, make: Sampler) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_at_most
 from layersim.ops.dense import Swiglu
 from layersim.spec.calls import Shape
-from layersim.spec.values import Values
+from layersim.spec.request.values import Values
 
 
 def distinct_logits(shape: Shape, make: Sampler) -> Tensor:

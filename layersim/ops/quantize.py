@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.spec.calls import Shape
-from layersim.spec.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, Scaling
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0

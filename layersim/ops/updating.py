@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layersim.ops.base import BF16, FP32, Op, Sampler, empty
 from layersim.spec.calls import Shape
-from layersim.spec.values import Values
+from layersim.spec.request.values import Values
 
 Tensors = tuple[Tensor, ...]
 BETA1, BETA2, EPS, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01

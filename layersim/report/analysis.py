@@ -8,8 +8,8 @@ from rich.console import Console
 from layersim.report.facts import describe_gains
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import clip, counted, format_count, format_ms, format_share, kernel_name, printable
-from layersim.spec.analysis import UNKNOWN, Against, Analysis
-from layersim.spec.result import KernelRow, OpRow
+from layersim.spec.results.analysis import UNKNOWN, Against, Analysis
+from layersim.spec.results.step import KernelRow, OpRow
 
 UNKNOWN_SHOWN = 5
 _NAME_WIDTH = 48

@@ -5,10 +5,10 @@ from rich.console import Console
 from layersim.report.facts import describe_origin, describe_versions, left_out, named_warnings, projection_notes
 from layersim.report.tables import print_line, print_table
 from layersim.report.variants import best_layout, host_remarks, ranking_notes, ranking_table, variant_table
-from layersim.spec.comparison import Comparison, Tuning
-from layersim.spec.describing import describe_work
-from layersim.spec.result import Result
-from layersim.spec.side_by_side import describe_host
+from layersim.spec.results.comparison import Comparison, Tuning
+from layersim.spec.results.descriptions import describe_work
+from layersim.spec.results.side_by_side import describe_host
+from layersim.spec.results.step import Result
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:

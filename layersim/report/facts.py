@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from layersim.report.text import counted, format_gib, format_ms, gpu_name
-from layersim.spec.result import Load, Ranks, Result, WhatIf
-from layersim.spec.side_by_side import describe_host
+from layersim.spec.results.side_by_side import describe_host
+from layersim.spec.results.step import Load, Ranks, Result, WhatIf
 
 NOTABLE_SHARE = 0.02
 SAME = 0.001

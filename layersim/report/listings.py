@@ -6,11 +6,11 @@ from rich.console import Console
 
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import format_gib, gpu_name
-from layersim.spec.calibration import Calibration
-from layersim.spec.catalog import Config
-from layersim.spec.summary import BackendSummary, ModelSummary
-from layersim.spec.verdict import Verdict
-from layersim.spec.workload import describe_seqlens
+from layersim.spec.models.catalog import Config
+from layersim.spec.request.workload import describe_seqlens
+from layersim.spec.results.calibration import Calibration
+from layersim.spec.results.summary import BackendSummary, ModelSummary
+from layersim.spec.results.verdict import Verdict
 
 
 def print_models(configs: Iterable[Config], console: Console) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from layersim.spec.result import OpRow, least_sure
+from layersim.spec.results.step import OpRow, least_sure
 
 
 def by_op(rows: Iterable[OpRow]) -> list[tuple[OpRow, dict[str, float]]]:

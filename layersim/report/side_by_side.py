@@ -7,7 +7,7 @@ from layersim.report.subject import subject
 from layersim.report.tables import print_line, print_table
 from layersim.report.text import format_ms
 from layersim.report.variants import best_layout, host_remarks, variant_table
-from layersim.spec.side_by_side import UNCHANGED, SideBySide
+from layersim.spec.results.side_by_side import UNCHANGED, SideBySide
 
 
 def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from layersim.report.facts import describe_split
-from layersim.spec.describing import describe_workload
-from layersim.spec.result import Result
+from layersim.spec.results.descriptions import describe_workload
+from layersim.spec.results.step import Result
 
 
 def subject(results: Sequence[Result]) -> str:

@@ -21,8 +21,8 @@ from layersim.report.text import (
     number,
     printable,
 )
-from layersim.spec.settings import text_of
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.sweep import Sweep, SweepRow
+from layersim.spec.scenarios.settings import text_of
 
 K = TypeVar("K")
 MOST_COLUMNS = 6

@@ -10,9 +10,9 @@ from typing import Any
 
 from layersim.report.text import printable
 from layersim.spec.errors import LayersimError, inside, unknown
-from layersim.spec.own_files import SWEEP_CSV, SWEEP_JSON, SWEEP_PLOT, FileKind
-from layersim.spec.settings import text_of
-from layersim.spec.sweep import Figures, Sweep, SweepRow
+from layersim.spec.io.own_files import SWEEP_CSV, SWEEP_JSON, SWEEP_PLOT, FileKind
+from layersim.spec.results.sweep import Figures, Sweep, SweepRow
+from layersim.spec.scenarios.settings import text_of
 
 PLOT_FORMATS = ("png", "svg", "none")
 _NESTED = ("kernels", "ops_ms", "versions", "warnings")

@@ -19,7 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from layersim.report.facts import UNSURE
 from layersim.report.sweep import ASSUMED, heading
 from layersim.report.text import clip, printable
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.sweep import Sweep, SweepRow
 
 PANELS_PER_PAGE, MOST_PAGES, MOST_TICKS, MOST_NAMED_BARS = 18, 8, 24, 48
 MARKERS = "osD^vPX"

@@ -20,9 +20,9 @@ from layersim.report.facts import (
 from layersim.report.phases import by_op
 from layersim.report.tables import MAX_WIDTH
 from layersim.report.text import clip, format_count, format_ms, format_ratio, format_share, kernel_name, printable
-from layersim.spec.describing import describe_work
-from layersim.spec.result import OpRow, Result
-from layersim.spec.training import PHASES
+from layersim.spec.request.training import PHASES
+from layersim.spec.results.descriptions import describe_work
+from layersim.spec.results.step import OpRow, Result
 
 _KEY_WIDTH = 10
 _MIN_NAME_WIDTH = 7

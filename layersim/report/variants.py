@@ -13,9 +13,9 @@ from layersim.report.facts import (
     hidden_part,
 )
 from layersim.report.text import Number, Table, counted, format_ms, format_speedup, format_whole, number
-from layersim.spec.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.errors import listing
-from layersim.spec.result import Result
+from layersim.spec.results.comparison import Comparison, OpRanking, Tuning, Variant
+from layersim.spec.results.step import Result
 
 
 def compared_ops(comparison: Comparison, many: str = "ops") -> str:

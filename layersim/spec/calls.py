@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from layersim.spec.training import FORWARD, RECOMPUTE
+from layersim.spec.request.training import FORWARD, RECOMPUTE
 
 
 @dataclass(frozen=True)

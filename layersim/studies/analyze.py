@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from layersim.spec.analysis import UNKNOWN, Against, Analysis, OpPair
-from layersim.spec.counts import shown
-from layersim.spec.describing import describe_workload
 from layersim.spec.errors import LayersimError, inside, listing
-from layersim.spec.request import parse_what_if
-from layersim.spec.result import KernelRow, OpRow, Result, WhatIf
-from layersim.spec.saved import read_result
-from layersim.spec.training import BACKWARD, RECOMPUTE
-from layersim.spec.workload import parse_count
+from layersim.spec.io.counts import shown
+from layersim.spec.request.options import parse_what_if
+from layersim.spec.request.training import BACKWARD, RECOMPUTE
+from layersim.spec.request.workload import parse_count
+from layersim.spec.results.analysis import UNKNOWN, Against, Analysis, OpPair
+from layersim.spec.results.descriptions import describe_workload
+from layersim.spec.results.saved import read_result
+from layersim.spec.results.step import KernelRow, OpRow, Result, WhatIf
 from layersim.trace.reading import Recording, read_trace
 from layersim.trace.rules import COLLECTIVES
-from layersim.trace.sorting import Site, Sorted, Tally, sort_kernels
+from layersim.trace.sorting import OpPlace, Sorted, Tally, sort_kernels
 
 NOTABLE_UNKNOWN = 0.05
 
@@ -76,7 +76,7 @@ def _device(recording: Recording, index: int | None, file: Path) -> int:
     return devices[0] if index is None else index
 
 
-def _row(site: Site, tallies: dict[str, Tally], divisor: int) -> OpRow:
+def _row(site: OpPlace, tallies: dict[str, Tally], divisor: int) -> OpRow:
     kernels = [KernelRow(name, tally.calls / divisor, tally.ms / divisor) for name, tally in tallies.items()]
     return OpRow(
         site.op,
@@ -130,7 +130,7 @@ def _assume(analysis: Analysis, found: Sorted, gains: dict[str, float]) -> Analy
         if (gain := gains.get(row.op)) is None:
             return row
         # A kernel that overlaps others may lose all of its visible time first, and the bound must allow for that.
-        tallies = found.kernels[Site(row.op, row.block, row.phase)].values()
+        tallies = found.kernels[OpPlace(row.op, row.block, row.phase)].values()
         overlap_ms = sum(tally.summed_ms - tally.ms for tally in tallies) / analysis.divided_by
         ms = max(row.ms / gain - overlap_ms * (1 - 1 / gain), 0.0)
         return replace(row, backend=f"at {gain:g}x", ms=ms, source="extrapolated", kernels=())

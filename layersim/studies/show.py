@@ -4,16 +4,16 @@ from collections import Counter
 from typing import Unpack
 
 from layersim.backends import backends_for
-from layersim.blocks.plan import make_plan
-from layersim.measure.worker import Progress, quiet
+from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS
+from layersim.planning.plan import make_plan
 from layersim.spec.cards import GIB
-from layersim.spec.request import ModelSource, Options, make_request
-from layersim.spec.sharding import shard
-from layersim.spec.summary import BackendSummary, BlockSummary, ModelSummary
-from layersim.spec.vla import VlaConfig
-from layersim.studies.planning import fused_plan
-from layersim.studies.target import local_device
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.options import ModelSource, Options, make_request
+from layersim.spec.request.parallelism import shard
+from layersim.spec.results.summary import BackendSummary, BlockSummary, ModelSummary
+from layersim.step.planning import fused_plan
+from layersim.step.target import local_device
 
 
 def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:

@@ -3,10 +3,10 @@
 from typing import Unpack
 
 from layersim.measure.ranks import team
-from layersim.measure.worker import Progress, quiet
-from layersim.spec.request import ModelSource, Options, make_request, require_effect
-from layersim.spec.result import Result
-from layersim.studies.target import where
+from layersim.measure.workers.worker import Progress, quiet
+from layersim.spec.request.options import ModelSource, Options, make_request, require_effect
+from layersim.spec.results.step import Result
+from layersim.step.target import where
 
 
 def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpack[Options]) -> Result:
@@ -14,12 +14,12 @@ def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpac
     request = make_request(model, **options)
     require_effect(options, [request])
     if team.current().store is not None:
-        from layersim.studies.ranks.step import simulate_together
+        from layersim.step.ranks.run import simulate_together
 
         return simulate_together(request, team.current(), progress)
     local = where(request, progress)
     # Imported late, so that bad input is refused at once and the worker loads torch while this process does.
-    from layersim.studies import evaluating
+    from layersim.step import evaluate as evaluating
 
     setup = evaluating.prepare(request, local, progress)
     return setup.with_what_if(evaluating.evaluate(setup, progress), request.what_if)

@@ -3,18 +3,18 @@
 import os
 from typing import Unpack
 
-from layersim.measure.worker import Progress, quiet
-from layersim.spec.comparison import Tuning
+from layersim.measure.workers.worker import Progress, quiet
 from layersim.spec.errors import LayersimError
-from layersim.spec.own_files import TUNED_PRESET
-from layersim.spec.presets import load_preset, write_preset
-from layersim.spec.request import ModelSource, Options, make_request, require_effect
-from layersim.spec.workload import describe_seqlens
-from layersim.studies.contest import DEFAULT_ROUNDS, Entrant, contest
-from layersim.studies.evaluating import with_fastest
-from layersim.studies.ranking import rank_backends
-from layersim.studies.setup import make_setup
-from layersim.studies.target import where
+from layersim.spec.io.own_files import TUNED_PRESET
+from layersim.spec.request.options import ModelSource, Options, make_request, require_effect
+from layersim.spec.request.presets import load_preset, write_preset
+from layersim.spec.request.workload import describe_seqlens
+from layersim.spec.results.comparison import Tuning
+from layersim.step.evaluate import with_fastest
+from layersim.step.fastest import rank_backends
+from layersim.step.setup import make_setup
+from layersim.step.target import where
+from layersim.studies.compare.statistics import DEFAULT_ROUNDS, Candidate, contest
 
 
 def tune(
@@ -45,5 +45,7 @@ def tune(
         separate = bool(before.plan.training and before.plan.training.separate_projections)
         engine = load_preset(request.preset).engine if request.preset and not request.fastest else None
         write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate, engine)
-    comparison = contest([Entrant(before.preset, before), Entrant(after.preset, after)], (), DEFAULT_ROUNDS, progress)
+    comparison = contest(
+        [Candidate(before.preset, before), Candidate(after.preset, after)], (), DEFAULT_ROUNDS, progress
+    )
     return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

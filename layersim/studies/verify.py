@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from layersim.backends import Backend, backends_for, find_in_family, plugins
 from layersim.backends.selection import NO_BACKWARD, for_other_variants, not_installed
-from layersim.blocks.plan import Plan, make_plan
-from layersim.measure.checking import check, trial_shapes
-from layersim.measure.pool import Pool, Task
+from layersim.measure.op.checking import check, trial_shapes
 from layersim.measure.training.checking import check_training, training_trials
-from layersim.measure.worker import SHARED, Progress, quiet
+from layersim.measure.workers.pool import Pool, Task
+from layersim.measure.workers.worker import SHARED, Progress, quiet
 from layersim.ops import OPS, Op, find_op
+from layersim.planning.plan import Plan, make_plan
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import GIB, Card
-from layersim.spec.catalog import load_model
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.model import DTYPES, MoeSpec, Relu2MoeSpec
-from layersim.spec.precision import Precision
-from layersim.spec.request import ModelSource, Options, Request, check_mode_name, make_request
-from layersim.spec.verdict import Verdict
-from layersim.studies.planning import fused_plan
-from layersim.studies.target import local_device
+from layersim.spec.models.catalog import load_model
+from layersim.spec.models.config import DTYPES, MoeSpec, Relu2MoeSpec
+from layersim.spec.models.precision import Precision
+from layersim.spec.request.options import ModelSource, Options, Request, check_mode_name, make_request
+from layersim.spec.results.verdict import Verdict
+from layersim.step.planning import fused_plan
+from layersim.step.target import local_device
 
 GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"

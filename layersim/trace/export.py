@@ -10,7 +10,7 @@ from math import ceil, floor, inf
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError
-from layersim.spec.folders import make_writable
+from layersim.spec.io.folders import make_writable
 from layersim.trace.labels import is_label
 from layersim.trace.timeline import (
     GPU,

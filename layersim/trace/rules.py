@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from layersim.spec.analysis import UNKNOWN
+from layersim.spec.results.analysis import UNKNOWN
 from layersim.trace import kernel_names as names
 from layersim.trace.idioms import IDIOMS
 from layersim.trace.kernel_names import any_of, excluding, inductor

@@ -10,7 +10,7 @@ from itertools import accumulate, compress
 from math import inf
 from typing import NamedTuple
 
-from layersim.spec.analysis import UNKNOWN
+from layersim.spec.results.analysis import UNKNOWN
 from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
 from layersim.trace.callers import Callers, launch_callers
 from layersim.trace.labels import parse_op_label, parse_step_label
@@ -24,7 +24,7 @@ _ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Za-z_
 _PROFILER_STEP = re.compile(r"ProfilerStep#\d+")
 
 
-class Site(NamedTuple):
+class OpPlace(NamedTuple):
     op: str
     block: str
     phase: str
@@ -41,7 +41,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Sorted:
-    kernels: dict[Site, dict[str, Tally]]
+    kernels: dict[OpPlace, dict[str, Tally]]
     elapsed_ms: float
     steps: int | None
     labelled: bool
@@ -57,7 +57,7 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
     callers = launch_callers(scopes, launches)
     sites = list(_sites(gpu, callers))
 
-    kernels: dict[Site, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    kernels: dict[OpPlace, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     for record, site, ms in _shares(gpu, sites):
         tally = kernels[site][record["name"]]
         tally.calls += 1
@@ -73,19 +73,19 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
     )
 
 
-def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Site]:
+def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[OpPlace]:
     names = {record["name"] for record in gpu}
     rules = [rule for rule in RULES if rule.applies(names)]
 
     @cache
-    def site(kernel: str, chain: Callers, previous: str) -> Site:
+    def site(kernel: str, chain: Callers, previous: str) -> OpPlace:
         phase = "backward" if RUNNING_NODE in chain else "forward"
         if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
-            return Site(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
+            return OpPlace(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
         op = next((rule.op for rule in rules if rule.fits(kernel, chain, previous)), UNKNOWN)
         if not chain and found(r"bwd|backward|bprop", kernel):
             phase = "backward"
-        return Site(op, NO_BLOCK, "optimizer" if op == "optimizer" else phase)
+        return OpPlace(op, NO_BLOCK, "optimizer" if op == "optimizer" else phase)
 
     last: dict[str, str] = {}
     for record in gpu:
@@ -93,10 +93,10 @@ def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Si
         last[record["tid"]] = record["name"]
 
 
-def _shares(gpu: list[Record], sites: list[Site]) -> Iterator[tuple[Record, Site, float]]:
+def _shares(gpu: list[Record], sites: list[OpPlace]) -> Iterator[tuple[Record, OpPlace, float]]:
     """Shares add up to the busy time. A collective gets only the time that no computing hides."""
 
-    def side(collective: bool) -> tuple[list[Record], list[Site], list[float]]:
+    def side(collective: bool) -> tuple[list[Record], list[OpPlace], list[float]]:
         kept = [(site.op in COLLECTIVES) == collective for site in sites]
         records = list(compress(gpu, kept))
         return records, list(compress(sites, kept)), list(exclusive_ms(records))

@@ -6,12 +6,12 @@ import pytest
 
 from layersim.backends.selection import checked_names, select
 from layersim.spec.cards import CARDS, CPU
-from layersim.spec.comparison import OpRanking
 from layersim.spec.errors import LayersimError
-from layersim.spec.presets import Preset, load_preset
-from layersim.spec.request import make_request
-from layersim.studies.planning import plan_for
-from layersim.studies.setup import make_setup
+from layersim.spec.request.options import make_request
+from layersim.spec.request.presets import Preset, load_preset
+from layersim.spec.results.comparison import OpRanking
+from layersim.step.planning import plan_for
+from layersim.step.setup import make_setup
 
 
 def chosen(model, dtype, preset="vllm", **backends):
@@ -73,7 +73,7 @@ def test_a_tuned_preset_gives_the_step_that_was_timed(tmp_path, monkeypatch):
     tuning = importlib.import_module("layersim.studies.tune")
     timed = []
     monkeypatch.setattr(tuning, "rank_backends", lambda *args: ([OpRanking("norm", "torch", "compile", ())], []))
-    monkeypatch.setattr(tuning, "contest", lambda entrants, *args: timed.append(entrants[1].setup))
+    monkeypatch.setattr(tuning, "contest", lambda candidates, *args: timed.append(candidates[1].setup))
     tuning.tune("tiny", dtype="fp8-row", device="cpu", output=tmp_path / "tuned.yaml")
     again = make_setup(make_request("tiny", dtype="fp8-row", preset=tmp_path / "tuned.yaml"), CPU)
     assert (again.plan.calls, again.choice) == (timed[0].plan.calls, timed[0].choice)

@@ -71,7 +71,7 @@ def test_choosing_the_backend_gives_the_reason(python):
 from layersim.backends.selection import select
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import CARDS
-from layersim.spec.presets import load_preset
+from layersim.spec.request.presets import load_preset
 select([Call("moe", "route", Shape.of(8, experts=8, top_k=2))], CARDS["h200"], load_preset("torch"), {"route": "vllm"})
 """
     assert "route backend vllm cannot be used: it imports vllm.model_executor." in python("-c", script).stderr

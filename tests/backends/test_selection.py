@@ -6,12 +6,12 @@ import pytest
 from layersim import LayersimError
 from layersim.backends import backends_for, find_backend
 from layersim.backends.selection import checked_names, select
-from layersim.blocks.plan import make_plan
 from layersim.ops import OPS
+from layersim.planning.plan import make_plan
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import CARDS, CPU, Card
-from layersim.spec.presets import Preset, load_preset
-from layersim.spec.request import make_request
+from layersim.spec.request.options import make_request
+from layersim.spec.request.presets import Preset, load_preset
 
 H200, VLLM, TORCH = CARDS["h200"], load_preset("vllm"), load_preset("torch")
 

@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 import layersim
-from layersim.spec.presets import load_preset
-from layersim.spec.request import make_request
-from layersim.studies.evaluating import with_fastest
-from layersim.studies.setup import make_setup
+from layersim.spec.request.options import make_request
+from layersim.spec.request.presets import load_preset
+from layersim.step.evaluate import with_fastest
+from layersim.step.setup import make_setup
 
 NOTE = "moe backend vllm stands in for a faster kernel, so its row is marked extrapolated"
 

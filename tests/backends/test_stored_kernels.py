@@ -8,9 +8,9 @@ from layersim.backends import find_backend
 from layersim.estimate.records import Sample
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU
-from layersim.spec.result import KernelRow
-from layersim.spec.values import Values
-from layersim.studies.keeping import series_of
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import KernelRow
+from layersim.step.store_points import series_of
 from tests.stored_kernels import difference, launched_names, plain_names, smallest_samples
 
 FLASH = "void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128, 128, 64, 4>, false>(Params)"

@@ -8,21 +8,21 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from layersim.blocks.base import Site
-from layersim.blocks.plan import make_plan
-from layersim.blocks.trained import TrainedModel
-from layersim.measure.training.alone import Alone
+from layersim.blocks.base import BuildContext
+from layersim.blocks.training.model import TrainedModel
 from layersim.measure.training.checking import check_training
+from layersim.measure.training.single_call import SingleCall
+from layersim.planning.plan import make_plan
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import CPU as CPU_CARD
-from layersim.spec.catalog import load_model
-from layersim.spec.sharding import shard
-from layersim.spec.training import BACKWARD, FORWARD, Training
-from layersim.spec.values import Values
-from layersim.studies.memory import training_memory
+from layersim.spec.models.catalog import load_model
+from layersim.spec.request.parallelism import shard
+from layersim.spec.request.training import BACKWARD, FORWARD, Training
+from layersim.spec.request.values import Values
+from layersim.step.memory import training_memory
+from tests.blocks.training.steps import adapter, trainee
+from tests.blocks.training.test_against_transformers import imitated_version, their_model, watched
 from tests.ops.compare import CPU
-from tests.training.steps import adapter, trainee
-from tests.training.test_against_transformers import imitated_version, their_model, watched
 
 REFERENCE = Path(__file__).parents[3] / "shared" / "reference"
 TOKENS = 50
@@ -70,13 +70,13 @@ def test_counted_memory_meets_the_reference_runs(run):
     layers, training, footprints = tuple(dict.fromkeys(rank.config.period())), Training(separate_projections=True), {}
 
     def runner(block, op, args):
-        call = Alone(op, adapter(op, "transformers", stand_in=True), args)
+        call = SingleCall(op, adapter(op, "transformers", stand_in=True), args)
         phases = (Call(block, op.name, op.shape(*args), phase) for phase in (FORWARD, BACKWARD))
         footprints.update(zip(phases, call.footprints(CPU), strict=True))
         return call.handed_on()
 
     with FakeTensorMode():
-        model = TrainedModel(Site(rank, CPU, torch.bfloat16, Values(), runner, training=training), layers)
+        model = TrainedModel(BuildContext(rank, CPU, torch.bfloat16, Values(), runner, training=training), layers)
         [(ids, batch)] = model.prepare(seqlens)
         with torch.enable_grad():
             model.requires_grad_()(ids, batch)

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from layersim.backends import LIBRARIES, backends_for, find_backend, fingerprint, triton
-from layersim.blocks.plan import make_plan
-from layersim.measure.worker import quiet
+from layersim.measure.workers.worker import quiet
+from layersim.planning.plan import make_plan
 from layersim.spec.errors import LayersimError
-from layersim.spec.request import make_request
-from layersim.spec.verdict import Verdict
+from layersim.spec.request.options import make_request
+from layersim.spec.results.verdict import Verdict
 from layersim.studies import verify
 
 

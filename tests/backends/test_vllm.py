@@ -14,9 +14,9 @@ from layersim.backends.vllm.tile_files import untuned_note
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS, Card
-from layersim.spec.presets import Preset
-from layersim.spec.request import make_request
-from layersim.studies.planning import plan_for
+from layersim.spec.request.options import make_request
+from layersim.spec.request.presets import Preset
+from layersim.step.planning import plan_for
 from tests.backends.test_families import chosen
 from tests.ops.compare import sampler
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from layersim.blocks.base import Site, run_reference
+from layersim.blocks.base import BuildContext, run_reference
 from layersim.blocks.model import Model
-from layersim.spec.model import ModelConfig
-from layersim.spec.values import Values
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.request.values import Values
 from tests.ops.compare import CPU
 
 # Every kind of block, with sizes that differ so that swapped axes show.
@@ -37,7 +37,7 @@ HYBRID = ModelConfig.model_validate(
 
 def build(rank, runner=run_reference, dtype=torch.float32, **values):
     names = tuple(name for layer in rank.config.layer_list() for name in layer)
-    return Model(Site(rank, CPU, dtype, Values(**values), runner), names)
+    return Model(BuildContext(rank, CPU, dtype, Values(**values), runner), names)
 
 
 @torch.no_grad()

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from layersim.blocks.base import Site
+from layersim.blocks.base import BuildContext
 from layersim.blocks.fp8 import Fp8Matrix
 from layersim.blocks.model import Model
-from layersim.blocks.plan import make_plan
 from layersim.ops import OPS
 from layersim.ops.quantize import dequantized
-from layersim.spec.catalog import load_model
-from layersim.spec.model import ModelConfig
-from layersim.spec.precision import Precision
-from layersim.spec.sharding import shard
-from layersim.spec.values import Values
+from layersim.planning.plan import make_plan
+from layersim.spec.models.catalog import load_model
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.models.precision import Precision
+from layersim.spec.request.parallelism import shard
+from layersim.spec.request.values import Values
 from tests.blocks.small import prefill, random_sequences
 from tests.ops.compare import CPU, relative_error
 
@@ -38,7 +38,7 @@ APART = frozenset((block, op.name) for block in (*NAMES, "embedding") for op in 
 
 
 def build(precision):
-    model = Model(Site(shard(CONFIG), CPU, torch.bfloat16, Values(), precision=precision), NAMES).initialise()
+    model = Model(BuildContext(shard(CONFIG), CPU, torch.bfloat16, Values(), precision=precision), NAMES).initialise()
     model.embedding.weight.mul_(0.02)  # or the blocks would hardly show in the residual stream
     return model
 

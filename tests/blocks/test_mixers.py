@@ -8,14 +8,14 @@ import torch
 from transformers import Mamba2Config, NemotronHConfig, NemotronHForCausalLM
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
-from layersim.blocks.base import Site
+from layersim.blocks.base import BuildContext
 from layersim.blocks.model import BLOCKS
-from layersim.blocks.plan import make_plan
-from layersim.spec.huggingface import import_config
-from layersim.spec.mixers import with_mixer
-from layersim.spec.model import ModelConfig
-from layersim.spec.sharding import shard
-from layersim.spec.values import Values
+from layersim.planning.plan import make_plan
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.models.huggingface import import_config
+from layersim.spec.models.mixers import with_mixer
+from layersim.spec.request.parallelism import shard
+from layersim.spec.request.values import Values
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised, watch
 from tests.blocks.test_ranks import prefill_together
 from tests.ops.compare import relative_error, sampler
@@ -98,8 +98,8 @@ def test_a_nemotron_h_with_experts_gives_transformers_logits():
 @pytest.mark.parametrize("recorded", FLA_LAYERS, ids=lambda recorded: f"{recorded['layer']}-{recorded['hidden']}")
 def test_parameter_counts_equal_those_of_flas_layers(recorded):
     config = only(recorded["block"], recorded["hidden"])
-    site, spec = Site(shard(config), torch.device("meta"), torch.bfloat16, Values()), config.blocks["mixer"]
-    block = BLOCKS[spec.type](site, "mixer", spec)
+    context, spec = BuildContext(shard(config), torch.device("meta"), torch.bfloat16, Values()), config.blocks["mixer"]
+    block = BLOCKS[spec.type](context, "mixer", spec)
     assert sum(weight.numel() for weight in block.parameters()) == recorded["parameters"]
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layersim.spec.sharding import shard
-from layersim.spec.values import ROUTINGS
+from layersim.spec.request.parallelism import shard
+from layersim.spec.request.values import ROUTINGS
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised, run
 from tests.ops.compare import relative_error
 

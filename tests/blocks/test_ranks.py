@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layersim.ops import COLLECTIVES
-from layersim.spec.sharding import shard
+from layersim.spec.request.parallelism import shard
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised
 from tests.ops.compare import relative_error, sampler
 
@@ -52,7 +52,7 @@ def block_slices(block, rank):
 def ranks_of(whole, tp, ep):
     models = []
     for index in range(tp):
-        rank, weights = shard(whole.site.rank.config, tp, ep, index), whole.state_dict()
+        rank, weights = shard(whole.context.rank.config, tp, ep, index), whole.state_dict()
         for key in ("embedding.weight", "head.weight"):
             padding = weights[key].new_zeros(-len(weights[key]) % tp, HYBRID.hidden)
             weights[key] = torch.cat([weights[key], padding]).chunk(tp)[index]
@@ -71,13 +71,13 @@ def prefill_together(models, sequences, chunk=None):
         def runner(block, op, args):
             if op.name not in COLLECTIVES:
                 return op.reference(*args)
-            parts[model.site.rank.index] = args[0]
+            parts[model.context.rank.index] = args[0]
             barrier.wait()
             result = sum(parts) if op.name == "all_reduce" else torch.cat(parts, dim=1)
             barrier.wait()
             return result
 
-        model.site.runner = runner
+        model.context.runner = runner
         return prefill(model, sequences, chunk)
 
     with ThreadPoolExecutor(len(models)) as pool:

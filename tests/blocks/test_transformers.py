@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from layersim.backends.pytorch import grouped_experts
 from layersim.blocks.base import run_reference
-from layersim.spec.huggingface import import_config
-from layersim.spec.sharding import shard
+from layersim.spec.models.huggingface import import_config
+from layersim.spec.request.parallelism import shard
 from tests.blocks.small import build, prefill, random_sequences, randomised
 from tests.ops.compare import relative_error
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from layersim.spec.model import MoeSpec
-from layersim.spec.sharding import shard
+from layersim.spec.models.config import MoeSpec
+from layersim.spec.request.parallelism import shard
 from tests.blocks.small import HYBRID, build, run, watch
 
 TOKENS, EXPERTS, TOP_K = 512, 32, 2

@@ -15,7 +15,7 @@ def output(*args):
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("layersim.studies.target.has_driver", lambda: False)
+    monkeypatch.setattr("layersim.step.target.has_driver", lambda: False)
 
 
 @pytest.mark.parametrize(("command", "word"), [("--help", "verify"), ("models", "qwen35-122b")])

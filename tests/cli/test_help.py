@@ -23,5 +23,5 @@ def test_help_ends_with_an_example_that_parses(name):
 @pytest.mark.parametrize("command", ["", "run", "compare", "tune", "bench", "sweep", "calibrate", "show"])
 def test_the_examples_that_need_no_file_or_gpu_run(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("layersim.studies.target.has_driver", lambda: False)
+    monkeypatch.setattr("layersim.step.target.has_driver", lambda: False)
     assert CliRunner().invoke(app, example(*command.split()), catch_exceptions=False).exit_code == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.measure.test_faults import alive
+from tests.measure.workers.test_faults import alive
 
 ROOT = Path(__file__).parents[2]
 # It logs every status. The CPU stands in for the GPU that `calibrate` asks for.
@@ -16,7 +16,7 @@ COMMAND_LINE = """
 import dataclasses, signal
 from layersim.cli import main, output
 from layersim.spec.cards import CPU
-from layersim.studies import target
+from layersim.step import target
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 output.LOG_EVERY_S = 0
 target.local_gpu = lambda progress: dataclasses.replace(CPU, generation=1, peak_flops=1e11, peak_bytes=1e10)

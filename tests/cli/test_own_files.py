@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 import layersim
 from layersim.estimate import own_links
 from layersim.report.sweep_files import write_files
-from layersim.spec.files import shipped
+from layersim.spec.io.files import shipped
 from layersim.studies import sweep, tune
-from layersim.studies.ranks.link_table import calibrate_links
+from layersim.studies.calibrate.link_table import calibrate_links
 from tests.cli.test_report import FORMATS, RESULT, STEP, command  # noqa: F401
 
 BENCH = ("bench", "swiglu", "--dim", "width=1024", "--gpu", "h200", "--out", ".")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from layersim.spec.files import shipped
+from layersim.spec.io.files import shipped
 
 ROOT = Path(__file__).parents[2]
 RESULT = ROOT / "tests" / "data" / "formats" / "result-schema-1.json"
@@ -46,7 +46,7 @@ def test_output_that_nobody_reads_is_dropped_quietly(asked, reader):
     assert bash(f"layersim {asked} {reader}").stderr == ""
 
 
-@pytest.mark.parametrize("module", ["layersim.spec.errors", "layersim.spec.result", "pydantic", "typer"])
+@pytest.mark.parametrize("module", ["layersim.spec.errors", "layersim.spec.results.step", "pydantic", "typer"])
 def test_ctrl_c_during_the_start_is_quiet(module):
     done = subprocess.run([sys.executable, "-c", INTERRUPTED_AT_IMPORT, module], capture_output=True, cwd=ROOT)
     assert (done.returncode, done.stderr) == (130, b"")

@@ -10,7 +10,7 @@ import pytest
 
 import layersim
 from layersim.cli import main, pages
-from layersim.spec.saved import read_result
+from layersim.spec.results.saved import read_result
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 RESULT, COMPARISON, TUNING = (FORMATS / f"{kind}-schema-1.json" for kind in ("result", "comparison", "tuning"))

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from layersim.cli import main
-from layersim.measure.job import Job, Pace
-from layersim.measure.worker import Worker
+from layersim.measure.step.job import Job, Pace
+from layersim.measure.workers.worker import Worker
 from layersim.trace.attribute import attribute
 
 NOISY = """
@@ -95,7 +95,7 @@ def test_only_the_new_trace_is_named(shell, tmp_path):
 
 
 def test_the_report_fits_100_columns(run, monkeypatch):
-    monkeypatch.setattr("layersim.studies.measured.Job", partial(Job, pace=Pace(profile_s=0)))
+    monkeypatch.setattr("layersim.step.measured.Job", partial(Job, pace=Pace(profile_s=0)))
     code, out, _ = run("tiny", "--seqlens", 8, "--kernels")
     assert code == 0
     assert all(word in out for word in ("tiny", "tokens/s", "measured", "gdn", "attention", "swiglu"))

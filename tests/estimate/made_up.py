@@ -1,9 +1,9 @@
 """Store contents for a card whose kernels follow known laws."""
 
-from layersim.estimate.records import Point, Sample, Series
+from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
-from layersim.spec.result import KernelRow
+from layersim.spec.results.step import KernelRow
 
 CARD = Card("toy", "Toy GPU", 9, 80 * 2**30, 1e15, 4e12)
 
@@ -20,4 +20,4 @@ def sample(shape, ms, op="linear", backend="torch", version="1.0", clock_mhz=200
 
 def point(*samples, day=1, wall_ms=1000.0, rested_clock_mhz=None):
     subject = f"{samples[0].shape} {samples[0].series.version}"
-    return Point(subject, f"2026-01-{day:02}", wall_ms, samples[0].clock_mhz, 500.0, rested_clock_mhz, samples)
+    return MeasuredStep(subject, f"2026-01-{day:02}", wall_ms, samples[0].clock_mhz, 500.0, rested_clock_mhz, samples)

@@ -10,7 +10,7 @@ from layersim.estimate.estimator import Estimator
 from layersim.ops import OPS
 from layersim.ops.occupancy import makespan
 from layersim.spec.calls import Call, Shape
-from layersim.spec.values import Values
+from layersim.spec.request.values import Values
 from tests.estimate.made_up import CARD, linear, point, sample
 
 TOKENS = (128, 512, 2048, 8192, 32768)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import layersim
-from layersim.spec.model import ModelConfig
+from layersim.spec.models.config import ModelConfig
 from tests.hf_configs import imported
 
 REFERENCE = Path(__file__).parents[3] / "shared" / "reference"

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import layersim
-from layersim.spec.catalog import load_model, model_names
-from layersim.spec.model import ModelConfig
+from layersim.spec.models.catalog import load_model, model_names
+from layersim.spec.models.config import ModelConfig
 
 CASES = 40
 MODELS = [name for name in model_names() if name != "tiny" and isinstance(load_model(name), ModelConfig)]

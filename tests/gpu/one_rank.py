@@ -12,10 +12,10 @@ import layersim
 from layersim.measure.profiling import record
 from layersim.measure.ranks import group
 from layersim.measure.ranks.links import measure_links
-from layersim.measure.worker import SHARED, quiet
-from layersim.spec.launch import launch_of
-from layersim.studies.ranks.joining import joined
-from layersim.studies.target import local_gpu
+from layersim.measure.workers.worker import SHARED, quiet
+from layersim.spec.request.torchrun import launch_of
+from layersim.step.ranks.joining import joined
+from layersim.step.target import local_gpu
 from layersim.trace.attribute import attribute
 from layersim.trace.labels import op_label, step_label
 

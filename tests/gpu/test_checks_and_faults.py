@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layersim
-from layersim.measure.company import TRUSTED_S
+from layersim.measure.workers.gpu_sharing import TRUSTED_S
 from tests.hf_configs import imported
 
 pytestmark = pytest.mark.gpu

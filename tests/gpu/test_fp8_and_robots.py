@@ -1,7 +1,7 @@
 import pytest
 
 import layersim
-from layersim.studies.target import local_gpu
+from layersim.step.target import local_gpu
 from scripts import check_reference
 
 pytestmark = pytest.mark.gpu

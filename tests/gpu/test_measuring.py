@@ -6,7 +6,7 @@ import time
 import pytest
 
 import layersim
-from layersim.measure.job import LONG_RUN_S
+from layersim.measure.step.job import LONG_RUN_S
 
 pytestmark = pytest.mark.gpu
 MAIN = {"model": "qwen35-122b", "tp": 4, "preset": "vllm"}

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from layersim.measure.ranks.links import GPU_BYTES
-from tests.ranks.launching import torchrun
+from tests.measure.ranks.launching import torchrun
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ import pytest
 from layersim.backends import LIBRARIES
 from layersim.estimate import store
 from layersim.measure.device import local_card
-from layersim.measure.pool import Pool, Task
+from layersim.measure.workers.pool import Pool, Task
 from layersim.spec.cards import GIB
-from layersim.spec.request import DEFAULT_TIMEOUT_S
+from layersim.spec.request.options import DEFAULT_TIMEOUT_S
 from tests.stored_kernels import difference, launched_names, smallest_samples
 
 pytestmark = pytest.mark.gpu

@@ -5,12 +5,12 @@ import torch
 
 import layersim
 from layersim.backends.trained_experts import swiglu_experts
-from layersim.measure.worker import quiet
+from layersim.measure.workers.worker import quiet
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
 from layersim.spec.calls import Shape
-from layersim.studies.measured import HEAVY_LOSS
-from layersim.studies.target import local_gpu
+from layersim.step.measured import HEAVY_LOSS
+from layersim.step.target import local_gpu
 from scripts import check_reference
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 
 from layersim.backends import find_backend
 from layersim.kernels.padded_swiglu_fp8 import padded_swiglu_fp8
-from layersim.measure.checking import check
+from layersim.measure.op.checking import check
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU

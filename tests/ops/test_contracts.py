@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from layersim.measure.op_inputs import shape_of
+from layersim.measure.op.inputs import shape_of
 from layersim.ops import OPS, find_op
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError

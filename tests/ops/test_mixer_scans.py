@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from layersim.measure.op_gradients import as_leaves, differentiable
+from layersim.measure.op.gradients import as_leaves, differentiable
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from tests.ops.compare import relative_error, sampler

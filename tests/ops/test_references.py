@@ -8,7 +8,7 @@ from layersim.backends.pytorch import grouped_experts
 from layersim.ops import OPS, Batch
 from layersim.ops.batch import Layout
 from layersim.spec.calls import Shape
-from layersim.spec.workload import Piece
+from layersim.spec.request.workload import Piece
 from tests.ops.compare import CPU, relative_error, sampler
 
 LOG_DECAYS = {

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from layersim.report.html.answers import comparison_answer, result_answer
-from layersim.spec.comparison import Comparison, Variant
-from layersim.spec.result import Control, Host, KernelRow, OpRow
-from layersim.spec.saved import read_saved
-from layersim.spec.side_by_side import SideBySide
-from layersim.spec.training import Training
+from layersim.spec.request.training import Training
+from layersim.spec.results.comparison import Comparison, Variant
+from layersim.spec.results.saved import read_saved
+from layersim.spec.results.side_by_side import SideBySide
+from layersim.spec.results.step import Control, Host, KernelRow, OpRow
 from tests.report.browser import HOSTILE
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"

@@ -6,9 +6,9 @@ import pytest
 from layersim.report.html.sweep_page import sweep_answer
 from layersim.report.text import clip
 from layersim.spec.errors import LayersimError
-from layersim.spec.result import KernelRow
-from layersim.spec.saved import read_saved
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.saved import read_saved
+from layersim.spec.results.step import KernelRow
+from layersim.spec.results.sweep import Sweep, SweepRow
 from tests.report.browser import HOSTILE
 
 GAINS = {"slow": 1, "fast": 2}

@@ -7,7 +7,7 @@ from matplotlib.collections import PathCollection
 from PIL import Image
 
 from layersim.report import sweep_plots
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.sweep import Sweep, SweepRow
 from scripts import benchmark_plots
 
 

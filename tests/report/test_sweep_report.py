@@ -9,8 +9,8 @@ from rich.console import Console
 from layersim.report.html.sweep_page import sweep_answer, sweep_page
 from layersim.report.sweep import print_sweep
 from layersim.report.sweep_files import csv_text, write_files
-from layersim.spec.saved import read_saved
-from layersim.spec.sweep import Sweep, SweepRow
+from layersim.spec.results.saved import read_saved
+from layersim.spec.results.sweep import Sweep, SweepRow
 
 NAMES = ("=1+1", "[bold]x[/]\x1b[2J", r"_$\frac$ <b>")
 

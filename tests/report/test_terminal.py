@@ -8,8 +8,8 @@ from rich.console import Console
 from layersim.report.tables import print_table
 from layersim.report.terminal import print_result
 from layersim.report.text import kernel_name
-from layersim.spec.result import Host, KernelRow, Load, Memory, OpRow, Result, WhatIf
-from layersim.spec.workload import describe_seqlens
+from layersim.spec.request.workload import describe_seqlens
+from layersim.spec.results.step import Host, KernelRow, Load, Memory, OpRow, Result, WhatIf
 
 FA3 = "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<flash::Collective"
 INDUCTOR = "triton_poi_fused__to_copy__unsafe_view_add_clone_mean_mm_mul_pow_rsqrt_silu_t_view_2"

@@ -9,13 +9,13 @@ import pytest
 import layersim
 from layersim.estimate import store
 from layersim.spec.cards import CARDS, CPU
-from layersim.spec.catalog import load_model
-from layersim.spec.grid import Grid
-from layersim.spec.sharding import shard
-from layersim.spec.values import Values
-from layersim.studies.calibration_plan import plan_points, within
-from layersim.studies.calibration_scope import scope
-from layersim.studies.keeping import series_of
+from layersim.spec.models.catalog import load_model
+from layersim.spec.request.parallelism import shard
+from layersim.spec.request.values import Values
+from layersim.spec.scenarios.calibration_grid import Grid
+from layersim.step.store_points import series_of
+from layersim.studies.calibrate.points import plan_points, within
+from layersim.studies.calibrate.scope import scope
 
 calibrating = importlib.import_module("layersim.studies.calibrate")
 GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "values": True}, {"seqlens": "8x1024"}))
@@ -42,7 +42,7 @@ def test_only_what_has_changed_is_measured_again(change):
     stale = {(replace(s, **change) if (s.op, s.backend) == ("norm", "liger") else s, shape) for s, shape in everything}
     (point,), _ = planned(("qwen35-2b", 1), known=stale)
     assert {(series.op, series.backend) for series, _ in point.new} == {("norm", "liger")}
-    assert {name for extra in point.job.extras for names in extra.shadows.values() for name in names} == {"liger"}
+    assert {name for extra in point.job.extras for names in extra.alternatives.values() for name in names} == {"liger"}
 
 
 def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():

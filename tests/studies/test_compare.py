@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import layersim
-from layersim.studies import contest
+from layersim.studies.compare import statistics as contest
 
 MAIN = {"model": "qwen35-122b", "tp": 4, "gpu": "h200"}
 
@@ -85,8 +85,8 @@ def test_measured_variants_are_interleaved_and_a_difference_within_the_noise_is_
         return replace(model, ops=(replace(model.ops[0], ms=times[setup.name].pop()),))
 
     monkeypatch.setattr(contest, "evaluate", evaluate)
-    entrants = [contest.Entrant(name, type("Setup", (), {"name": name, "estimator": None})) for name in times]
-    _, close, clear = contest.contest(entrants, (), 3, lambda status: None).variants
+    candidates = [contest.Candidate(name, type("Setup", (), {"name": name, "estimator": None})) for name in times]
+    _, close, clear = contest.contest(candidates, (), 3, lambda status: None).variants
     assert "".join(order) == "abccbaabc"
     assert (close.tie, clear.tie, clear.speedup) == (True, False, 1.25)
     assert close.interval[0] < 1 < close.interval[1]

@@ -6,14 +6,14 @@ import torch
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
-from layersim.blocks.base import Site
+from layersim.blocks.base import BuildContext
 from layersim.blocks.model import build
-from layersim.measure.op_inputs import shape_of
+from layersim.measure.op.inputs import shape_of
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
-from layersim.spec.precision import Precision
-from layersim.spec.request import make_request
-from layersim.studies.planning import fused_plan
+from layersim.spec.models.precision import Precision
+from layersim.spec.request.options import make_request
+from layersim.step.planning import fused_plan
 from tests.ops.compare import CPU, sampler
 from tests.ops.mixer_cases import SSD
 
@@ -55,7 +55,9 @@ def test_initialised_mixers_make_the_planned_calls_and_stay_finite(mixer):
         return op.reference(*args)
 
     plan = fused_plan(request)
-    model = build(Site(plan.rank, CPU, torch.bfloat16, request.values, runner, Precision("bf16")), plan.block_names)
+    model = build(
+        BuildContext(plan.rank, CPU, torch.bfloat16, request.values, runner, Precision("bf16")), plan.block_names
+    )
     assert all(model(*each).isfinite().all() for each in model.initialise().prepare(plan.seqlens, plan.chunk))
     assert calls == [(call.block, call.op, call.shape) for call in plan.calls]
 

@@ -10,15 +10,15 @@ import pytest
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
-from layersim.measure.op_timing import OpTiming
+from layersim.measure.op.timing import OpTiming
 from layersim.spec.cards import CARDS, CPU, GIB
-from layersim.spec.scenario import Entry, Scenario
-from layersim.spec.sweep import Figures
-from layersim.studies.model_points import ModelWork, request_of
-from layersim.studies.op_points import OpPoints
-from layersim.studies.saved_points import SavedPoints
-from layersim.studies.setup import make_setup
+from layersim.spec.results.sweep import Figures
+from layersim.spec.scenarios.scenario import Entry, Scenario
+from layersim.step.setup import make_setup
 from layersim.studies.sweep import run_scenario
+from layersim.studies.sweep.model_points import ModelWork, request_of
+from layersim.studies.sweep.op_points import OpPoints
+from layersim.studies.sweep.saved_points import SavedPoints
 from scripts import check_flashqla_table
 
 ROOT = Path(__file__).parents[2]
@@ -159,7 +159,7 @@ def test_a_model_is_measured_once_and_is_another_point_when_its_file_changes(tmp
 
 
 def test_models_with_the_same_heads_share_the_task_that_compiles_a_slow_kernel(monkeypatch):
-    monkeypatch.setattr("layersim.studies.setup.not_installed", lambda backend: None)
+    monkeypatch.setattr("layersim.step.setup.not_installed", lambda backend: None)
     settings = {"tp": 4, "preset": "torch", "backends.gdn": "fla"}
     (slow, rest), (same, other) = (
         ModelWork(make_setup(request_of(settings | {"model": model}), CARDS["h200"])).stages()
@@ -280,7 +280,7 @@ def test_only_the_command_line_is_offered_code_for_a_misspelt_backend(tmp_path):
 
 @pytest.mark.parametrize("passes", ["forward", "backward", "forward+backward"])
 def test_a_backend_with_early_gradients_has_rates_only_for_both_passes_together(monkeypatch, passes):
-    monkeypatch.setattr("layersim.studies.op_points.not_installed", lambda backend: None)
+    monkeypatch.setattr("layersim.studies.sweep.op_points.not_installed", lambda backend: None)
     timing = OpTiming(2.0, 2.0, 2.0, 2.0, (), result_bytes=64)
     worker = SimpleNamespace(call=lambda job, *args, **options: timing if job.__name__ == "time_case" else 0.1)
 

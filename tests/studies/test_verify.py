@@ -4,7 +4,7 @@ import re
 import pytest
 
 import layersim
-from layersim.measure import pool
+from layersim.measure.workers import pool
 
 KERNELS = "tests.kernels_under_test:"
 RIGHT = [("gdn", "torch"), ("gdn", KERNELS + "right_gdn"), ("swiglu", KERNELS + "right_swiglu"), ("swiglu", "compile")]

@@ -9,7 +9,7 @@ from torch import Tensor
 from layersim.backends.base import at_most, multiple_of, scaled_by
 from layersim.backends.shared import expert_map
 from layersim.backends.vllm.library import LIBRARY
-from layersim.spec.precision import GEMM_MULTIPLE, Scaling
+from layersim.spec.models.precision import GEMM_MULTIPLE, Scaling
 
 
 @cache

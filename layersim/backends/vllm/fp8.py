@@ -7,7 +7,7 @@ from layersim.backends.base import FP8_CARDS, multiple_of, scaled_by
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.quantize import E4M3, Quantize, column_major
 from layersim.spec.calls import Shape
-from layersim.spec.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, Scaling
 
 
 @LIBRARY.backend("quantize", "fp8_quant_kernel", "per_token_group_quant_8bit_kernel", generations=FP8_CARDS)

@@ -14,7 +14,7 @@ from layersim.backends.vllm.fp8 import quantize
 from layersim.backends.vllm.library import LIBRARY
 from layersim.backends.vllm.tile_files import DEFAULT_TILES, FP8_TILES, untuned_note
 from layersim.spec.calls import Shape
-from layersim.spec.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, Scaling
 
 SIGMOID = 1
 EXPERTS: dict[str, Any] = {"limits": (at_most("experts", 992),), "sensitive": True, "stored_note": untuned_note}

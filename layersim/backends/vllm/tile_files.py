@@ -5,7 +5,7 @@ The sizes are read from the names of the files in vLLM 0.26's `model_executor/la
 
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
-from layersim.spec.precision import BLOCK
+from layersim.spec.models.precision import BLOCK
 
 VERSION = "0.26."
 DEFAULT_TILES = "vllm's experts use default tiles: no {}"

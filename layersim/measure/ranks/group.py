@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from layersim.measure.faults import explain
 from layersim.measure.ranks.store import connect
 from layersim.measure.ranks.team import Team
-from layersim.measure.status import announce
+from layersim.measure.workers.faults import explain
+from layersim.measure.workers.status import announce
 from layersim.spec.cards import Card
-from layersim.spec.launch import Launch
+from layersim.spec.request.torchrun import Launch
 
 GRACE_S = 10.0
 """How long a rank whose peer has gone waits for the peer's own, better message."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from layersim.measure.device import torch_device
 from layersim.measure.ranks import group
-from layersim.measure.status import announce
+from layersim.measure.workers.status import announce
 from layersim.ops.base import BF16
 from layersim.spec.cards import Card
 

@@ -13,11 +13,11 @@ from torch.profiler import record_function
 from layersim.backends import Backend
 from layersim.blocks.model import Model
 from layersim.measure.ranks import group, vocabulary
-from layersim.measure.runners import Plain
+from layersim.measure.step.runners import Plain
 from layersim.ops import COLLECTIVES, Op
 from layersim.ops.base import BF16
 from layersim.spec.calls import Call, Shape
-from layersim.spec.training import BACKWARD, FORWARD, RECOMPUTE
+from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
 from layersim.trace.labels import op_label
 
 Exchange = Callable[[Tensor], Tensor]
@@ -41,11 +41,11 @@ class Joined:
     """A model that trains must have been through `sum_input_gradients`."""
 
     def __init__(self, lone: Plain, model: Model, labels: bool = False) -> None:
-        self.lone, self._site, self._labels = lone, model.site, labels
-        self._phase = FORWARD if model.site.training else ""
+        self.lone, self._context, self._labels = lone, model.context, labels
+        self._phase = FORWARD if model.context.training else ""
         self.collectives: list[Call] = []
         """With `labels`, for which it serves a single step: those made so far, in order."""
-        if model.site.training and model.site.rank.tp > 1:
+        if model.context.training and model.context.rank.tp > 1:
             self._split_vocabulary(lone.backends, model.embedding.name, model.head.name)
 
     def __call__(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
@@ -59,20 +59,20 @@ class Joined:
 
     def entering(self, block: str, x: Tensor) -> Tensor:
         """Every rank's slice of a block reads all of x, so each has only a part of its gradient."""
-        return x if self._site.rank.tp == 1 else _Exchanged.apply(x, None, self._exchange(block, BACKWARD))
+        return x if self._context.rank.tp == 1 else _Exchanged.apply(x, None, self._exchange(block, BACKWARD))
 
     def _collective(self, block: str, op: str, x: Tensor) -> Tensor:
         exchange = self._exchange(block, self._phase, group.summed if op == "all_reduce" else group.side_by_side, op)
-        if not self._site.training:
+        if not self._context.training:
             return exchange(x)
         # The residual stream's gradient is whole on every rank. That of a sum inside a block is not.
-        inside = x.shape[1] != self._site.config.hidden
+        inside = x.shape[1] != self._context.config.hidden
         return _Exchanged.apply(x, exchange, self._exchange(block, BACKWARD) if inside else None)
 
     def _exchange(self, block: str, phase: str, how: Exchange = group.summed, op: str = "all_reduce") -> Exchange:
         def exchange(x: Tensor) -> Tensor:
             if self._labels:
-                shape = Shape.of(len(x), width=x.shape[1] * x.element_size() // BF16, ranks=self._site.rank.tp)
+                shape = Shape.of(len(x), width=x.shape[1] * x.element_size() // BF16, ranks=self._context.rank.tp)
                 self.collectives.append(Call(block, op, shape, phase))
             with record_function(op_label(block, op)) if self._labels else nullcontext():
                 return how(x)
@@ -80,7 +80,7 @@ class Joined:
         return exchange
 
     def _split_vocabulary(self, backends: dict[tuple[str, str], Backend], embedding: str, head: str) -> None:
-        index, lookup, loss = self._site.rank.index, backends[embedding, "lookup"], backends[head, "loss"]
+        index, lookup, loss = self._context.rank.index, backends[embedding, "lookup"], backends[head, "loss"]
         reductions = self._exchange(head, FORWARD, group.largest), self._exchange(head, FORWARD)
         backends[embedding, "lookup"] = replace(
             lookup, trains=partial(vocabulary.split_lookup, lookup.runner(training=True), index)
@@ -97,7 +97,7 @@ def sum_input_gradients(model: Model) -> None:
     """From here on, the model's runner must be a `Joined`."""
 
     def hook(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return block.site.runner.entering(block.name, args[0]), *args[1:]
+        return block.context.runner.entering(block.name, args[0]), *args[1:]
 
     for block in model.blocks:
         block.register_forward_pre_hook(hook)

@@ -8,18 +8,18 @@ from typing import Any, cast
 import torch
 
 from layersim.blocks.model import Model
-from layersim.blocks.trained import TrainedModel
+from layersim.blocks.training.model import TrainedModel
 from layersim.measure import device as gpu
-from layersim.measure.faults import WorkerFault
 from layersim.measure.ranks.group import copy_from_leader
 from layersim.measure.ranks.runner import Joined, sum_input_gradients
-from layersim.measure.runners import Answer, Plain, Shadows, is_finite
-from layersim.measure.stepper import Marking, Stepper
+from layersim.measure.step.runners import AlternativeBackends, Answer, Plain, is_finite
+from layersim.measure.step.stepper import Marking, Stepper
 from layersim.measure.training.runners import LabelledTraining
 from layersim.measure.training.stepper import TrainingStepper
+from layersim.measure.workers.faults import WorkerFault
 from layersim.ops import COLLECTIVES
 from layersim.spec.calls import Call
-from layersim.spec.sharding import Rank
+from layersim.spec.request.parallelism import Rank
 from layersim.trace.attribute import Step
 from layersim.trace.backward import with_node_labels
 from layersim.trace.timeline import Trace
@@ -66,8 +66,8 @@ class RankStepper(Stepper):
 
     def _copy_unsplit_weights(self, unsharded: Rank) -> None:
         """Each rank drew its own weights, but all must route alike."""
-        site = replace(self.model.site, rank=unsharded, device=torch.device("meta"))
-        whole = TrainedModel(site, self.plan.layers) if site.training else Model(site, self.plan.block_names)
+        context = replace(self.model.context, rank=unsharded, device=torch.device("meta"))
+        whole = TrainedModel(context, self.plan.layers) if context.training else Model(context, self.plan.block_names)
         shapes = {name: weight.shape for name, weight in whole.named_parameters()}
         for name, weight in self.model.named_parameters():
             if weight.shape == shapes[name]:
@@ -77,7 +77,7 @@ class RankStepper(Stepper):
         if isinstance(self._lone, TrainingStepper):
             ends = [self._lone.gradients(self.plain())]
         else:
-            self.model.site.runner = self.plain()
+            self.model.context.runner = self.plain()
             ends = [self.model(ids, batch) for ids, batch in self.passes]
         if not all(map(is_finite, ends)):
             raise WorkerFault(f"{self.subject} gave values that are not finite, so its time would mean nothing")
@@ -88,8 +88,8 @@ class RankStepper(Stepper):
     def plain(self) -> Joined:
         return Joined(cast(Plain, self._lone.plain()), self.model)
 
-    def labelled(self, shadows: Shadows) -> Any:
-        return JoinedMarking(self._lone.labelled(shadows), self.model)
+    def labelled(self, alternatives: AlternativeBackends) -> Any:
+        return JoinedMarking(self._lone.labelled(alternatives), self.model)
 
     def attributed(self, trace: Trace, runners: Sequence[Any]) -> list[Step]:
         steps = super().attributed(with_node_labels(trace) if self.plan.training else trace, runners)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from layersim.spec.errors import LayersimError
-from layersim.spec.launch import Launch
+from layersim.spec.request.torchrun import Launch
 
 CONNECT_S = 300.0
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.launch import Launch
+from layersim.spec.request.torchrun import Launch
 
 if TYPE_CHECKING:
     from torch.distributed import Store

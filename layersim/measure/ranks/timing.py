@@ -6,19 +6,19 @@ import time
 from dataclasses import dataclass, replace
 
 from layersim.measure import device as gpu
-from layersim.measure.job import Extra, Job, Measurement
 from layersim.measure.profiling import Action, attach
 from layersim.measure.ranks.group import Meeting, process_group
 from layersim.measure.ranks.stepper import RankStepper
 from layersim.measure.ranks.team import Team
-from layersim.measure.recording import Recorded, per_step, record_once
-from layersim.measure.status import announce
-from layersim.measure.stepper import Guard
-from layersim.measure.sustained import counted_steps
-from layersim.measure.timing import backend_notes, stepper_for, timing_of
+from layersim.measure.step.job import Extra, Job, Measurement
+from layersim.measure.step.recording import Recorded, per_step, record_once
+from layersim.measure.step.stepper import Guard
+from layersim.measure.step.sustained import counted_steps
+from layersim.measure.step.timing import backend_notes, stepper_for, timing_of
+from layersim.measure.workers.status import announce
 from layersim.spec.calls import Call
-from layersim.spec.result import KernelRow, Load
-from layersim.spec.sharding import Rank
+from layersim.spec.request.parallelism import Rank
+from layersim.spec.results.step import KernelRow, Load
 from layersim.trace.attribute import IncompleteTrace
 from layersim.trace.export import write_trace
 from layersim.trace.timeline import Trace
@@ -99,7 +99,7 @@ def _measure(stepper: RankStepper, job: Job, guard: Guard, resting_bytes: int, t
     own = Measurement(
         calls=timings,
         rested=(),
-        shadows=(),
+        alternatives=(),
         unattributed=per_step([step.unattributed for step in usual]),
         load=Load(timings[0].clock_mhz, power_w[0]),
         wall_ms=wall_s * 1e3,

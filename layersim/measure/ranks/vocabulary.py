@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.blocks.training_calls import LOSS_REDUCTIONS
 from layersim.ops.loss import NO_TARGET
+from layersim.planning.training.calls import LOSS_REDUCTIONS
 
 Reduce = Callable[[Tensor], Tensor]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from layersim.measure.ranks.team import Team
-from layersim.measure.worker import STARTUP_TIMEOUT_S
+from layersim.measure.workers.worker import STARTUP_TIMEOUT_S
 
 BEAT_S = 0.2
 SILENT_S = 60.0

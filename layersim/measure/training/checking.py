@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 
 from layersim.backends import find_backend
-from layersim.measure.checking import LONG, RAGGED, check
-from layersim.measure.faults import WorkerFault
-from layersim.measure.op_gradients import check_gradients
-from layersim.measure.op_inputs import Arguments
+from layersim.measure.op.checking import LONG, RAGGED, check
+from layersim.measure.op.gradients import check_gradients
+from layersim.measure.op.inputs import Arguments
+from layersim.measure.workers.faults import WorkerFault
 from layersim.ops import Op
 from layersim.ops.dplr import LEAST_LOG_DECAY
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
-from layersim.spec.verdict import Verdict
+from layersim.spec.results.verdict import Verdict
 from layersim.trace.attribute import IncompleteTrace
 
 EVEN = (130,) * 3

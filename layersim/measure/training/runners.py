@@ -10,15 +10,15 @@ from torch.profiler import record_function
 
 from layersim.backends import find_backend
 from layersim.backends.selection import Choice
-from layersim.blocks.plan import Plan
 from layersim.measure.device import flush_l2, launch_clock_probe, synchronize
-from layersim.measure.faults import WorkerFault, explain
-from layersim.measure.runners import Answer, Plain, Shadows, is_finite
-from layersim.measure.status import announce
-from layersim.measure.training.alone import Alone
+from layersim.measure.step.runners import AlternativeBackends, Answer, Plain, is_finite
+from layersim.measure.training.single_call import SingleCall
+from layersim.measure.workers.faults import WorkerFault, explain
+from layersim.measure.workers.status import announce
 from layersim.ops import Op
+from layersim.planning.plan import Plan
 from layersim.spec.calls import Footprint
-from layersim.spec.training import BACKWARD, FORWARD
+from layersim.spec.request.training import BACKWARD, FORWARD
 from layersim.trace.attribute import Event, IncompleteTrace, Span, Step
 from layersim.trace.backward import Cause, causes, is_node
 from layersim.trace.labels import op_label
@@ -35,9 +35,9 @@ def _fenced(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _Counting(PlainTraining):
-    def __init__(self, plan: Plan, choice: Choice, shadows: Shadows, device: torch.device) -> None:
+    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
         super().__init__(choice)
-        self.calls, self.shadows, self.device, self.position = plan.calls, shadows, device, -1
+        self.calls, self.alternatives, self.device, self.position = plan.calls, alternatives, device, -1
         self.to_backward = next(at for at, call in enumerate(plan.calls) if call.phase == BACKWARD)
         """From the position of a forward call to that of its backward call."""
 
@@ -50,15 +50,15 @@ class _Counting(PlainTraining):
 class GuardedTraining(_Counting):
     """Serves a forward pass. Runs each call's backward pass at once, to pin faults and memory on that call."""
 
-    def __init__(self, plan: Plan, choice: Choice, shadows: Shadows, device: torch.device) -> None:
-        super().__init__(plan, choice, shadows, device)
+    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
+        super().__init__(plan, choice, alternatives, device)
         self.footprints: dict[Answer, Footprint] = {}
         self.failures: dict[Answer, str] = {}
         self.peak_bytes = 0
 
     def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
         position = self.advance(block, op)
-        for name in self.shadows.get(position, ()):
+        for name in self.alternatives.get(position, ()):
             try:
                 self._both_passes((position, name), name, op, args)
             except Exception as error:
@@ -69,7 +69,7 @@ class GuardedTraining(_Counting):
     def _both_passes(self, answer: Answer, name: str, op: Op, args: tuple[Any, ...]) -> Any:
         what = f"{op.name} backend {name} at {op.shape(*args)}"
         announce(f"compiling and running {what}, forward and backward")
-        call = Alone(op, find_backend(op.name, name).runner(training=True), args)
+        call = SingleCall(op, find_backend(op.name, name).runner(training=True), args)
         behind = answer[0] + self.to_backward, answer[1]
         self.footprints[answer], self.footprints[behind] = call.footprints(self.device)
         for kind, tensors in (("values", call.results), ("gradients", call.gradients)):
@@ -81,21 +81,23 @@ class GuardedTraining(_Counting):
 class LabelledTraining(_Counting):
     """Marks each call for the profiler, and notes which autograd nodes it makes."""
 
-    def __init__(self, plan: Plan, choice: Choice, shadows: Shadows, device: torch.device) -> None:
-        super().__init__(plan, choice, shadows, device)
+    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
+        super().__init__(plan, choice, alternatives, device)
         self.answers: list[Answer] = [(position, None) for position in range(len(self.calls))]
-        """The shadows come first, in the order of their clock probes."""
+        """The alternatives come first, in the order of their clock probes."""
         self._labelled: list[Answer] = []
         self._made: list[tuple[Answer, range]] = []
 
     def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
         position = self.advance(block, op)
-        for name in self.shadows.get(position, ()):
-            self._shadow(position, name, Alone(op, find_backend(op.name, name).runner(training=True), args), op)
+        for name in self.alternatives.get(position, ()):
+            self._alternative(
+                position, name, SingleCall(op, find_backend(op.name, name).runner(training=True), args), op
+            )
         run, args = self.backends[block, op.name].runner(training=True), _fenced(args)
         return self._marked((position, None), op, lambda: run(*args))
 
-    def _shadow(self, position: int, name: str, call: Alone, op: Op) -> None:
+    def _alternative(self, position: int, name: str, call: SingleCall, op: Op) -> None:
         if op.reads_weights:
             flush_l2(self.device)
         self._marked((position, name), op, call.forward)

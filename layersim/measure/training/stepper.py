@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from layersim.blocks.base import Runner, Site
-from layersim.blocks.optimizer import AdamW
-from layersim.blocks.trained import Around, TrainedModel, directly
-from layersim.measure.faults import WorkerFault
-from layersim.measure.runners import Shadows, is_finite
-from layersim.measure.status import announce
-from layersim.measure.stepper import Marking, Stepper
+from layersim.blocks.base import BuildContext, Runner
+from layersim.blocks.training.model import Around, TrainedModel, directly
+from layersim.blocks.training.optimizer import AdamW
+from layersim.measure.step.runners import AlternativeBackends, is_finite
+from layersim.measure.step.stepper import Marking, Stepper
 from layersim.measure.training.runners import GuardedTraining, LabelledTraining, PlainTraining
+from layersim.measure.workers.faults import WorkerFault
+from layersim.measure.workers.status import announce
 from layersim.trace.attribute import IncompleteTrace, Step
 from layersim.trace.backward import with_node_labels
 from layersim.trace.timeline import Trace
@@ -30,9 +30,9 @@ class TrainingStepper(Stepper):
     model: TrainedModel
 
     @torch.no_grad()
-    def build(self, site: Site) -> TrainedModel:
-        assert site.training
-        self.training, model = site.training, TrainedModel(site, self.plan.layers).initialise()
+    def build(self, context: BuildContext) -> TrainedModel:
+        assert context.training
+        self.training, model = context.training, TrainedModel(context, self.plan.layers).initialise()
         self.optimizer = AdamW(model)
         return model
 
@@ -42,7 +42,7 @@ class TrainingStepper(Stepper):
 
     def gradients(self, runner: Runner) -> Tensor:
         """Returns the loss."""
-        self.model.site.runner = runner
+        self.model.context.runner = runner
         # On a thread of its own, the backward pass would be outside the step's labels.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             loss = self.model(*self.passes[0], checkpointed if self.training.checkpoint else directly)
@@ -54,8 +54,8 @@ class TrainingStepper(Stepper):
         if self.training.accumulate == 1:
             self.model.zero_grad()
 
-    def guarded_step(self, shadows: Shadows) -> GuardedTraining:
-        guard = self.model.site.runner = GuardedTraining(self.plan, self.choice, shadows, self.device)
+    def guarded_step(self, alternatives: AlternativeBackends) -> GuardedTraining:
+        guard = self.model.context.runner = GuardedTraining(self.plan, self.choice, alternatives, self.device)
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             self.model(*self.passes[0])
         announce(f"training {self.subject}")
@@ -74,8 +74,8 @@ class TrainingStepper(Stepper):
     def plain(self) -> Runner:
         return PlainTraining(self.choice)
 
-    def labelled(self, shadows: Shadows) -> LabelledTraining:
-        return LabelledTraining(self.plan, self.choice, shadows, self.device)
+    def labelled(self, alternatives: AlternativeBackends) -> LabelledTraining:
+        return LabelledTraining(self.plan, self.choice, alternatives, self.device)
 
     def attributed(self, trace: Trace, runners: Sequence[Marking]) -> list[Step]:
         steps = super().attributed(with_node_labels(trace), runners)

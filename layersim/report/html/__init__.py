@@ -2,11 +2,11 @@
 
 from layersim.report.html.step_pages import comparison_page, result_page, side_by_side_page, tuning_page
 from layersim.report.html.sweep_page import sweep_page
-from layersim.spec.comparison import Comparison, Tuning
-from layersim.spec.result import Result
-from layersim.spec.saved import Saved
-from layersim.spec.side_by_side import SideBySide
-from layersim.spec.sweep import Sweep
+from layersim.spec.results.comparison import Comparison, Tuning
+from layersim.spec.results.saved import Saved
+from layersim.spec.results.side_by_side import SideBySide
+from layersim.spec.results.step import Result
+from layersim.spec.results.sweep import Sweep
 
 __all__ = ["Reportable", "render_page"]
 

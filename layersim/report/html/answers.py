@@ -3,10 +3,10 @@
 from layersim.report.facts import SAME, describe_origin, describe_step, op_times
 from layersim.report.text import format_ms, format_share
 from layersim.report.variants import best_layout, compared_ops, is_tie
-from layersim.spec.comparison import Comparison, Variant
 from layersim.spec.errors import listing
-from layersim.spec.result import Result
-from layersim.spec.side_by_side import SideBySide
+from layersim.spec.results.comparison import Comparison, Variant
+from layersim.spec.results.side_by_side import SideBySide
+from layersim.spec.results.step import Result
 
 
 def result_answer(result: Result) -> str:

@@ -7,7 +7,7 @@ from layersim.report.html.markup import Content, percent, tag
 from layersim.report.html.palette import Palette
 from layersim.report.text import format_ms
 from layersim.spec.cards import Card
-from layersim.spec.result import OpRow
+from layersim.spec.results.step import OpRow
 
 
 def only_moves_memory(row: OpRow) -> bool:

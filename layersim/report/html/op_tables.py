@@ -7,7 +7,7 @@ from layersim.report.html.markup import Markup, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.table import Cell, Row, table
 from layersim.report.text import Number, format_count, format_ms, format_ratio, format_share, kernel_name, number
-from layersim.spec.result import KernelRow, OpRow, Result
+from layersim.spec.results.step import KernelRow, OpRow, Result
 
 _HEADERS = ("op", "block", ">ms", ">share", ">calls", "backend", "phase", "dtype", ">over roofline", ">± ms", "source")
 

@@ -8,7 +8,7 @@ from layersim.report.html.document import section
 from layersim.report.html.markup import Content, Markup, tag
 from layersim.report.text import format_share, gpu_name
 from layersim.spec.cards import CARDS
-from layersim.spec.result import Result, RowSource
+from layersim.spec.results.step import Result, RowSource
 
 
 def provenance(runs: Sequence[tuple[str, Result]], method: str | None = None) -> Markup:

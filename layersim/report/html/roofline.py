@@ -12,7 +12,7 @@ from layersim.report.html.plot import LETTER_PX, NARROW_PX, Plot, log_axis, plot
 from layersim.report.text import format_ms, format_share, gpu_name
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.errors import listing
-from layersim.spec.result import OpRow, Result
+from layersim.spec.results.step import OpRow, Result
 
 TERA = 1e12
 FP8_GAIN = 2

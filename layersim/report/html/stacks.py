@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from layersim.report.html.markup import Markup, percent, tag
 from layersim.report.html.palette import Palette
 from layersim.report.text import format_ms, format_share
-from layersim.spec.result import Result
+from layersim.spec.results.step import Result
 
 Times = dict[str, dict[str, float]]
 """Milliseconds by block and op."""

@@ -15,9 +15,9 @@ from layersim.report.html.table import table
 from layersim.report.html.variant_tables import control_table
 from layersim.report.subject import subject
 from layersim.report.variants import host_remarks, ranking_notes, ranking_table, variant_table
-from layersim.spec.comparison import Comparison, Tuning
-from layersim.spec.result import Result
-from layersim.spec.side_by_side import UNCHANGED, SideBySide
+from layersim.spec.results.comparison import Comparison, Tuning
+from layersim.spec.results.side_by_side import UNCHANGED, SideBySide
+from layersim.spec.results.step import Result
 
 Runs = Sequence[tuple[str, Result]]
 

@@ -20,11 +20,11 @@ from layersim.report.text import (
     kernel_name,
     number,
 )
-from layersim.spec.catalog import load_model, model_names
 from layersim.spec.errors import listing
-from layersim.spec.settings import group_of, text_of
-from layersim.spec.sweep import Sweep, SweepRow
-from layersim.spec.vla import VlaConfig
+from layersim.spec.models.catalog import load_model, model_names
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.results.sweep import Sweep, SweepRow
+from layersim.spec.scenarios.settings import group_of, text_of
 
 SHORT_MS = 0.1
 """Below this, milliseconds would show fewer than three digits."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from layersim.report.html.markup import Markup
 from layersim.report.html.table import Row, table
 from layersim.report.text import format_ms, number
-from layersim.spec.result import Result
+from layersim.spec.results.step import Result
 
 
 def control_table(runs: Sequence[tuple[str, Result]]) -> Markup:

@@ -1,0 +1,74 @@
+"""Where a model's blocks are built, and who answers their calls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layersim.ops import COLLECTIVES, OPS, Op
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.models.precision import BF16_PRECISION, Precision
+from layersim.spec.request.parallelism import Rank
+from layersim.spec.request.training import Training
+from layersim.spec.request.values import Values
+
+Runner = Callable[[str, Op, tuple[Any, ...]], Any]
+"""Answers a call of an op, given the calling block's name and the arguments."""
+
+MATRIX_STD = 0.02
+
+
+def run_reference(block: str, op: Op, args: tuple[Any, ...]) -> Any:
+    return op.reference(*args)
+
+
+@dataclass
+class BuildContext:
+    rank: Rank
+    device: torch.device
+    dtype: torch.dtype
+    values: Values
+    runner: Runner = run_reference
+    precision: Precision = BF16_PRECISION
+    training: Training | None = None
+
+    @property
+    def config(self) -> ModelConfig:
+        """For the blocks of a language model."""
+        assert isinstance(self.rank.config, ModelConfig)
+        return self.rank.config
+
+    def empty(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(size, device=self.device, dtype=dtype or self.dtype)
+
+    def parameter(self, *size: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+        return nn.Parameter(self.empty(*size, dtype=dtype), requires_grad=False)
+
+
+class Ops:
+    """`ops.norm(...)` hands the call to the context's runner under the block's name."""
+
+    def __init__(self, context: BuildContext, block: str) -> None:
+        self._context, self._block = context, block
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in OPS and name not in COLLECTIVES:
+            raise AttributeError(name)
+        return partial(self.call, name)
+
+    def call(self, name: str, *args: Any) -> Any:
+        return self._context.runner(self._block, OPS.get(name) or COLLECTIVES[name], args)
+
+    def matrix(self, *size: int) -> Any:
+        """Weights that an FP8 checkpoint quantises."""
+        return self._context.parameter(*size)
+
+    def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+        return self.call("linear", x, weight) if bias is None else self.call("linear_bias", x, weight, bias)
+
+    def operand(self, x: Tensor) -> Any:
+        """x as the projections of `matrix` weights take it, for an input that several of them read."""
+        return x

@@ -1,0 +1,1 @@
+"""What a model needs for training: the loss, the optimizer, and ops without caches."""

@@ -1,0 +1,118 @@
+"""Holds a backend against its op's reference, computed in fp32 from the same inputs. Runs in a worker."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from layersim.backends import Backend, find_backend
+from layersim.measure.device import synchronize, torch_device
+from layersim.measure.op.gradients import as_leaves, differentiable
+from layersim.measure.profiling import record, require_kernels, until_complete
+from layersim.measure.workers.status import announce
+from layersim.ops import OPS, Op
+from layersim.ops.base import Sampler
+from layersim.ops.quantize import E4M3
+from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
+from layersim.spec.results.verdict import Verdict
+from layersim.trace.attribute import attribute
+from layersim.trace.labels import op_label, step_label
+
+RAGGED = (1, 63, 64, 65, 1026)
+PREFIXES = (130, 0, 1, 17, 200)
+LONG = 4100
+"""One long sequence takes other kernels: flashinfer and flash_qla split it over the GPU."""
+ROW_SLACK = 4
+"""How many times the op's tolerance one token or state may be off, so that a fault there is not lost in the whole."""
+
+
+def trial_shapes(op: Op, like: Shape) -> list[Shape]:
+    """`like`'s fixed sizes with lengths around the kernels' tile edges, fresh and continued."""
+    workloads: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(RAGGED, (0,) * len(RAGGED))]
+    if op.sequential:
+        workloads += [(RAGGED, PREFIXES), ((LONG,), (0,)), ((LONG,), (300,))]
+    return [replace(like, tokens=sum(lengths), lengths=lengths, prefixes=prefixes) for lengths, prefixes in workloads]
+
+
+def check(op_name: str, name: str, shapes: list[Shape], card: Card, training: bool = False) -> Verdict:
+    backend, op, device = find_backend(op_name, name), OPS[op_name], torch_device(card)
+    backend, worst = replace(backend, run=backend.runner(training)), 0.0
+    for shape in shapes:
+        announce(f"checking {op_name} backend {name} at {shape}")
+        args, untouched = (op.sample(shape, Sampler(device, torch.bfloat16)) for _ in range(2))
+        result = _as_in_a_step(op, backend, args) if training else backend.run(*args)
+        synchronize(device)
+        fault = _wrong_form(result, op.outputs(*untouched)) or _overwritten(op, args, untouched)
+        if not fault:
+            wide = tuple(
+                arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in untouched
+            )
+            pairs = zip(op.comparable(args, result), op.comparable(wide, op.reference(*wide)), strict=True)
+            for position, (ours, expected) in enumerate(pairs):
+                if ours is None or expected is None:
+                    continue
+                error, row_error, row = _errors(ours, expected)
+                if not (error <= op.tolerance and row_error <= ROW_SLACK * op.tolerance):
+                    fault = f"result {position} is off by {error:.2%}, and by {row_error:.2%} in row {row}"
+                    break
+                worst = max(worst, error)
+        if fault:
+            return Verdict(op_name, name, "failed", reason=f"{fault}, at {shape}")
+    if backend.kernels and not card.is_cpu:
+        _prove(
+            replace(backend, run=lambda *given: _as_in_a_step(op, backend, given)) if training else backend,
+            args,
+            device,
+        )
+    return Verdict(op_name, name, "passed", error=worst)
+
+
+def _as_in_a_step(op: Op, backend: Backend, args: tuple[Any, ...]) -> Any:
+    """With gradients on, for which libraries and the compiler choose other kernels."""
+    with torch.enable_grad():
+        return backend.run(*as_leaves(args, differentiable(op, args)))
+
+
+def _wrong_form(result: Any, expected: Any) -> str | None:
+    def form(value: Any) -> str:
+        if isinstance(value, tuple | list):
+            return f"({', '.join(map(form, value))})"
+        if isinstance(value, Tensor):
+            return f"{value.device.type} {str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return type(value).__name__
+
+    return None if form(result) == form(expected) else f"it returned {form(result)}, not {form(expected)}"
+
+
+def _overwritten(op: Op, args: tuple[Any, ...], untouched: tuple[Any, ...]) -> str | None:
+    for position, (arg, before) in enumerate(zip(args, untouched, strict=True)):
+        if not isinstance(arg, Tensor) or position in op.updates + op.consumes:
+            continue
+        if not (
+            torch.equal(arg.view(torch.uint8), before.view(torch.uint8))
+            if arg.dtype == E4M3
+            else torch.equal(arg, before)
+        ):
+            return f"it overwrote argument {position}"
+    return None
+
+
+def _errors(ours: Tensor, expected: Tensor) -> tuple[float, float, int]:
+    """The relative error of the whole, that of the worst row, and that row. NaN passes no comparison."""
+    expected = expected.float()
+    misses, sizes = ((ours.detach().float() - expected).flatten(1).norm(dim=1), expected.flatten(1).norm(dim=1))
+    whole = sizes.norm().clamp_min(1e-30)
+    row_error, row = (misses / sizes.clamp_min(whole / len(sizes) ** 0.5)).max(dim=0)
+    return float(misses.norm() / whole), float(row_error), int(row)
+
+
+def _prove(backend: Backend, args: tuple[Any, ...], device: torch.device) -> None:
+    def work() -> None:
+        with record_function(step_label("check")), record_function(op_label("check", backend.op)):
+            backend.run(*args)
+
+    (step,) = until_complete(lambda: attribute(record(device, lambda: backend.run(*args), work), "cuda"))
+    require_kernels(backend, (event.name for event in step.spans[0].events))

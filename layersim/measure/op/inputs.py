@@ -1,0 +1,88 @@
+"""One op alone: the shape that given sizes stand for, and the inputs that it is timed on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layersim.ops import OPS
+from layersim.ops.base import Sampler
+from layersim.spec.calls import Shape
+from layersim.spec.errors import LayersimError, listing, unknown
+from layersim.spec.request.values import Values
+
+Arguments = tuple[Any, ...]
+
+
+class _Outline(Sampler):
+    """Sizes without memory. The meta device has no generator."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.bfloat16)
+        self.device = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class _Lenient(Shape):
+    """Answers for a size that was not given, so that one message can name them all."""
+
+    missing: dict[str, None] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> int:
+        if name in dict(self.dims):
+            return super().__getitem__(name)
+        self.missing[name] = None
+        return 2
+
+
+@lru_cache(maxsize=1024)
+def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int, ...], prefix: int = 0) -> Shape:
+    """As the op itself describes such a call, so that it equals the shapes of a model's calls and of the store."""
+    if op_name == "open_attention" and "keys" not in dict(dims):  # the rows then attend to themselves
+        dims += (("keys", sum(lengths)),)
+    op, asked = OPS[op_name], _Lenient(dims, sum(lengths), lengths, (prefix,) * len(lengths))
+    sizes, shape, problem = " ".join(f"{name}={size}" for name, size in dims), None, ""
+    try:
+        args = op.sample(asked, _Outline())
+        shape = op.shape(*args)
+        if any(isinstance(arg, Tensor) and not arg.numel() for arg in args):
+            problem = "an input would be empty"
+    except (RuntimeError, ValueError, ArithmeticError, LookupError) as error:
+        problem = str(error).partition("\n")[0][:200]
+    names = [name for name, _ in shape.dims] if shape else []
+    if shape and (stray := [name for name, _ in dims if name not in names]):
+        raise unknown(f"{op_name} size", stray[0], names)
+    if asked.missing:
+        needed = listing(asked.missing, "and")
+        raise LayersimError(f"{op_name} needs the sizes {needed}; give them by --dim or dims, or take a --model")
+    if shape and (changed := [name for name, size in dims if shape[name] != size]):
+        problem = problem or f"{changed[0]} would be {shape[changed[0]]}"
+    if problem or not shape:
+        raise LayersimError(f"{op_name} cannot have the sizes {sizes}: {problem}")
+    return shape
+
+
+def timed_inputs(op_name: str, shape: Shape, values: Values, device: torch.device) -> Arguments:
+    """`Op.sample` draws values that expose mistakes. Those that a kernel's time depends on are drawn again."""
+    make = Sampler(device, torch.bfloat16, values.seed)
+    args = OPS[op_name].sample(shape, make)
+    return _REDRAWN[op_name](args, values, make) if op_name in _REDRAWN else args
+
+
+def _with_gates(args: Arguments, values: Values, make: Sampler) -> Arguments:
+    """The gates of a model's GDN block. `mixed` is FlashQLA's benchmark: a quarter of the heads never forget."""
+    tokens, heads = args[3].shape
+    a, b = (make.normal(tokens, heads, dtype=torch.float32) for _ in range(2))
+    if values.gates == "init":
+        log_decay = -make.uniform(heads, low=0.01, high=16) * F.softplus(a - 4)
+    else:
+        log_decay = F.logsigmoid(a) / 16
+        log_decay[:, : {"decaying": 0, "mixed": -(-heads // 4), "none": heads}[values.gates]] = 0
+    return *args[:3], log_decay, b.sigmoid(), *args[5:]
+
+
+_REDRAWN: dict[str, Callable[[Arguments, Values, Sampler], Arguments]] = dict.fromkeys(("gdn", "gdn_l2"), _with_gates)

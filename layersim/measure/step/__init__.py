@@ -1,0 +1,1 @@
+"""Running and timing the layers of one step."""

@@ -1,0 +1,71 @@
+"""One call of a training step cut off from the others, so that its backward pass can follow at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from layersim.measure.op import gradients as op_gradients
+from layersim.measure.step.runners import copies
+from layersim.measure.training.meter import metering, storages
+from layersim.ops import Op
+from layersim.spec.calls import Footprint
+
+
+class SingleCall:
+    def __init__(self, op: Op, run: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._op, self._run = op, run
+        positions = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
+        with torch.no_grad():
+            self.args = op_gradients.as_leaves(copies(op, args), positions)
+        self._leaves = [self.args[at] for at in positions]
+        self._saved: set[int] = set()
+
+    def forward(self) -> None:
+        # A node that never runs keeps the hook where the collector cannot see it, so the hook must not hold `self`.
+        saved = self._saved
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.add(tensor.untyped_storage()._cdata)
+            return tensor.detach()
+
+        # These hooks also keep the call out of a checkpoint that is open around it.
+        with saved_tensors_hooks(note, lambda tensor: tensor):
+            self.result = self._run(*self.args)
+        self.results = tuple(self.result) if isinstance(self.result, tuple | list) else (self.result,)
+
+    def draw_gradients(self) -> None:
+        """A scan's final state gets none, and a loss gets 1, as in a step."""
+        used = self.results[:1] if self._op.sequential else self.results
+        self._outs = {at: out for at, out in enumerate(used) if out is not None and out.grad_fn is not None}
+        self._incoming = {
+            at: (torch.randn if out.ndim else torch.ones)(out.shape, dtype=out.dtype, device=out.device)
+            for at, out in self._outs.items()
+        }
+
+    def backward(self) -> None:
+        self.gradients = op_gradients.backward(self._outs, self._leaves, self._incoming)
+
+    def footprints(self, device: torch.device) -> tuple[Footprint, Footprint]:
+        """Runs both passes, and returns what each took."""
+        with metering(device) as meter:
+            before, _ = meter.read()
+            self.forward()
+            held, peak = meter.read()
+            made = sum(storage.nbytes() for storage in storages(self.results) - storages(self.args))
+            keeps = sum(
+                1 << place
+                for place, value in enumerate((*self.args, *self.results))
+                if isinstance(value, Tensor) and value.untyped_storage()._cdata in self._saved
+            )
+            self.draw_gradients()
+            start, _ = meter.read()
+            self.backward()
+            return Footprint(peak - held, max(0, held - before - made), keeps), Footprint(meter.read()[1] - start)
+
+    def handed_on(self) -> Any:
+        """The results without their history, for the next call."""
+        cut = tuple(out if out is None else out.detach().requires_grad_(out.requires_grad) for out in self.results)
+        return cut if isinstance(self.result, tuple | list) else cut[0]

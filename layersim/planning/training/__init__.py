@@ -1,0 +1,1 @@
+"""The calls and the memory of a training step, derived from its forward pass."""

@@ -1,0 +1,46 @@
+"""Every phase's calls of a training step, derived from those of its forward pass."""
+
+from collections import Counter
+from dataclasses import replace
+
+from layersim.planning.training.tape import Entry, Tape
+from layersim.spec.calls import Call, Shape
+from layersim.spec.request.training import BACKWARD, RECOMPUTE, Training
+
+LOSS_REDUCTIONS = (2, 4)
+"""A split vocabulary needs each token's largest logit, then its sum and its target's: fp32, counted as bf16 pairs."""
+
+
+def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
+    """First those that a runner is handed, in that order. Then a backward call for each forward one, and autograd's."""
+    forward = [entry.call for entry in tape.forward]
+    calls = [*forward, *_recomputed(tape.forward, training), *tape.updates]
+    calls += [replace(call, phase=BACKWARD) for call in forward]
+    calls += [Call(block, "autograd", Shape.of(n), BACKWARD) for block, n in tape.autograd_elements().items()]
+    if training.accumulate > 1:
+        weights = Counter[str]()
+        for update in tape.updates:
+            weights[update.block] += update.shape.tokens
+        calls += [Call(block, "accumulate", Shape.of(n), BACKWARD) for block, n in weights.items()]
+    return tuple(calls)
+
+
+def step_collectives(tape: Tape, training: Training) -> tuple[Call, ...]:
+    """A block that sums its output over the ranks sums its input's gradient too. The head does, for the embedding."""
+    if not (forward := [entry.call for entry in tape.collectives]):
+        return ()
+    embedding, *blocks = forward
+    head, tokens, ranks = (
+        replace(embedding, block=tape.model.head.name),
+        embedding.shape.tokens,
+        embedding.shape["ranks"],
+    )
+    loss = [replace(head, shape=Shape.of(tokens, width=width, ranks=ranks)) for width in LOSS_REDUCTIONS]
+    backward = [replace(call, phase=BACKWARD) for call in (*blocks, head)]
+    return (*forward, *loss, *_recomputed(tape.collectives, training), *backward)
+
+
+def _recomputed(entries: list[Entry], training: Training) -> list[Call]:
+    """The last layer first."""
+    inside = [(entry.layer, entry.call) for entry in entries if training.checkpoint and entry.layer is not None]
+    return [replace(call, phase=RECOMPUTE) for _, call in sorted(inside, key=lambda pair: -pair[0])]

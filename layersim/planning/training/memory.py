@@ -1,0 +1,117 @@
+"""The peak memory of a training step, from when each tensor of every layer is made and when it is last needed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+from layersim.ops.base import FP32
+from layersim.planning.training.tape import Buffer, Tape
+from layersim.spec.calls import Call, Footprint
+from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, STATE_BYTES, Training
+
+Span = tuple[int, int, float]
+"""Bytes that exist from one moment to another, both included."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    """What one rank holds at the moment when it holds most, in bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def peak_memory(tape: Tape, training: Training, footprints: Mapping[Call, Footprint]) -> Peak:
+    """`footprints` has the forward and the backward call of every call on the tape."""
+    step, shards = _Timeline(tape, training, footprints), training.shards
+    weights = [buffer for buffer in tape.buffers.values() if buffer.maker is None]
+    # The gradients of earlier micro-batches are there from the start.
+    gradients = step.sums(
+        (0 if training.accumulate > 1 else step.backward(each.uses[-1][0]) + 1, step.end, each.size_bytes / shards)
+        for each in weights
+    )
+    activations = step.sums(step.activations())
+    moment = max(range(step.end + 1), key=lambda at: gradients[at] + activations[at])
+    gathered = max(_bytes_by_layer(tape, weights)) if training.fsdp else 0
+    return Peak(
+        # With FSDP one layer is whole while the next is fetched, and one layer's gradient is whole until it is split.
+        weights=sum(each.size_bytes for each in weights) / shards + 2 * gathered,
+        gradients=gradients[moment] + gathered,
+        optimizer=sum(call.shape.tokens for call in tape.updates) * STATE_BYTES[training.optimizer_state] / shards,
+        activations=activations[moment],
+    )
+
+
+def _bytes_by_layer(tape: Tape, weights: list[Buffer]) -> Iterator[int]:
+    def owner(weight: Buffer) -> int | str:
+        entry = tape.forward[weight.uses[0][0]]
+        return entry.call.block if entry.layer is None else entry.layer
+
+    return (sum(weight.size_bytes for weight in group) for _, group in groupby(weights, owner))
+
+
+class _Timeline:
+    """Each call of each phase has a moment, and the optimizer has the last."""
+
+    def __init__(self, tape: Tape, training: Training, footprints: Mapping[Call, Footprint]) -> None:
+        self.tape, self.training = tape, training
+        calls, positions = [entry.call for entry in tape.forward], range(len(tape.forward))
+        self.ahead = [footprints[call] for call in calls]
+        self.behind = [footprints[Call(call.block, call.op, call.shape, BACKWARD)] for call in calls]
+        self.segment = [entry.layer if training.checkpoint else None for entry in tape.forward]
+        """For each call, the layer that it is recomputed with."""
+        order = [(FORWARD, at) for at in positions]
+        self.released: dict[int | None, int] = {}
+        for segment, group in groupby(reversed(positions), self.segment.__getitem__):
+            backwards = list(group)
+            order += [(RECOMPUTE, at) for at in reversed(backwards) if segment is not None]
+            order += [(BACKWARD, at) for at in backwards]
+            self.released[segment] = len(order) - 1
+        self.moments, self.end = {event: moment for moment, event in enumerate(order)}, len(order)
+
+    def backward(self, position: int) -> int:
+        return self.moments[BACKWARD, position]
+
+    def saving(self, position: int) -> int:
+        """When a call runs and keeps what its backward pass needs."""
+        return self.moments.get((RECOMPUTE, position), position)
+
+    def sums(self, spans: Iterator[Span]) -> list[float]:
+        changes = [0.0] * (self.end + 2)
+        for start, stop, size in spans:
+            changes[start] += size
+            changes[stop + 1] -= size
+        return list(accumulate(changes))
+
+    def activations(self) -> Iterator[Span]:
+        for at, (ahead, behind) in enumerate(zip(self.ahead, self.behind, strict=True)):
+            yield self.saving(at), self.backward(at), ahead.saved_bytes
+            yield self.saving(at), self.saving(at), ahead.scratch_bytes
+            yield self.backward(at), self.backward(at), behind.scratch_bytes
+            if self.segment[at] is not None:
+                yield at, at, ahead.saved_bytes + ahead.scratch_bytes
+        for buffer in self.tape.buffers.values():
+            if buffer.maker is not None:
+                yield from self._result(buffer, buffer.maker)
+        widened = max(call.shape.tokens * call.shape["masters"] for call in self.tape.updates)
+        yield self.end, self.end, widened * FP32 / self.training.shards
+
+    def _result(self, buffer: Buffer, maker: int) -> Iterator[Span]:
+        size, own, users = buffer.size_bytes, self.segment[maker], [at for at, _ in buffer.uses]
+        keepers = [at for at, place in buffer.uses if self.ahead[at].keeps >> place & 1]
+        stops = [self.backward(at) for at in keepers if self.segment[at] is None]
+        stops += [self.released[self.segment[at]] for at in users if self.segment[at] not in (None, own)]
+        yield maker, max([users[-1], *stops]), size
+        if own is not None:
+            stops = [self.saving(at) for at in users if self.segment[at] == own]
+            stops += [self.backward(at) for at in keepers if self.segment[at] == own]
+            yield self.saving(maker), max(stops), size
+        if buffer.differentiable:
+            # Until its reader's backward call ends, the gradient is part of that call's scratch.
+            yield self.backward(users[-1]) + 1, self.backward(maker), size

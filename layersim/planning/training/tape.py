@@ -1,0 +1,115 @@
+"""Which tensors a training step's calls hand to each other, found on meta tensors and without a backward pass."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layersim.blocks.base import BuildContext
+from layersim.blocks.training.model import Stream, TrainedModel
+from layersim.blocks.training.optimizer import AdamW
+from layersim.ops import COLLECTIVES, Op
+from layersim.ops.base import BF16
+from layersim.spec.calls import Call
+from layersim.spec.request.parallelism import Rank
+from layersim.spec.request.training import FORWARD, OPTIMIZER, Training
+from layersim.spec.request.values import Values
+
+
+@dataclass(frozen=True)
+class Entry:
+    call: Call
+    layer: int | None
+    """None for the embedding and the head."""
+
+
+@dataclass
+class Buffer:
+    """The memory of a weight or of a result, which views share."""
+
+    size_bytes: int
+    maker: int | None
+    """The position of the call that made it; None for a weight."""
+    differentiable: bool
+    uses: list[tuple[int, int]] = field(default_factory=list)
+    """The position of each call that touches it, and where it is among that call's arguments and then results."""
+
+
+@dataclass
+class _Flow:
+    """One result or weight, and the calls that will each send a gradient back to it."""
+
+    tensor: Tensor
+    readers: list[tuple[str, int]] = field(default_factory=list)
+    """Each one's block, and the elements that it reads."""
+
+
+class Tape:
+    def __init__(
+        self, rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], training: Training
+    ) -> None:
+        self.forward: list[Entry] = []
+        self.collectives: list[Entry] = []
+        self.updates: list[Call] = []
+        self.buffers: dict[torch.UntypedStorage, Buffer] = {}
+        self._flows: dict[torch.UntypedStorage, list[_Flow]] = {}
+        self._layer: int | None = None
+        self._numbers = iter(range(len(layers)))
+        context = BuildContext(rank, torch.device("meta"), torch.bfloat16, Values(), self._record, training=training)
+        self.model = TrainedModel(context, layers)
+        [(ids, batch)] = self.model.prepare(seqlens)
+        self.model(ids, batch, self._numbered)
+        AdamW(self.model).step()
+
+    def autograd_elements(self) -> Counter[str]:
+        """For each block name, the bf16 additions that move as many bytes as autograd's own adds and copies."""
+        found = Counter[str]()
+        for flow in (flow for flows in self._flows.values() for flow in flows if flow.readers):
+            size = flow.tensor.numel()
+            whole = sum(elements == size for _, elements in flow.readers)
+            sliced = whole < len(flow.readers)
+            moves = 3 * (whole + sliced - 1) + 2 * sliced
+            found[flow.readers[0][0]] += moves * size * flow.tensor.element_size() // (3 * BF16)
+        return +found
+
+    def _numbered(self, layer: Callable[[Tensor, Tensor], Stream], x: Tensor, residual: Tensor) -> Stream:
+        self._layer = next(self._numbers)
+        stream = layer(x, residual)
+        self._layer = None
+        return stream
+
+    def _record(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
+        result, shape = op.outputs(*args), op.shape(*args)
+        if op.name == "optimizer":
+            self.updates.append(Call(block, op.name, shape, OPTIMIZER))
+        elif op.name in COLLECTIVES:
+            self.collectives.append(Entry(Call(block, op.name, shape, FORWARD), self._layer))
+        else:
+            for place, tensor in enumerate((*args, *(result if isinstance(result, tuple) else (result,)))):
+                if isinstance(tensor, Tensor):
+                    self._touch(block, tensor, place, made=place >= len(args))
+            self.forward.append(Entry(Call(block, op.name, shape, FORWARD), self._layer))
+        return result
+
+    def _touch(self, block: str, tensor: Tensor, place: int, made: bool) -> None:
+        storage, position = tensor.untyped_storage(), len(self.forward)
+        if storage not in self.buffers:
+            if not made and not isinstance(tensor, nn.Parameter):
+                return  # a table
+            self.buffers[storage] = Buffer(storage.nbytes(), position if made else None, tensor.is_floating_point())
+            self._flows[storage] = [] if made else [_Flow(tensor)]
+        self.buffers[storage].uses.append((position, place))
+        flows = self._flows[storage]
+        if made:
+            flows.append(_Flow(tensor))
+        elif tensor.is_floating_point():
+            # An op may return a view of its argument, and what reads that view answers to the op.
+            same = (flow for flow in reversed(flows) if _extent(flow.tensor) == _extent(tensor))
+            next(same, flows[0]).readers.append((block, tensor.numel()))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return int(tensor.storage_offset()), tensor.numel()

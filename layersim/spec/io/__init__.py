@@ -1,0 +1,1 @@
+"""Reading the files and numbers that users write, and writing files safely."""

@@ -1,0 +1,271 @@
+"""Reading YAML and JSON as people save them, and saying what is wrong by file, key and cause."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from functools import cache, lru_cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from layersim.spec.errors import LayersimError, listing, unknown
+from layersim.spec.io.counts import DOTTED, shown
+
+MAX_YAML_BYTES = 2**18
+MAX_JSON_BYTES = 2**24
+MAX_YAML_VALUES = 200_000
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_TAG = "tag:yaml.org,2002:"
+_BOUNDS = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at most"}
+_KINDS = {
+    "bool": "true or false",
+    "string": "text",
+    "tuple": "a list",
+    "list": "a list",
+    "dict": "keys with values",
+    "model": "keys with values",
+}
+
+
+@cache
+def shipped(folder: str) -> Path:
+    """A data folder that lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[2]
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def read_yaml(path: str | os.PathLike[str]) -> Any:
+    """Plain data only: no tag builds an object or imports code."""
+    raw = _read(path, MAX_YAML_BYTES)
+    try:
+        data = _parsed_yaml(raw)
+    except yaml.reader.ReaderError as error:
+        raise _not_text(path, error.position) from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        cause = ", ".join(part for part in (error.context, error.problem) if part)
+        if "'\\t'" in cause:
+            cause = "YAML does not allow a tab here; use spaces"
+        elif "'`'" in cause:
+            cause = "YAML does not allow a backtick here; remove the Markdown around the text"
+        raise LayersimError(f"{path}: line {mark.line + 1 if mark else 1}: {cause}") from None
+    except RecursionError:
+        raise LayersimError(f"{path}: it is nested too deeply, or an alias holds itself") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML's constructors let Python's own errors through for values such as `!!bool maybe`.
+        raise LayersimError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    if data is None:
+        raise LayersimError(f"{path}: the file is empty")
+    return copy.deepcopy(data)
+
+
+def yaml_text(path: str | os.PathLike[str]) -> str:
+    """The text that `read_yaml` parsed."""
+    return _Loader(_read(path, MAX_YAML_BYTES)).buffer
+
+
+@lru_cache(maxsize=64)
+def _parsed_yaml(raw: bytes) -> Any:
+    """Parsing a model and a preset would be a third of each estimate."""
+    return yaml.load(raw, _Loader)
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    raw = _read(path, MAX_JSON_BYTES)
+    try:
+        return json.loads(raw, object_pairs_hook=_unique_keys)
+    except UnicodeDecodeError as error:
+        raise _not_text(path, error.start) from None
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise LayersimError(f"{path}: the file is empty") from None
+        near = shown(error.doc[error.pos : error.pos + 20])
+        raise LayersimError(f"{path}: line {error.lineno}: not valid JSON near {near}: {error.msg}") from None
+    except RecursionError:
+        raise LayersimError(f"{path}: it is nested too deeply") from None
+    except ValueError as error:
+        raise LayersimError(f"{path}: {error}") from None
+
+
+def validated(model_class: type[Model], data: Any, origin: str) -> Model:
+    """`data` as a `model_class`, or an error that names `origin`, the key and the cause."""
+    try:
+        return model_class.model_validate(data)
+    except ValidationError as failure:
+        # A misspelt key is also a missing one, and only the misspelling explains both.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    keys, owner = _locate(model_class, error["loc"])
+    if error["type"] == "extra_forbidden":
+        valid = [field.alias or name for name, field in owner.model_fields.items()]
+        cause = str(unknown("key", keys.pop(), valid))
+    else:
+        cause = _cause(dict(error))
+    where = ".".join(keys).replace(".[", "[")
+    raise LayersimError(": ".join(part for part in (origin, where, cause) if part))
+
+
+def check_spelling(given: Iterable[str], keys: BaseModel) -> None:
+    """For a file that may hold other keys than the model's: a misspelt one would be ignored, and its default used."""
+    known = type(keys).model_fields.keys()
+    for key in given:
+        if key not in known and (close := get_close_matches(key, known - keys.model_fields_set, n=1, cutoff=0.9)):
+            raise LayersimError(f"unknown key {key!r} (did you mean {close[0]}?)")
+
+
+def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise LayersimError(f"{path}: cannot read it: {error.strerror}") from None
+    except ValueError:
+        raise LayersimError(f"{os.fspath(path)!r} is not the path of a file") from None
+    if len(raw) > max_bytes:
+        raise LayersimError(f"{path}: it is larger than the limit of {max_bytes // 1024:,} KiB")
+    return raw
+
+
+def _not_text(path: str | os.PathLike[str], position: int) -> LayersimError:
+    return LayersimError(f"{path}: it is not UTF-8 text at position {position:,}; save it as UTF-8")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in data:
+            raise ValueError(f"duplicate key {shown(key)}; keep one")
+        data[key] = value
+    return data
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers in decimal: PyYAML alone takes 010 for 8, 1:30 for 90 and 1e-6 for text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, form) for tag, form in forms if tag in (f"{_TAG}bool", f"{_TAG}null", f"{_TAG}merge")]
+        for first, forms in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        # Text copied from a web page is indented with no-break spaces, which YAML takes for part of the key.
+        self.buffer = self.buffer.replace("\u00a0", " ")
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _checked_size(node, {})
+        return super().construct_document(node)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(self.construct_scalar(node))
+
+
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_decimal)
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?[0-9]{1,40}(_[0-9]{3})*$"), "-+0123456789")
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    # 32.000 stays text, so that it can be refused as ambiguous.
+    re.compile(
+        rf"(?!{DOTTED.pattern}$)(?=.*[.e])[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|\.inf|\.nan)$",
+        re.IGNORECASE,
+    ),
+    "-+.0123456789",
+)
+
+
+def _checked_size(node: yaml.Node, sizes: dict[int, int]) -> int:
+    """How many values `node` holds once aliases are expanded. Refuses too many, and duplicate keys."""
+    if id(node) not in sizes:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _check_keys([key for key, _ in node.value])
+            children = [child for pair in node.value for child in pair]
+        sizes[id(node)] = 1 + sum(_checked_size(child, sizes) for child in children)
+        if sizes[id(node)] > MAX_YAML_VALUES:
+            problem = f"aliases expand to more than {MAX_YAML_VALUES:,} values"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return sizes[id(node)]
+
+
+def _check_keys(keys: list[yaml.Node]) -> None:
+    seen: dict[str, yaml.Node] = {}
+    for key in keys:
+        if not isinstance(key, yaml.ScalarNode):
+            continue
+        problem = None
+        if key.value in seen:
+            problem = f"duplicate key {shown(key.value)}, first on line {seen[key.value].start_mark.line + 1}"
+        elif key.tag == f"{_TAG}int" and seen and len(key.value) == 3 and key.start_mark.buffer:
+            before = key.start_mark.buffer[: key.start_mark.pointer][-2:]
+            if re.fullmatch(r"[0-9],", before):
+                problem = f"inside braces the comma before {key.value} ends the number; leave the comma out"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        seen[key.value] = key
+
+
+def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[list[str], type[BaseModel]]:
+    """The keys as the file has them, without pydantic's union tags, and the model that owns the last."""
+    keys: list[str] = []
+    owner = root
+    annotation: Any = root
+    for part in location:
+        members = _members(annotation)
+        if part == "[key]":
+            continue
+        if len(members) > 1:
+            annotation = next((member for member in members if _is_tagged(member, part)), Any)
+            continue
+        annotation = members[0]
+        if _is_model(annotation):
+            owner = annotation
+            fields = {field.alias or name: field.annotation for name, field in owner.model_fields.items()}
+            annotation = fields.get(str(part), Any)
+        else:
+            items = [argument for argument in get_args(annotation) if argument is not Ellipsis]
+            annotation = items[-1] if items else Any
+        keys.append(f"[{part}]" if isinstance(part, int) else part)
+    return keys, owner
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The types that an annotation allows, apart from None."""
+    if get_origin(annotation) is Annotated:
+        return _members(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [member for arg in get_args(annotation) if arg is not NoneType for member in _members(arg)]
+    return [annotation]
+
+
+def _is_model(annotation: Any) -> bool:
+    return hasattr(annotation, "model_fields")
+
+
+def _is_tagged(member: Any, tag: int | str) -> bool:
+    return _is_model(member) and any(field.default == tag for field in member.model_fields.values())
+
+
+def _cause(error: dict[str, Any]) -> str:
+    kind, context, value = error["type"], error.get("ctx", {}), shown(error["input"])
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "missing":
+        return "this key is required"
+    if kind == "too_short" and not context["actual_length"]:
+        return "must not be empty"
+    if kind == "union_tag_invalid":
+        return str(unknown("type", context["tag"], re.findall(r"'([^']+)'", context["expected_tags"])))
+    if kind == "union_tag_not_found":
+        return f"the key {context['discriminator']} is required"
+    if bounds := [f"{words} {context[key]:,}" for key, words in _BOUNDS.items() if key in context]:
+        return f"must be {listing(bounds, 'and')}, not {value}"
+    if kind.endswith(("_type", "_parsing")) and (expected := _KINDS.get(kind.split("_")[0])):
+        return f"must be {expected}, not {value}"
+    return f"{error['msg'].replace('Input should', 'must')}, not {value}"

@@ -1,0 +1,1 @@
+"""The options of one step: its workload, parallelism, preset and training options."""

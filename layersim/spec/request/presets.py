@@ -1,0 +1,128 @@
+"""Presets: a choice of backend for each op, as data."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
+
+from layersim.spec.engines import ENGINES
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.io.counts import shown
+from layersim.spec.io.fields import Count, Name, Spec, Text, as_list, lower_case_keys
+from layersim.spec.io.files import read_yaml, validated
+from layersim.spec.io.own_files import TUNED_PRESET
+from layersim.spec.models.config import Dtype
+
+SCHEMA = 1
+
+_FOLDER = Path(__file__).parent / "preset_files"
+
+
+class StandIn(Spec):
+    """Where the preset chooses `backend` for `op`, the engine really runs another kernel."""
+
+    op: Name
+    backend: Name
+    real: Annotated[str, Field(min_length=1)]
+    """The engine's kernel, in words."""
+    dtype: Dtype | None = None
+    ep: StrictBool | None = None
+    """With `dtype`, it narrows the calls that are meant. None stands for all."""
+
+    @property
+    def note(self) -> str:
+        return f"{self.op} backend {self.backend} stands in for {self.real}, so its row is marked extrapolated"
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    backends: Mapping[str, tuple[str, ...]]
+    """For each op, backends in order of preference. An op that is not listed uses `torch`."""
+    separate_projections: bool = False
+    """Whether a training step has a GEMM for each projection, where an engine merges them."""
+    engine: str | None = None
+    """The key in `ENGINES` of the stack that runs a prefill; None for vLLM."""
+    stand_ins: tuple[StandIn, ...] = ()
+
+
+def _plain_name(name: str) -> str:
+    if ":" in name:
+        raise ValueError(
+            f"{name!r} names code, which a preset never imports; pass it with --backend OP=MODULE:FUNCTION"
+        )
+    if not re.fullmatch(r"[a-z0-9_]+([.-][a-z0-9_]+)*", name):
+        raise ValueError(f"{shown(name)} is not a name; write one name, or a list such as [vllm, compile]")
+    return name
+
+
+def _known_schema(schema: int) -> int:
+    if schema != SCHEMA:
+        raise ValueError(f"this version of layersim reads schema {SCHEMA}, not {shown(schema)}")
+    return schema
+
+
+def _known_engine(name: str) -> str:
+    if name not in ENGINES:
+        raise ValueError(str(unknown("engine", name, ENGINES)))
+    return name
+
+
+_PlainName = Annotated[Name, AfterValidator(_plain_name)]
+_Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(as_list)]
+
+
+class _PresetFile(Spec):
+    # BaseModel has a method named `schema`.
+    version: Annotated[Count, AfterValidator(_known_schema)] = Field(SCHEMA, alias="schema")
+    description: Text = ""
+    separate_projections: StrictBool = False
+    engine: Annotated[Name, AfterValidator(_known_engine)] | None = None
+    backends: Annotated[
+        dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
+    ]
+    stand_ins: tuple[StandIn, ...] = ()
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+
+
+def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
+    """A shipped preset by name, or a YAML file."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise LayersimError(f"a preset is a name or a path, not {shown(name_or_path)}")
+    given = os.fspath(name_or_path)
+    name, path = given.strip().lower(), Path(os.path.expanduser(given))
+    if name in preset_names():
+        path = _FOLDER / f"{name}.yaml"
+    elif not (os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml"))):
+        error = unknown("preset", given, [*preset_names(), "fastest"])
+        raise LayersimError(f"{error}, or the path of a YAML file")
+    found = validated(_PresetFile, read_yaml(path), str(path))
+    return Preset(path.stem, found.backends, found.separate_projections, found.engine, found.stand_ins)
+
+
+def write_preset(
+    path: str | os.PathLike[str],
+    backends: Mapping[str, str],
+    subject: str,
+    separate_projections: bool = False,
+    engine: str | None = None,
+) -> None:
+    """Writes what `tune` found for `subject`."""
+    layout = {"separate_projections": True} if separate_projections else {}
+    data = {
+        "schema": SCHEMA,
+        "description": f"The fastest backends for {subject}",
+        **layout,
+        **({"engine": engine} if engine else {}),
+        "backends": dict(backends),
+    }
+    validated(_PresetFile, data, f"cannot write {path}")
+    TUNED_PRESET.write(path, yaml.safe_dump(data, sort_keys=False, allow_unicode=True).encode())

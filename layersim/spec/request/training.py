@@ -1,0 +1,58 @@
+"""How a training step is organised."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.io.counts import shown
+from layersim.spec.request.workload import parse_count
+
+FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = PHASES = ("forward", "recompute", "backward", "optimizer")
+STATE_BYTES = {"bf16": 4, "fp32": 12}
+"""For each parameter: two moments in bf16, or two moments and a master weight in fp32."""
+OPTIONS = ("checkpoint", "accumulate", "optimizer_state", "dp", "fsdp")
+
+
+@dataclass(frozen=True)
+class Training:
+    checkpoint: bool = False
+    """Whether each layer keeps only its inputs, and runs again in the backward pass."""
+    accumulate: int = 1
+    """Micro-batches for each optimizer step."""
+    optimizer_state: str = "bf16"
+    dp: int = 1
+    fsdp: bool = False
+    """Whether weights, gradients and optimizer state are split over the `dp` replicas."""
+    separate_projections: bool = False
+    """Whether q, k, v and the like each have a GEMM of their own. The preset decides."""
+
+    @property
+    def shards(self) -> int:
+        return self.dp if self.fsdp else 1
+
+    def describe(self) -> list[str]:
+        parts = [f"{self.accumulate:,} micro-batches"] if self.accumulate > 1 else []
+        parts += ["checkpointed"] if self.checkpoint else []
+        parts += [f"{self.optimizer_state} AdamW state"]
+        return parts + ([f"{'FSDP' if self.fsdp else 'DP'} {self.dp}"] if self.dp > 1 else [])
+
+
+def parse_training(mode: str, given: Mapping[str, Any]) -> Training | None:
+    """None for a prefill, which takes none of these options."""
+    for name in ("checkpoint", "fsdp"):
+        if not isinstance(given.get(name, False), bool):
+            raise LayersimError(f"--{name} must be true or false, not {shown(given[name])}")
+    if mode != "train":
+        if stray := [name for name in OPTIONS if given.get(name, False) is not False]:
+            raise LayersimError(f"--{stray[0].replace('_', '-')} is for training steps; add --mode train")
+        return None
+    if "chunk" in given:
+        raise LayersimError("--chunk is for prefill; to train on fewer tokens at a time, use --accumulate")
+    state = str(given.get("optimizer_state", "bf16")).strip().lower()
+    if state not in STATE_BYTES:
+        raise unknown("--optimizer-state", state, STATE_BYTES)
+    accumulate, dp = (parse_count(given.get(name, 1), f"--{name}") for name in ("accumulate", "dp"))
+    if given.get("fsdp") and dp == 1:
+        raise LayersimError("--fsdp splits the weights over the replicas, and --dp is 1; give --dp 2 or more")
+    return Training(given.get("checkpoint", False), accumulate, state, dp, given.get("fsdp", False))

@@ -1,0 +1,132 @@
+"""The sequences of one step, and the forward passes that prefill them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+
+from layersim.spec.errors import LayersimError
+from layersim.spec.io.counts import GROUPED, shown, whole_number
+
+MAX_TOKENS = 2**24
+MAX_SEQUENCES = 2**16
+MAX_PASSES = 2**12
+
+_FORMS = "write 8192, 8k, 4x8192 or 28672+4096"
+_MAX_DESCRIPTION = 59
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of one sequence that one forward pass handles."""
+
+    sequence: int
+    prefix: int
+    """The sequence's tokens that earlier passes have handled."""
+    length: int
+
+
+def parse_count(value: str | int, what: str) -> int:
+    """A positive number such as `8192`, `8k` or `8,192`. `what` names it in an error, as `--chunk`."""
+    try:
+        count = whole_number(value)
+    except ValueError as error:
+        raise LayersimError(f"{what}: {error}") from None
+    if not 1 <= count <= MAX_TOKENS:
+        raise LayersimError(f"{what}: must be from 1 to {MAX_TOKENS:,}, not {shown(count)}")
+    return count
+
+
+def parse_seqlens(value: str | int | Sequence[int], batch: int = 1) -> tuple[int, ...]:
+    """The length of each sequence. In `4x8192` the larger number is the length; `batch` repeats the list."""
+    what = f"--seqlens {shown(value)}"
+    repeats = parse_count(batch, "--batch")
+    terms: Iterable[str | int]
+    if isinstance(value, str):
+        terms = value.split("+", MAX_SEQUENCES)
+    elif isinstance(value, Iterable) and not isinstance(value, bytes | dict | set):
+        terms = value
+    else:
+        terms = [value]  # type: ignore[list-item]
+    terms = list(islice(terms, MAX_SEQUENCES + 1))
+    _check_limit(len(terms), MAX_SEQUENCES, "sequences", what)
+    runs = [_run(term, what) for term in terms]
+    if not runs:
+        raise LayersimError(f"{what}: there is no sequence; {_FORMS}")
+    if repeats > 1:
+        what += f" with --batch {repeats}"
+    _check_limit(repeats * sum(count for count, _ in runs), MAX_SEQUENCES, "sequences", what)
+    _check_limit(repeats * sum(count * length for count, length in runs), MAX_TOKENS, "tokens", what)
+    return tuple(length for count, length in runs for _ in range(count)) * repeats
+
+
+def describe_seqlens(seqlens: Sequence[int]) -> str:
+    """How the lengths were read, in under 60 characters."""
+    sequences = "1 sequence" if len(seqlens) == 1 else f"{len(seqlens):,} sequences"
+    shortest, longest = min(seqlens), max(seqlens)
+    if shortest == longest:
+        return f"{sequences} of {longest:,} token{'' if longest == 1 else 's'}"
+    runs = [(len(list(run)), length) for length, run in groupby(seqlens)]
+    terms = [f"{length:,}" if count == 1 else f"{count:,} x {length:,}" for count, length in runs]
+    spelt_out = f"{sequences} of {' + '.join(terms)} tokens"
+    if len(spelt_out) <= _MAX_DESCRIPTION:
+        return spelt_out
+    ranged = f"{sequences} of {shortest:,} to {longest:,} tokens"
+    with_total = f"{ranged}, {sum(seqlens):,} in all"
+    return with_total if len(with_total) <= _MAX_DESCRIPTION else ranged
+
+
+def schedule(seqlens: Sequence[int], chunk: int | None) -> tuple[tuple[Piece, ...], ...]:
+    """The forward passes of a prefill. Each takes the next `chunk` tokens, across sequences, as vLLM does."""
+    total = sum(seqlens)
+    budget = total if chunk is None else parse_count(chunk, "--chunk")
+    if total > budget * MAX_PASSES:
+        raise LayersimError(
+            f"--chunk {budget} cuts {total:,} tokens into more than {MAX_PASSES:,} passes; "
+            f"use at least {-(-total // MAX_PASSES)}"
+        )
+    passes: list[list[Piece]] = []
+    room = 0
+    for sequence, length in enumerate(seqlens):
+        prefix = 0
+        while prefix < length:
+            if not room:
+                passes.append([])
+                room = budget
+            taken = min(room, length - prefix)
+            passes[-1].append(Piece(sequence, prefix, taken))
+            prefix += taken
+            room -= taken
+    return tuple(tuple(pieces) for pieces in passes)
+
+
+def _run(term: str | int, what: str) -> tuple[int, int]:
+    """`4x8192` as (count, length)."""
+    if not isinstance(term, str):
+        return 1, parse_count(term, what)
+    factors = [factor.strip() for factor in re.split(r"[xX*\N{MULTIPLICATION SIGN}]", term)]
+    if len(factors) > 2 or not all(factors):
+        raise LayersimError(f"{what}: {_FORMS}")
+    for factor in factors:
+        if _may_be_list(factor):
+            raise LayersimError(
+                f"{what}: the comma is ambiguous; join sequences with +, as in 128+256, "
+                "or write one length without commas"
+            )
+    count, length = sorted([1, *(parse_count(factor, what) for factor in factors)])[-2:]
+    return count, length
+
+
+def _may_be_list(text: str) -> bool:
+    """`8,192`, `1,500` and `262,144` are one length; `1024,2048`, `64,128` and `100,200` may be two."""
+    if not GROUPED.fullmatch(text):
+        return "," in text
+    groups = text.split(",")
+    if any(group.startswith("0") for group in groups) or int("".join(groups[-4:])) % 1024 == 0:
+        return False
+    return len(groups[0]) == 3 or all(int(group) % 16 == 0 for group in groups)
+
+
+def _check_limit(count: int, limit: int, unit: str, what: str) -> None:
+    if count > limit:
+        raise LayersimError(f"{what}: that is more than the limit of {limit:,} {unit} in a step")

@@ -1,0 +1,1 @@
+"""What each command returns, and how saved results are read."""

@@ -1,0 +1,145 @@
+"""What `sweep` and `bench` return. `Sweep.to_dict()` is the JSON that scripts rely on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from layersim.spec.results.step import KernelRow, RowSource, plain
+from layersim.spec.scenarios.settings import Settings, group_of
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """What was found for one point. What does not apply to it is None."""
+
+    gpu: str | None = None
+    source: RowSource | None = None
+    """With a what-if, this is the source of the time before it."""
+    ms: float | None = None
+    """For an op, the median time that its kernels keep the device busy in one call. For a model, `total_ms`."""
+    baseline_ms: float | None = None
+    """With a what-if, the value of `ms` before it."""
+    p20_ms: float | None = None
+    p80_ms: float | None = None
+    wall_ms: float | None = None
+    """The time of eager calls back to back, including the Python wrapper and the launch gaps."""
+    roofline_ms: float | None = None
+    over_roofline: float | None = None
+    gb_per_s: float | None = None
+    """The bytes that the op cannot avoid moving, over `ms`."""
+    copy_ms: float | None = None
+    """A plain copy that moves as many bytes, timed the same way."""
+    share_of_copy: float | None = None
+    error: float | None = None
+    """The largest relative difference from the reference in the checks that preceded the timing."""
+    compute_ms: float | None = None
+    comm_ms: float | None = None
+    host_ms: float | None = None
+    step_ms: float | None = None
+    tokens_per_s: float | None = None
+    gpus: int | None = None
+    tokens_per_s_per_gpu: float | None = None
+    peak_gib: float | None = None
+    fits: bool | None = None
+    measured_at: str | None = None
+    kernels: tuple[KernelRow, ...] = ()
+    ops_ms: dict[str, float] = field(default_factory=dict)
+    """A model's step by op."""
+    versions: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRow(Figures):
+    labels: dict[str, str]
+    settings: dict[str, Any]
+    backend: str
+    status: Literal["ok", "skipped", "failed", "planned"]
+    """A skipped point was known beforehand not to run; a failed one was tried."""
+    reason: str | None = None
+    tokens: int | None = None
+    launch_us: float | None = None
+    """For a model, the `--host-us` that `host_ms` rests on."""
+    resumed: bool = False
+    upper_bound: bool = False
+    """Whether `ms` rests on a what-if. It follows from the settings, so it holds for files that lack the key too."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "upper_bound", self.ms is not None and bool(group_of(self.settings, "what_if")))
+
+    @property
+    def host_bound(self) -> bool:
+        return bool(self.ms and self.host_ms) and self.host_ms == self.step_ms
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    kind: str
+    """`op` or `model`."""
+    description: str
+    axes: tuple[str, ...]
+    """The last is the one whose entries are set side by side."""
+    x: str | None
+    """The axis that plots run along."""
+    rows: tuple[SweepRow, ...]
+    environment: dict[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> list[str]:
+        return list(dict.fromkeys(row.gpu for row in self.rows if row.gpu))
+
+    @property
+    def source(self) -> str | None:
+        """`measured`, `estimated`, both joined by `and`, or None if no point has a time."""
+        found = {"measured" if row.source == "measured" else "estimated" for row in self.rows if row.source}
+        return " and ".join(sorted(found, reverse=True)) or None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        pairs = sorted({pair for row in self.rows for pair in row.versions.items()})
+        return {name: " and ".join(version for other, version in pairs if other == name) for name, _ in pairs}
+
+    @property
+    def common(self) -> Settings:
+        """The settings that all points share."""
+        first = self.rows[0].settings if self.rows else {}
+        return {key: value for key, value in first.items() if all(row.settings.get(key) == value for row in self.rows)}
+
+    def rivals(self) -> list[list[SweepRow]]:
+        """Groups of timed points that differ only in the last axis, and whose tokens cost the same work."""
+        last, groups = self.axes[-1], dict[object, list[SweepRow]]()
+        for index, row in enumerate(row for row in self.rows if row.ms):
+            work = row.tokens, *(str(row.settings.get(key)) for key in ("mode", "accumulate"))
+            alone = last in ("model", "op") or last.startswith("dims")
+            groups.setdefault(index if alone else (work, *map(row.labels.get, self.axes[:-1])), []).append(row)
+        return list(groups.values())
+
+    def speedups(self) -> list[tuple[float | None, float | None]]:
+        """Each row's speedup of the GPU's time and of the step, for a sweep of models.
+
+        A what-if is set against its own time before the gain, and any other point against the first of its rivals.
+        """
+        firsts = {id(row): rows[0] for rows in self.rivals() if len(rows) > 1 for row in rows}
+
+        def of(row: SweepRow) -> tuple[float | None, float | None]:
+            if not (row.ms and self.kind == "model"):
+                return None, None
+            if row.baseline_ms:
+                gaps_ms = 0 if row.host_bound else (row.step_ms or 0) - row.ms  # between the kernels of a CUDA graph
+                before = row.baseline_ms, row.step_ms and max(row.baseline_ms + gaps_ms, row.host_ms or 0)
+            elif (first := firsts.get(id(row))) and first.settings.get("dp", 1) == row.settings.get("dp", 1):
+                before = first.ms or 0, first.step_ms
+            else:
+                return None, None
+            return before[0] / row.ms, before[1] / row.step_ms if before[1] and row.step_ms else None
+
+        return [of(row) for row in self.rows]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, "gpus": self.gpus, "source": self.source, "versions": self.versions, **plain(self)}

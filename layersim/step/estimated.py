@@ -1,0 +1,90 @@
+"""Looks a setup's calls up in the store and scales them to the whole model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from layersim.backends import find_backend, plugins
+from layersim.estimate.estimator import REFERENCE_CARD, Estimator, StepEstimate
+from layersim.ops import OPS
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import Load, Result
+from layersim.step import rows
+from layersim.step.setup import Setup
+
+RANGE_ERRORS = 2.0
+REPEAT_ERROR = 0.01
+"""What no leave-one-out error shows: all of a step's kernels vary together from one run or card to the next."""
+NOTABLE_SHARE = 0.02
+
+
+def estimated(setup: Setup, estimator: Estimator) -> Result:
+    plan = setup.plan
+    step = setup.estimate()
+    _require_even_ranks(setup, step)
+    costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms) for call in step.calls]
+    ops = setup.op_rows(costs)
+    compute_ms = sum(row.ms for row in ops)
+    error_ms = math.hypot(*(row.error_ms or 0 for row in ops), step.load_error_ms, REPEAT_ERROR * compute_ms)
+    factor = math.exp(RANGE_ERRORS * error_ms / compute_ms)
+
+    warnings = []
+    for source, origin in (("extrapolated", "other shapes"), ("projected", f"the {REFERENCE_CARD.upper()}'s times")):
+        parts = [
+            (cost.ms * plan.repeats(call), call)
+            for call, cost in zip(plan.calls, costs, strict=True)
+            if cost.source == source
+        ]
+        if (share := sum(ms for ms, _ in parts) / compute_ms) > NOTABLE_SHARE:
+            ordered = sorted(parts, key=lambda part: -part[0])
+            names = listing(dict.fromkeys(OPS[call.op].family for _, call in ordered), "and")
+            warnings.append(f"{share:.0%} of the compute time is {source} from {origin}: {names}")
+    warnings += _assumptions(setup)
+    versions: dict[str, dict[str, None]] = {}
+    for series in {call.series for call in step.calls if call.series.library}:
+        versions.setdefault(series.library, {})[series.version] = None
+    launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), estimator.graph_gap_ms
+    result = setup.result(
+        ops,
+        costs,
+        activation_bytes=max(
+            live + call.footprint.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)
+        ),
+        versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
+        load=Load(step.clock_mhz),
+        warnings=warnings,
+        notes=_backend_notes(setup, step),
+        graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
+        footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True)},
+    )
+    return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
+
+
+def _backend_notes(setup: Setup, step: StepEstimate) -> Iterator[str]:
+    for call, found in zip(setup.plan.calls, step.calls, strict=True):
+        if note := find_backend(call.op, setup.choice[call.block, call.op]).stored_note:
+            yield note(call.shape, setup.card, found.series.version)
+
+
+def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:
+    rank, calls = setup.plan.rank, zip(setup.plan.calls, step.calls, strict=True)
+    uneven = rank.ep and rank.tp > 1 and setup.request.values.routing == "skewed"
+    if uneven and any(OPS[call.op].family == "moe" and found.extrapolated for call, found in calls):
+        raise LayersimError(
+            "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
+            "busy it is; measure this on a GPU, or use --routing random"
+        )
+
+
+def _assumptions(setup: Setup) -> list[str]:
+    found = []
+    for op, name in dict.fromkeys((op, name) for (_, op), name in setup.choice.items()):
+        backend, setting = find_backend(op, name), OPS[op].setting(setup.request.values)
+        if plugins.is_plugin(backend):
+            found.append(f"{op} backend {name} is estimated as it was last measured; edits since then do not show")
+        elif not backend.sensitive and setting != OPS[op].setting(Values()):
+            found.append(
+                f"{op} backend {name} does the same work for all values, so {setting!r} is assumed not to matter"
+            )
+    return found

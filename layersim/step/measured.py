@@ -1,0 +1,127 @@
+"""Runs a setup on the local device and scales it to the whole model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layersim.backends import find_backend, pytorch
+from layersim.estimate import store
+from layersim.measure.step.job import Extra, Job, Measurement
+from layersim.measure.step.timing import measure
+from layersim.measure.workers.faults import LESS_MEMORY, NotCapturable, NotReplayable
+from layersim.measure.workers.worker import SHARED, Progress, Worker
+from layersim.spec.calls import Footprint
+from layersim.spec.cards import GIB
+from layersim.spec.errors import LayersimError
+from layersim.spec.results.step import OpRow, Result
+from layersim.step import rows
+from layersim.step.mistuning import why_mistuned
+from layersim.step.setup import Setup
+from layersim.step.store_points import point_of
+from layersim.studies.verify import require_correct
+from layersim.trace.export import check_folder
+
+NOTABLE_SHARE = 0.01
+HEAVY_LOSS = (
+    "the time may be up to a tenth high: the whole loss ran beside a part of the layers, which lowers the clock at the "
+    "power limit; leave out --layers to run as many as fit"
+)
+_why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
+"""By choice of backends. A failed graph costs a second build, or a new worker, so none is tried twice."""
+
+
+def check_before_measuring(
+    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()
+) -> dict[tuple[str, str], str]:
+    """Returns each plug-in's source digest."""
+    request, plan, card = setup.request, setup.plan, setup.card
+    _require_room(setup)
+    if request.trace:
+        check_folder(request.trace)
+    used = [find_backend(op, name) for (_, op), name in setup.choice.items()]
+    used += [
+        find_backend(plan.calls[at].op, name) for e in extras for at, names in e.alternatives.items() for name in names
+    ]
+    return require_correct(plan, used, card, request.timeout_s, progress)
+
+
+def run_job(
+    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = (), worker: Worker = SHARED
+) -> tuple[Measurement, list[str]]:
+    """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
+    request, plan, card = setup.request, setup.plan, setup.card
+    plugin_codes = check_before_measuring(setup, progress, extras)
+    # The ranking that precedes `--preset fastest` is not the step that was asked for, so it leaves no trace.
+    job = Job(plan, request.values, card, setup.choice, extras, None if extras else request.trace, engine=setup.engine)
+    found = _measure(job, request.timeout_s, progress, worker)
+    if fault := _why_spoilt(job, found):
+        return found, [f"{fault}. These times are not kept", *found.warnings]
+    try:
+        if not card.is_cpu:
+            store.save(card, [point_of(job, found, plugin_codes)])
+    except OSError as error:
+        return found, [*found.warnings, f"not kept: cannot write to {store.user_folder()}: {error.strerror}"]
+    return found, list(found.warnings)
+
+
+def _why_spoilt(job: Job, found: Measurement) -> str | None:
+    if found.shared_gpu:
+        return "something else is running on the GPU, which can make any kernel seem far slower; stop it and run again"
+    return job.card.why_unhealthy(found.load.clock_mhz) or why_mistuned(job, found)
+
+
+def _measure(job: Job, timeout_s: float, progress: Progress, worker: Worker) -> Measurement:
+    if (choice := frozenset(job.choice.items())) not in _why_no_graph:
+        try:
+            return worker.call(measure, replace(job, may_replay=True), timeout_s=timeout_s, progress=progress)
+        except NotReplayable as error:
+            _why_no_graph[choice] = str(error).partition("\n")[0][:200]
+            if isinstance(error, NotCapturable):
+                worker.stop()
+    found = worker.call(measure, job, timeout_s=timeout_s, progress=progress)
+    return replace(
+        found,
+        warnings=tuple(f"{text}, and no CUDA graph could stand in: {_why_no_graph[choice]}" for text in found.warnings),
+    )
+
+
+def measured(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:
+    return result_of(setup, *run_job(setup, progress, worker=worker))
+
+
+def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives: Sequence[OpRow] = ()) -> Result:
+    plan = setup.plan
+    costs = [rows.CallCost(call.ms, "measured", call.kernels) for call in found.calls]
+    stray = rows.unattributed_row(plan, found.unattributed)
+    ops = [*setup.op_rows(costs), stray]
+    compute_ms = math.fsum(row.ms for row in ops)
+    if stray.ms > NOTABLE_SHARE * compute_ms:
+        warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
+    partial = plan.training and setup.request.layers_given and max(plan.scales.values()) > 1
+    if partial and setup.card.is_throttled(found.load.clock_mhz):
+        warnings.append(HEAVY_LOSS)
+    libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
+    result = setup.result(
+        [*ops, *collectives],
+        costs,
+        activation_bytes=found.activation_bytes or max(plan.live_bytes),
+        versions=dict(sorted({library.installed for library in libraries if library.installed})),
+        load=found.load,
+        wall_ms=compute_ms * max(1.0, found.wall_ms / sum(cost.ms for cost in costs)),
+        warnings=warnings,
+        notes=found.notes,
+        graph_ms=found.graph_ms,
+        footprints={plan.calls[t.position]: Footprint(t.scratch_bytes, t.saved_bytes, t.keeps) for t in found.calls},
+    )
+    return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
+
+
+def _require_room(setup: Setup) -> None:
+    plan, card = setup.plan, setup.card
+    # What a training step keeps of its activations is up to the backends.
+    needed = plan.resident_bytes + (0 if plan.training else max(plan.live_bytes))
+    if needed > card.memory_bytes:
+        raise LayersimError(
+            f"out of memory: the {len(plan.layers)} layers to be run need at least {needed / GIB:,.0f} GiB, and "
+            f"{card.name} has {card.memory_bytes / GIB:,.0f}; {LESS_MEMORY}"
+        )

@@ -1,0 +1,39 @@
+"""Notices a kernel whose autotuner kept bad tiles, by holding its time against the shipped measurements."""
+
+from layersim.backends import find_backend
+from layersim.estimate import store
+from layersim.estimate.estimator import Estimator, estimator_of
+from layersim.measure.step.job import Job, Measurement
+from layersim.spec.errors import LayersimError
+
+SLOWER = 1.4
+"""Well beyond an estimate's error. Bad tiles have cost 2 to 3 times."""
+
+
+def why_mistuned(job: Job, found: Measurement) -> str | None:
+    """Only for backends whose tuning a busy host upsets, and where this very version was shipped for such shapes."""
+    for (block, op), name in job.choice.items():
+        backend = find_backend(op, name)
+        if not backend.tunes_alone or not (estimator := _shipped(job.card.key)):
+            continue
+        calls = [(job.plan.calls[timing.position], timing.ms) for timing in found.calls]
+        own = [(call, ms) for call, ms in calls if (call.block, call.op) == (block, op)]
+        try:
+            surface = estimator.surface(backend, job.values, {call.shape for call, _ in own})
+        except LayersimError:
+            continue
+        throttle = estimator.throttle_at(found.load.clock_mhz)
+        expected = [estimator.call(surface, call, job.values, throttle) for call, _ in own]
+        same_version = backend.library.installed == (surface.series.library, surface.series.version)
+        ratio = sum(ms for _, ms in own) / sum(each.ms for each in expected)
+        if ratio > SLOWER and same_version and not any(each.extrapolated for each in expected):
+            return (
+                f"{op} backend {name} took {ratio:.1f} times as long as in the shipped measurements, so it was "
+                "probably tuned on a busy host; delete the *.autotune.json files in Triton's cache and run again"
+            )
+    return None
+
+
+def _shipped(card_key: str) -> Estimator | None:
+    contents = store.read(card_key, store.SHIPPED, shipped=False)
+    return estimator_of(contents) if contents.card else None

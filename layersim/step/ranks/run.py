@@ -1,0 +1,102 @@
+"""One step on real ranks: the slowest one's compute, and the collectives without their waiting."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from layersim.measure.ranks.group import Meeting, library_for
+from layersim.measure.ranks.runner import EXACT_LOSS
+from layersim.measure.ranks.team import Team
+from layersim.measure.ranks.timing import Exchanged, RankMeasurement, measure_rank
+from layersim.measure.step.job import Job, Measurement
+from layersim.measure.workers.worker import SHARED, Progress
+from layersim.planning.plan import Plan
+from layersim.spec.errors import LayersimError
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.options import Request
+from layersim.spec.request.parallelism import shard
+from layersim.spec.results.step import Ranks, Result
+from layersim.step import rows, what_if
+from layersim.step.evaluate import prepare
+from layersim.step.measured import check_before_measuring, result_of
+from layersim.step.ranks.cards import require_same_card
+from layersim.step.setup import Setup
+from layersim.step.target import where
+from layersim.trace.export import check_unused
+
+OWN_WORDS = (
+    "a fused loss runs over each rank's own words; a split loss's two all-reduces are timed, and their results unused"
+)
+
+
+def check_request(request: Request, ranks: int) -> None:
+    if request.gpu:
+        raise LayersimError("--gpu estimates, which needs no ranks; run it without torchrun, or leave --gpu out")
+    if isinstance(request.config, VlaConfig):
+        raise LayersimError(f"{request.config.name} is a robot model, which runs on one GPU; run it without torchrun")
+    if request.training and request.training.dp > 1:
+        raise LayersimError(
+            "real replicas are not run, so --dp does not go with torchrun; run `calibrate --links-only` under "
+            "torchrun, and then this command without it, which estimates their traffic from your links"
+        )
+    if (tp := request.rank.tp) != ranks:
+        raise LayersimError(
+            f"torchrun started {ranks} rank{'s' * (ranks > 1)}, and --tp is {tp}; "
+            f"give --tp {ranks}, or start {tp} in all (--nnodes times --nproc-per-node)"
+        )
+    if request.inter_node_bytes_per_s:
+        raise LayersimError("under torchrun the network is measured; leave --inter-node-bandwidth out")
+
+
+def simulate_together(request: Request, team: Team, progress: Progress) -> Result:
+    """Every rank returns the same result."""
+    check_request(request, team.size)
+    SHARED.start()
+    card = where(request, progress)
+    require_same_card(card, team, progress)
+    if card is None:
+        raise LayersimError("under torchrun the ranks really run, and PyTorch finds no NVIDIA GPU; use --device cpu")
+    if request.trace:
+        check_unused(request.trace)
+    # One rank settles the backends, since `fastest` could choose differently on each.
+    setup = team.from_leader(lambda: prepare(replace(request, real_ranks=True), card, progress), progress)
+    check_before_measuring(setup, progress)
+    plan = replace(setup.plan, rank=replace(setup.plan.rank, index=team.rank))
+    job = Job(plan, request.values, card, setup.choice, trace=request.trace)
+    meeting = Meeting(team.launch, team.new_name(), request.timeout_s)
+    own = SHARED.call(measure_rank, job, shard(request.config), meeting, timeout_s=request.timeout_s, progress=progress)
+    return what_if.apply(combined(setup, team.gather(own, progress)), request.what_if)
+
+
+def combined(setup: Setup, found: Sequence[RankMeasurement]) -> Result:
+    plan, card = setup.plan, setup.card
+    compute_ms = tuple(_compute_ms(plan, each.own) for each in found)
+    slowest = compute_ms.index(max(compute_ms))
+    own, exchanges = found[slowest].own, found[slowest].collectives
+    costs = [_transfer(seen) for seen in zip(*(each.collectives for each in found), strict=True)]
+    waiting_ms = sum(
+        (statistics.median(seen.steps_ms) - cost.ms) * plan.repeats(seen.call)
+        for seen, cost in zip(exchanges, costs, strict=True)
+    )
+    faults = (card.why_unhealthy(each.own.load.clock_mhz) for each in found)
+    fused_loss = len(found) > 1 and any(op == "loss" and name != EXACT_LOSS for (_, op), name in setup.choice.items())
+    result = result_of(
+        setup,
+        replace(own, wall_ms=own.wall_ms - sum(c.ms for c in costs), notes=(*own.notes, *[OWN_WORDS] * fused_loss)),
+        [f"rank {rank}: {fault}" for rank, fault in enumerate(faults) if fault],
+        rows.measured_collective_rows(plan, [seen.call for seen in exchanges], costs, library_for(card)),
+    )
+    return replace(result, ranks=Ranks(compute_ms, slowest, float(waiting_ms)))
+
+
+def _compute_ms(plan: Plan, found: Measurement) -> float:
+    calls_ms = sum(timing.ms * plan.repeats(plan.calls[timing.position]) for timing in found.calls)
+    return calls_ms + rows.unattributed_row(plan, found.unattributed).ms
+
+
+def _transfer(by_rank: Sequence[Exchanged]) -> rows.CallCost:
+    """The rank that arrives last waits for nobody, so in each step the shortest time is the transfer's."""
+    ms = statistics.median(map(min, zip(*(seen.steps_ms for seen in by_rank), strict=True)))
+    kernels = by_rank[0].kernels
+    share = ms / (sum(kernel.ms for kernel in kernels) or 1.0)
+    return rows.CallCost(ms, "measured", tuple(replace(kernel, ms=kernel.ms * share) for kernel in kernels))

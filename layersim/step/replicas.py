@@ -1,0 +1,53 @@
+"""The traffic between data-parallel replicas, and how much of it a step waits for."""
+
+from collections.abc import Sequence
+
+from layersim.estimate import links
+from layersim.planning.plan import Plan
+from layersim.spec.cards import Card
+from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
+from layersim.spec.results.step import OpRow, RowSource
+
+BLOCK = "replicas"
+OVERLAP = (
+    "traffic between replicas is assumed to hide behind the pass that it belongs to, without slowing it; the rows hold "
+    "what exceeds that pass, and the embedding's, which has no compute beside it"
+)
+
+
+def replica_rows(
+    plan: Plan, card: Card, compute: Sequence[OpRow], inter_node_bytes_per_s: float | None
+) -> tuple[list[OpRow], float]:
+    """The rows of exposed time, and all the time on the links."""
+    training = plan.training
+    if not training or training.dp == 1:
+        return [], 0.0
+    # Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each.
+    rounds = training.accumulate if training.fsdp else 1
+    passes = (
+        {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
+        if training.fsdp
+        else {BACKWARD: ("all_reduce",)}
+    )
+    messages = {
+        block: (round(plan.scales[block] * max(1, plan.block_names.count(block))), held.weight_bytes)
+        for block, held in plan.whole.items()
+        if held.weight_bytes
+    }
+    rows, traffic_ms = [], 0.0
+    for phase, collectives in passes.items():
+        beside = (BACKWARD, RECOMPUTE) if phase == BACKWARD else (FORWARD,)
+        window_ms = sum(row.ms for row in compute if row.phase in beside) / training.accumulate
+        for op in collectives:
+            costs = {
+                block: links.replicas_ms(card.key, op, training.dp, plan.rank.tp, size / count, inter_node_bytes_per_s)
+                for block, (count, size) in messages.items()
+            }
+            all_ms = sum(messages[block][0] * ms for block, (ms, _) in costs.items())
+            hidden_ms = min(window_ms, all_ms - costs["embedding"][0])
+            window_ms, traffic_ms = window_ms - hidden_ms, traffic_ms + rounds * all_ms
+            inside = all(source == "interpolated" for _, source in costs.values())
+            calls, exposed_ms = rounds * sum(count for count, _ in messages.values()), rounds * (all_ms - hidden_ms)
+            source: RowSource = "interpolated" if inside else "extrapolated"
+            rows.append(OpRow(op, BLOCK, links.TRAINING_LIBRARY, phase, calls, exposed_ms, source, collective=True))
+    return rows, traffic_ms

@@ -1,0 +1,84 @@
+"""What a kernel that is not yet written would be worth."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from layersim.estimate import links
+from layersim.ops import OPS
+from layersim.planning.plan import Plan
+from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.results.step import Control, OpRow, Result, WhatIf
+from layersim.step import replicas
+from layersim.step.rows import stages_ms
+
+Gains = Mapping[str, float | None]
+Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
+"""Takes the compute rows, and returns the rows of the traffic between replicas that they do not overlap."""
+
+
+def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
+    timed = real_ranks or links.has_links(card.key, plan.rank.tp * (plan.training.dp if plan.training else 1))
+    collectives = dict.fromkeys(call.op for call in plan.collectives if timed)
+    ops = dict.fromkeys(OPS[call.op].family for call in plan.calls) | collectives
+    for op, gain in gains.items():
+        if op not in ops:
+            raise LayersimError(f"--what-if: this step has no op {op!r}; use {listing(ops)}")
+        if gain is None and (card.is_cpu or op in collectives):
+            subject = "a CPU" if card.is_cpu else op
+            raise LayersimError(f"--what-if {op}=roofline: {subject} has no roofline; give a speedup such as 2x")
+
+
+def describe(gain: float | None) -> str:
+    return "roofline" if gain is None else f"{gain:g}x"
+
+
+def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Result:
+    """The launches and the other kernels' times stay, though a faster kernel would draw more power and slow them."""
+    if not gains:
+        return result
+
+    def assumed(row: OpRow) -> OpRow:
+        if row.op not in gains:
+            return row
+        gain = gains[row.op]
+        ms = row.ms / gain if gain else min(row.ms, row.roofline_ms or row.ms)
+        error_ms = row.error_ms and (row.error_ms / gain if gain else 0.0)
+        backend = f"{row.backend} at {describe(gain)}"
+        return replace(row, backend=backend, ms=ms, source="extrapolated", kernels=(), error_ms=error_ms)
+
+    ops = [assumed(row) for row in result.ops]
+    others = [row for row in ops if not (row.block == replicas.BLOCK and row.collective)]
+    if exposed and len(others) < len(ops):
+        ops = [*others, *map(assumed, exposed([row for row in others if not row.collective]))]
+    after = replace(result, ops=tuple(sorted(ops, key=lambda row: -row.ms)))
+    beyond = [op for op, gain in gains.items() if gain and _is_below_roofline([row for row in ops if row.op == op])]
+    shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
+    after = replace(after, control=result.control and _control(result.control, result.compute_ms, after))
+    assumptions = {op: describe(gain) for op, gain in gains.items()}
+    return replace(
+        after,
+        warnings=(
+            *result.warnings,
+            *(f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond),
+        ),
+        compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
+        what_if=WhatIf(
+            assumptions, result.total_ms, result.total_ms / after.total_ms, step_speedup=result.step_ms / after.step_ms
+        ),
+    )
+
+
+def _control(control: Control, before_ms: float, after: Result) -> Control:
+    """A graph keeps its gaps between kernels. The eager rate is the host's, and stays."""
+    graph_ms = control.graph_ms and after.compute_ms + max(0.0, control.graph_ms - before_ms)
+    hz = 1e3 / graph_ms if graph_ms else None
+    return replace(control, stages_ms=stages_ms(control.stages_ms, after.ops), graph_ms=graph_ms, hz=hz)
+
+
+def _is_below_roofline(rows: Sequence[OpRow]) -> bool:
+    """Whether any block is below it. Phases count together, because a backward pass's roofline is approximate."""
+    slack_ms: dict[str, float] = {}
+    for row in rows:
+        slack_ms[row.block] = slack_ms.get(row.block, 0.0) + row.ms - (row.roofline_ms or 0)
+    return any(ms < 0 for ms in slack_ms.values())

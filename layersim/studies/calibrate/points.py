@@ -1,0 +1,211 @@
+"""Which points `calibrate` measures, in what order, and how long they should take."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from layersim.backends import Backend, backends_for, find_backend
+from layersim.backends.selection import CannotRun, Obstacle, checked_names, for_training, select, why_not
+from layersim.estimate.records import MeasuredStep, Series
+from layersim.measure.step.job import Extra, Job, Pace
+from layersim.ops import OPS
+from layersim.spec.calls import Call, Shape
+from layersim.spec.cards import Card
+from layersim.spec.errors import inside
+from layersim.spec.models.fp8_sizes import fits_dtype
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.options import Request, check_dtype_name, make_request
+from layersim.spec.request.parallelism import Rank
+from layersim.spec.request.presets import load_preset
+from layersim.spec.request.training import BACKWARD
+from layersim.spec.request.values import GATES, ROUTINGS, Values
+from layersim.spec.scenarios.calibration_grid import Grid, GridWorkload
+from layersim.step.planning import default_preset, plan_for
+from layersim.step.store_points import series_of
+from layersim.step.warming import gpu_bytes, lightest
+
+Key = tuple[Series, Shape]
+
+MIXERS = ("conv", "conv_bias", "gdn", "attention", "ssd", "kda", "comba", "dplr")
+SETTLE_S = 0.24
+REST_S = 0.15
+OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]
+
+# Rough costs on an H200 host, for the expected time only.
+POINT_S = 0.4
+CALL_S = 0.001
+STEPS_OVER_ROOFLINE = 12
+TRAINING_COST = 3
+COMPILE_CORE_S = 2.0
+SLOW_COMPILE_CORE_S = 90.0
+IMPORT_S = 30.0
+
+
+@dataclass(frozen=True)
+class PlannedPoint:
+    job: Job
+    new: frozenset[Key]
+    """The samples that it adds to the store."""
+    gpu_bytes: int
+    seconds: float
+
+
+def stored_keys(points: Iterable[MeasuredStep]) -> set[Key]:
+    return {(sample.series, sample.shape) for point in points for sample in point.samples}
+
+
+def plan_points(
+    grid: Grid,
+    ranks: Sequence[Rank],
+    card: Card,
+    known: set[Key],
+    room_bytes: int,
+    obstacle: Obstacle,
+) -> tuple[list[PlannedPoint], list[str]]:
+    """The points that add to `known`, most useful first, and warnings about what cannot be measured."""
+    known, points, warnings = set(known), [], dict[str, None]()
+    with inside("the grid's most_tokens"):
+        for op, limits in grid.most_tokens.items():
+            for name in limits:
+                find_backend(op, name, in_file=True)
+    for number, workload in enumerate(grid.workloads):
+        with inside(f"the grid's workloads[{number}].backends"):
+            overrides = checked_names(workload.backends, in_file=True)
+        for rank in ranks:
+            if not (request := _request(workload, rank)):
+                continue
+            preset = load_preset(
+                workload.preset or (grid.preset if workload.seqlens else default_preset(request, card))
+            )
+            plan = plan_for(request, card, preset, overrides)
+            usable = for_training(obstacle) if plan.training else obstacle
+            held_bytes = plan.resident_bytes if plan.training else plan.built.weight_bytes
+            if held_bytes > room_bytes / 3 or gpu_bytes(plan) > room_bytes:
+                plan = lightest(plan)
+            if gpu_bytes(plan) > room_bytes:
+                warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
+                continue
+            try:
+                chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
+            except CannotRun as error:
+                warnings[f"some {request.dtype} points are left out: {error}"] = None
+                continue
+            warnings.update(dict.fromkeys(chosen.warnings))
+            job = Job(plan, Values(), card, chosen.choice)
+            new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known
+            known |= new
+            extras = []
+            for values in (job.values, *(OTHER_VALUES if workload.values else ())):
+                wanted = _alternatives(job, values, workload, grid, usable)
+                missing = [(at, key) for at, key in wanted if key not in known]
+                alternatives: dict[int, tuple[str, ...]] = {}
+                for at, (series, _) in missing:
+                    alternatives[at] = (*alternatives.get(at, ()), series.backend)
+                extras += [Extra(values, alternatives)] if alternatives else []
+                new.update(key for _, key in missing)
+                new.update((replace(series, phase=BACKWARD), shape) for _, (series, shape) in missing if series.phase)
+                known |= new
+            # The head's few rows differ with every number of sequences, and are not worth a point.
+            if any(shape.tokens > len(plan.seqlens) for _, shape in new):
+                points.append(_paced(replace(job, extras=tuple(extras)), workload, frozenset(new)))
+    return points, list(warnings)
+
+
+def _request(workload: GridWorkload, rank: Rank) -> Request | None:
+    """None if the workload is not for this rank. A rank's config, unsplit, has that rank's shapes."""
+    robot = isinstance(rank.config, VlaConfig)
+    unlisted = rank.config.name not in (workload.models or [rank.config.name]) or rank.tp not in (
+        workload.tp or [rank.tp]
+    )
+    if (
+        unlisted
+        or rank.ep != workload.ep
+        or robot != (workload.seqlens is None)
+        or not fits_dtype(rank, check_dtype_name(workload.dtype))
+    ):
+        return None
+    if robot:  # every denoising step makes the same calls
+        return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
+    options = workload.model_dump(
+        include={"dtype", "seqlens", "batch", "chunk", "mode", "accumulate", "optimizer_state"}
+    )
+    return replace(make_request(rank.config, **options), rank=rank)
+
+
+def _key(call: Call, backend: str, values: Values) -> Key:
+    return series_of(call.op, backend, values, dtype=OPS[call.op].dtype(call.shape), phase=call.phase), call.shape
+
+
+def _alternatives(
+    job: Job, values: Values, workload: GridWorkload, grid: Grid, obstacle: Obstacle
+) -> Iterator[tuple[int, Key]]:
+    seen = set()
+    for position, call in enumerate(job.plan.block_calls):
+        op = OPS[call.op]
+        wanted = {
+            "all": True,
+            "mixers": (op.family if call.phase else call.op) in MIXERS,
+            "fp8": op.dtype(call.shape) != "bf16",
+            "none": False,
+        }
+        if not wanted[workload.others]:
+            candidates = [find_backend(call.op, job.choice[call.block, call.op])]
+        else:
+            # Calibration checks no results, so it leaves out what may be timed only after a check.
+            candidates = [
+                backend
+                for backend in backends_for(call.op).values()
+                if not backend.check_first and not backend.imitates
+            ]
+        for backend in candidates:
+            too_long = backend.is_slow_to_profile(call.shape) or call.shape.tokens > grid.most_tokens.get(
+                call.op, {}
+            ).get(backend.name, call.shape.tokens)
+            # Each layer draws its own gates, so a backend that is sensitive to them is timed in every layer.
+            repeated = (call.op, backend.name, call.shape) in seen and not (backend.sensitive and op.sequential)
+            if too_long or repeated or (values != job.values and not backend.sensitive):
+                continue
+            if not why_not(backend, [call.shape], job.card, obstacle):
+                seen.add((call.op, backend.name, call.shape))
+                yield position, _key(call, backend.name, values)
+
+
+def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
+    roofline_ms, busy = job.roofline_ms, job.can_throttle
+    # A training step is warmed with a smaller head and experts.
+    pace = Pace(
+        SETTLE_S * busy, profile_s=0.03, warmed=not job.plan.training, rest_s=REST_S * (busy and workload.rested)
+    )
+    job = replace(job, pace=pace).under_load() if workload.long_run else replace(job, pace=pace)
+    seconds = (
+        POINT_S
+        + job.pace.profile_s
+        + CALL_S * len(job.plan.calls)
+        + pace.settle_s
+        + pace.rest_s
+        + STEPS_OVER_ROOFLINE * (TRAINING_COST if job.plan.training else 1) * roofline_ms / 1e3
+    )
+    return PlannedPoint(job, new, gpu_bytes(job.plan), seconds)
+
+
+def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, int], ...]]]:
+    return {(find_backend(series.op, series.backend), shape.dims) for series, shape in point.new}
+
+
+def within(
+    points: Sequence[PlannedPoint], budget_s: float | None, workers: int, gpus: int = 1
+) -> tuple[int, float, float]:
+    """How many of the first points fit the budget, with their seconds of compiling (from cold) and of timing.
+
+    Each of `gpus` has that many workers.
+    """
+    compiled: set[object] = set()
+    compile_s, timing_s = IMPORT_S if points else 0.0, 0.0
+    for count, point in enumerate(points):
+        units = compile_units(point) - compiled
+        more_s = sum(SLOW_COMPILE_CORE_S if b.slow_compile else COMPILE_CORE_S * bool(b.kernels) for b, _ in units)
+        more_s, point_s = more_s / (workers * gpus), point.seconds / gpus
+        if count and budget_s is not None and compile_s + more_s + timing_s + point_s > budget_s:
+            return count, compile_s, timing_s
+        compiled |= units
+        compile_s, timing_s = compile_s + more_s, timing_s + point_s
+    return len(points), compile_s, timing_s

@@ -1,0 +1,41 @@
+"""The ranks and the workloads of a grid that one `calibrate` covers."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from layersim.spec.errors import LayersimError
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.options import ModelSource, check_dtype_name
+from layersim.spec.request.parallelism import Rank, shard
+from layersim.spec.scenarios.calibration_grid import Grid, load_grid_model
+
+
+def scope(
+    grid: Grid, models: Sequence[ModelSource] = (), tps: Sequence[int] = (), dtypes: Sequence[str] = ()
+) -> tuple[Grid, list[Rank]]:
+    """The user's `models` and `tps` take the place of the grid's and of every workload's own."""
+    wanted = [check_dtype_name(dtype) for dtype in dtypes]
+    workloads = [each for each in grid.workloads if not wanted or check_dtype_name(each.dtype) in wanted]
+    configs = [load_grid_model(source) for source in models or grid.models]
+    listed = tuple(config.name for config in configs)
+    further = {
+        name: load_grid_model(name) for each in workloads for name in each.models if not models and name not in listed
+    }
+    for at, each in enumerate(workloads):
+        names = tuple(further[name].name if name in further else name for name in each.models)
+        workloads[at] = each.model_copy(
+            update={"models": listed if models else names or listed, "tp": () if tps else each.tp}
+        )
+    ranks = []
+    for config in (*configs, *further.values()):
+        for tp in tps or grid.tp:
+            try:
+                ranks.append(shard(config, tp))
+            except LayersimError:
+                # A TP of the grid that a model cannot take is left out; one that was asked for is an error.
+                if tps and (models or not isinstance(config, VlaConfig)):
+                    raise
+            if tp > 1 and any(each.ep for each in workloads):
+                with suppress(LayersimError):
+                    ranks.append(shard(config, tp, ep=True))
+    return grid.model_copy(update={"workloads": tuple(workloads)}), ranks

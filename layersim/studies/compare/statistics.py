@@ -1,0 +1,138 @@
+"""Runs setups against each other, and says which differences are real."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import NormalDist, fmean
+
+from layersim.measure.workers.worker import Progress
+from layersim.ops import OPS
+from layersim.spec.errors import LayersimError
+from layersim.spec.results.comparison import Comparison, Variant
+from layersim.spec.results.step import OpRow, Result
+from layersim.step import what_if
+from layersim.step.estimated import RANGE_ERRORS
+from layersim.step.evaluate import evaluate
+from layersim.step.setup import Setup
+
+DEFAULT_ROUNDS = 3
+CONFIDENCE = 0.95
+LEAST_WIDTH = 0.002
+"""The least half-width of an interval, because runs in one process agree better than runs on different days."""
+
+
+@dataclass
+class Candidate:
+    name: str
+    setup: Setup | None = None
+    error: str | None = None
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def middle(self) -> Result:
+        return sorted(self.results, key=lambda result: result.total_ms)[(len(self.results) - 1) // 2]
+
+
+def contest(
+    candidates: Sequence[Candidate],
+    ops: tuple[str, ...],
+    rounds: int,
+    progress: Progress,
+    gains: Mapping[str, what_if.Gains] | None = None,
+) -> Comparison:
+    """`gains` adds named what-if variants of the baseline."""
+    if any(candidate.setup and candidate.setup.estimator for candidate in candidates):
+        rounds = 0
+    for index in range(max(1, rounds)):
+        # The order alternates, so that a card which warms up favours no variant.
+        for candidate in candidates[:: -1 if index % 2 else 1]:
+            if candidate.setup and not candidate.error:
+                try:
+                    candidate.results.append(evaluate(candidate.setup, _prefixed(progress, candidate.name)))
+                except LayersimError as error:
+                    candidate.error = str(error)
+    baseline = next((candidate for candidate in candidates if not candidate.error), None)
+    if baseline is None:
+        reasons = dict.fromkeys(candidate.error for candidate in candidates)
+        raise LayersimError("\n".join(["no variant can run:", *(f"  {reason}" for reason in reasons)]))
+    variants = [
+        Variant(e.name, error=e.error)
+        if e.error
+        else _against(baseline.middle, e.name, e.middle, ops, _width(baseline, e))
+        for e in candidates
+    ]
+    for name, gain in (gains or {}).items():
+        assert baseline.setup
+        variants.append(_against(baseline.middle, name, baseline.setup.with_what_if(baseline.middle, gain), ops, None))
+    return Comparison(ops, baseline.name, rounds, tuple(variants))
+
+
+def _prefixed(progress: Progress, name: str) -> Progress:
+    return lambda status: progress(f"{name}: {status}")
+
+
+def _against(baseline: Result, name: str, result: Result, ops: tuple[str, ...], width: float | None) -> Variant:
+    before_ms, op_ms = (sum(row.ms for row in each.ops if row.op in ops) for each in (baseline, result))
+    speedup = baseline.total_ms / result.total_ms
+    return Variant(
+        name,
+        result,
+        op_ms=op_ms or None,
+        op_share=op_ms / result.total_ms or None,
+        op_speedup=before_ms / op_ms if before_ms and op_ms else None,
+        speedup=speedup,
+        step_speedup=baseline.step_ms / result.step_ms,
+        interval=None if width is None else (speedup / math.exp(width), speedup * math.exp(width)),
+        tie=width is not None and abs(math.log(speedup)) <= width,
+        upper_bound=result.what_if is not None,
+    )
+
+
+def _width(baseline: Candidate, other: Candidate) -> float | None:
+    """Half the interval around the log of the speedup."""
+    if other is baseline:
+        return None
+    if other.middle.source == "estimated":
+        return max(LEAST_WIDTH, _estimate_width(baseline, other))
+    logs = [[math.log(result.total_ms) for result in candidate.results] for candidate in (baseline, other)]
+    count = len(baseline.results)
+    freedom = 2 * (count - 1)
+    variance = sum((value - fmean(values)) ** 2 for values in logs for value in values) / freedom
+    # The speedup is a ratio of medians, which vary a quarter more than means.
+    return max(LEAST_WIDTH, _t_quantile(freedom) * 1.25 * math.sqrt(2 * variance / count))
+
+
+def _estimate_width(baseline: Candidate, other: Candidate) -> float:
+    """Rows with the same backend and shapes in both variants have the same error, so they do not widen the interval."""
+    first, second = baseline.middle, other.middle
+    if (first.model, first.tp, first.dtype) != (second.model, second.tp, second.dtype):
+        ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))
+        return math.hypot(*((high - low) / 2 / total_ms for (low, high), total_ms in ranges))
+    ours, theirs = _rows_by_work(baseline), _rows_by_work(other)
+    errors_ms = [(ours.get(key) or theirs[key]).error_ms or 0 for key in ours.keys() ^ theirs.keys()]
+    # What the other rows gain or lose through the clock is only known to about half.
+    shift_ms = sum(theirs[key].ms - ours[key].ms for key in ours.keys() & theirs.keys())
+    return RANGE_ERRORS * math.hypot(*errors_ms, shift_ms / 2) / min(first.total_ms, second.total_ms)
+
+
+def _rows_by_work(candidate: Candidate) -> dict[tuple[object, ...], OpRow]:
+    assert candidate.setup
+    calls, values = candidate.setup.plan.calls, candidate.setup.request.values
+
+    def work(row: OpRow) -> tuple[object, ...]:
+        shapes = frozenset(c.shape for c in calls if c.block == row.block and OPS[c.op].family == row.op)
+        return row.block, row.op, row.backend, row.dtype, row.phase, OPS[row.op].setting(values), shapes
+
+    return {work(row): row for row in candidate.middle.ops if not row.collective}
+
+
+def _t_quantile(freedom: int) -> float:
+    """Student's t, by its expansion around the normal quantile: within 1% from two degrees of freedom."""
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return z + sum(term / freedom ** (power + 1) for power, term in enumerate(terms))

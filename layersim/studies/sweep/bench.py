@@ -1,0 +1,67 @@
+"""One op alone, with its backends side by side: a scenario that is made from options."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from layersim.backends import backends_for, find_backend
+from layersim.ops import Op, find_op
+from layersim.spec.calls import Shape
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.request.options import ModelSource, make_request
+from layersim.spec.scenarios.scenario import Entry, Scenario
+from layersim.spec.scenarios.settings import OP_KEYS, Settings, cleaned, lengths_of, text_of
+from layersim.step.planning import fused_plan
+
+
+def bench_scenario(
+    op_name: str,
+    backends: str | Iterable[str],
+    model: ModelSource | None,
+    model_options: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> Scenario:
+    """`settings` are those of a scenario's point, and None in either mapping means the default."""
+    op = find_op(op_name)
+    common = cleaned({"op": op.name, **{key: value for key, value in settings.items() if value is not None}}, OP_KEYS)
+    options = {key: value for key, value in model_options.items() if value is not None and value is not False}
+    if options and model is None:
+        raise LayersimError(f"--{next(iter(options))} says how to take the sizes from a model; add --model")
+    shapes: tuple[Entry, ...]
+    if model is None:
+        sizes = [f"{key.removeprefix('dims.')}={value}" for key, value in common.items() if key.startswith("dims.")]
+        shapes = (Entry(" ".join([f"tokens={sum(lengths_of(common))}", *sizes]), {}),)
+    else:
+        shapes = _model_shapes(op, model, options, common)
+        common = {key: value for key, value in common.items() if key not in ("batch", "split")}
+    asked = [backends] if isinstance(backends, str) else list(backends)
+    names = dict.fromkeys(find_backend(op.name, name).name for name in asked) or [
+        name for name, backend in backends_for(op.name, True).items() if not backend.imitates
+    ]
+    entries = tuple(Entry(name, {"backend": name}) for name in names)
+    how = [text_of(common.get("pass", "forward")), "CUDA graphs" if common.get("graphs") else "no CUDA graphs"]
+    return Scenario(op.name, "op", common, {"shape": shapes, "backend": entries}, description=", ".join(how))
+
+
+def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: Settings) -> tuple[Entry, ...]:
+    """Each shape at which the model calls the op, with the sizes that were given in place of the model's."""
+    if {"seqlens", "batch", "split"} & set(common):
+        options = options | {"seqlens": lengths_of(common)}
+    request = make_request(model, **options)
+    calls = fused_plan(request).calls
+    blocks: dict[Shape, dict[str, None]] = {}
+    for call in (call for call in calls if call.op == op.name):
+        given = {key.removeprefix("dims."): value for key, value in common.items() if key.startswith("dims.")}
+        dims = tuple((dict(call.shape.dims) | given).items())
+        shape = Shape(dims, call.shape.tokens, call.shape.lengths, call.shape.prefixes)
+        blocks.setdefault(shape, {})[call.block] = None
+    if not blocks:
+        used = listing(dict.fromkeys(call.op for call in calls), "and")
+        raise LayersimError(f"{request.config.name} has no {op.name} op; it has {used}")
+
+    def entry(shape: Shape) -> Entry:
+        lengths = shape.lengths or (request.seqlens if op.sequential else (shape.tokens,))
+        settings = {"seqlens": list(lengths), **{f"dims.{name}": size for name, size in shape.dims}}
+        prefix = {"prefix": max(shape.prefixes)} if any(shape.prefixes) else {}
+        return Entry(f"{'/'.join(blocks[shape])}: {shape}", settings | prefix)
+
+    return tuple(map(entry, blocks))

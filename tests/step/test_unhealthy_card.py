@@ -1,0 +1,69 @@
+"""The times of a card that has overheated, or that others use too, look like any others."""
+
+import importlib
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from layersim.estimate import store
+from layersim.estimate.estimator import Estimator
+from layersim.measure.op import timing as op_timing
+from layersim.measure.workers.worker import quiet
+from layersim.spec.calls import Shape
+from layersim.spec.cards import CARDS
+from layersim.spec.errors import LayersimError
+from layersim.spec.request.options import make_request
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import Load
+from layersim.step.setup import make_setup
+
+measuring, calibrating = (
+    importlib.import_module(f"layersim.{name}") for name in ("step.measured", "studies.calibrate")
+)
+H200 = CARDS["h200"]
+SLOWED = SimpleNamespace(load=Load(345.5, 220), warnings=(), shared_gpu=False)
+
+
+def test_no_shipped_point_counts_as_slowed():
+    for key, card in CARDS.items():
+        assert not any(card.why_unhealthy(point.clock_mhz) for point in store.read(key).points)
+
+
+def test_a_run_warns_and_keeps_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
+    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: SLOWED)
+    _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
+    assert "346 MHz" in warning and "not kept" in warning
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_beside_another_process_warns_and_keeps_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
+    found = SimpleNamespace(load=Load(1980, 500), warnings=(), shared_gpu=True)
+    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: found)
+    _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
+    assert "something else is running" in warning and "not kept" in warning
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_calibration_stops(tmp_path):
+    task = SimpleNamespace(args=(SimpleNamespace(card=H200),))
+    with pytest.raises(LayersimError, match="do not stand for an H200"):
+        calibrating._time([], SimpleNamespace(run=lambda *args: [(task, SLOWED)]), tmp_path, float("inf"), quiet)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_estimate_passes_over_such_points():
+    setup, points = make_setup(make_request("qwen35-4b", gpu="h200"), None), store.read("h200").points
+    slowed = [replace(p, clock_mhz=345, samples=tuple(replace(s, ms=4 * s.ms) for s in p.samples)) for p in points]
+    step = setup.plan.calls, setup.choice, setup.request.values, setup.plan.repeats
+    assert Estimator(H200, [*points, *slowed]).step(*step) == Estimator(H200, points).step(*step)
+
+
+def test_a_benchmark_gets_no_time(monkeypatch):
+    case = op_timing.Case("swiglu", "torch", Shape.of(8, width=64), Values(), "forward", False, H200)
+    monkeypatch.setattr(op_timing, "timed_inputs", lambda *args: ())
+    monkeypatch.setattr(op_timing, "_time", lambda *args: op_timing.OpTiming(1, 1, 1, 1, (), 0, 345.5))
+    with pytest.raises(LayersimError, match="346 MHz"):
+        op_timing.time_case(case)
