@@ -89,14 +89,14 @@ def report_models_left_out(gpu: str) -> bool:
     """Estimates each Qwen3.5 size's calibration points from a store without that size."""
     contents, errors = store.read(gpu), dict[str, list[float]](bf16=[], FP8=[], training=[])
     assert contents.card
-    for model, training in product((name for name in model_names() if name.startswith("qwen35")), (False, True)):
-        unseen = [p for p in contents.points if p.subject.startswith(f"{model},") and p.training == training]
+    for model, mode in product((name for name in model_names() if name.startswith("qwen35")), ("prefill", "train")):
+        unseen = [p for p in contents.points if p.subject.startswith(f"{model},") and p.mode == mode]
         others = [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
-        estimator = Estimator(contents.card, others, training)
+        estimator = Estimator(contents.card, others, mode)
         for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
             calls = [Call("", s.series.op, s.shape, s.series.phase) for s in own for _ in range(s.calls)]
             step = estimator.step(calls, {("", s.series.op): s.series.backend for s in own}, Values())
-            kind = "training" if training else "bf16" if all(s.series.dtype == "bf16" for s in own) else "FP8"
+            kind = "training" if mode == "train" else "bf16" if all(s.series.dtype == "bf16" for s in own) else "FP8"
             errors[kind].append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
     for kind, each in errors.items():
         summarise(f"{gpu}, each size left out in turn, {kind} alone", each)

@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
         kept = (replace(p, samples=tuple(s for s in p.samples if s.calls or subject(s) not in fresh)) for p in old)
         points = sorted([*kept, *new.points], key=lambda point: point.measured_at)
         for mode in ("prefill", "train"):
-            if own := [point for point in points if bool(point.training) == (mode == "train")]:
+            if own := [point for point in points if point.mode == mode]:
                 path = store.SHIPPED / f"{key}.{mode}.json"
                 write_whole(path, store_format.dumps(card, own).encode())
                 print(f"{path.name}: {len(own)} points, {path.stat().st_size / 1e6:.2f} MB")

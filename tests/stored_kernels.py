@@ -14,6 +14,7 @@ from layersim.measure.op.inputs import timed_inputs
 from layersim.measure.profiling import record, until_complete
 from layersim.ops import OPS
 from layersim.spec.cards import Card
+from layersim.spec.models.precision import BLOCK
 from layersim.spec.request.training import FORWARD
 from layersim.spec.request.values import Values
 from layersim.step.store_points import series_of
@@ -50,6 +51,8 @@ def plain_names(names: Iterable[str]) -> set[str]:
 def smallest_samples(backend: Backend, samples: Iterable[Sample]) -> list[Sample]:
     """Those of the installed version and revision at one small shape: of a prefill, or else of a forward pass."""
     own = [sample for sample in samples if (sample.series.op, sample.series.backend) == (backend.op, backend.name)]
+    # With one block of inputs, the strides of FP8 scales are ambiguous, and DeepGEMM may transpose them.
+    own = [sample for sample in own if sample.shape.get("inputs", 0) != BLOCK]
     dtypes = {sample.series.dtype for sample in own}
     for phase in ("", FORWARD):
         current = {series_of(backend.op, backend.name, Values(), dtype=dtype, phase=phase) for dtype in dtypes}

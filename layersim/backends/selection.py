@@ -14,7 +14,6 @@ Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""
 Obstacle = Callable[[Backend], str | None]
 """Says why a backend is of no use whatever the shapes: it is not installed, or has no measurements."""
-NO_BACKWARD = "it has no backward pass"
 
 
 class CannotRun(LayersimError):
@@ -29,23 +28,6 @@ class Selection:
 
 def not_installed(backend: Backend) -> str | None:
     return backend.why_not_installed()
-
-
-def for_training(obstacle: Obstacle) -> Obstacle:
-    return lambda backend: obstacle(backend) if backend.trains else NO_BACKWARD
-
-
-def require_trainable(calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
-    """Refuses a named backend with no backward pass. Call it first, because no card or installation would help."""
-    used = [OPS[name] for name in dict.fromkeys(call.op for call in calls)]
-    for key, name in overrides.items():
-        kin = [op for op in used if key in (op.name, op.family)]
-        if kin and not any(backend.trains for backend in find_in_family(key, name)):
-            able = dict.fromkeys(b.name for op in kin for b in backends_for(op.name).values() if b.trains)
-            raise LayersimError(
-                f"{key} backend {name} cannot be used: {NO_BACKWARD}; for training, --backend {key}= can be "
-                f"{listing(able)}"
-            )
 
 
 def shapes_by_site(calls: Iterable[Call]) -> dict[tuple[str, str], set[Shape]]:

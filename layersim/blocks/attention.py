@@ -4,7 +4,7 @@ from torch import Tensor
 from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
 from layersim.ops.rotary import rotary_table, split_gate
-from layersim.spec.models.config import AttentionSpec
+from layersim.spec.models.blocks import AttentionSpec
 from layersim.spec.models.rope import frequencies
 
 

@@ -5,22 +5,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.context import MATRIX_STD, BuildContext, Ops, Runner, run_reference
-from layersim.blocks.fp8 import Fp8Matrix, Fp8Ops, PaddedOps, Reader
-from layersim.blocks.training.cacheless import CachelessOps
+from layersim.blocks.context import MATRIX_STD, BuildContext, Ops, Reader, Runner, run_reference
+from layersim.blocks.fp8 import Fp8Matrix, Fp8Ops
 from layersim.ops.batch import Layout
-from layersim.spec.models.robot import VlaConfig
 
 __all__ = ["MATRIX_STD", "Block", "BuildContext", "Ops", "Runner", "run_reference"]
-
-
-def _ops(context: BuildContext, name: str, feeds: Reader) -> Ops:
-    if context.training:
-        return CachelessOps(context, name)
-    if context.precision.scaling is None:
-        return Ops(context, name)
-    padded = context.precision.scaling == "tensor" and isinstance(context.rank.config, VlaConfig)
-    return (PaddedOps if padded else Fp8Ops)(context, name, feeds)
 
 
 class Block(nn.Module):
@@ -31,7 +20,8 @@ class Block(nn.Module):
 
     def __init__(self, context: BuildContext, name: str, feeds: Reader = "fp8") -> None:
         super().__init__()
-        self.context, self.name, self.ops = context, name, _ops(context, name, feeds)
+        ops = context.ops or (Fp8Ops if context.precision.scaling else Ops)
+        self.context, self.name, self.ops = context, name, ops(context, name, feeds)
 
     def quantised(self) -> list[Fp8Matrix]:
         return [child for child in self.children() if isinstance(child, Fp8Matrix)]
@@ -56,4 +46,5 @@ class Block(nn.Module):
         return {}
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return x if self.context.rank.tp == 1 else self.ops.all_reduce(x, self.context.rank.tp)
+        tp = self.context.rank.parallelism.tp
+        return x if tp == 1 else self.ops.all_reduce(x, tp)

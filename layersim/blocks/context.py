@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,13 @@ from layersim.ops import COLLECTIVES, OPS, Op
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.precision import BF16_PRECISION, Precision
 from layersim.spec.request.parallelism import Rank
-from layersim.spec.request.training import Training
 from layersim.spec.request.values import Values
 
 Runner = Callable[[str, Op, tuple[Any, ...]], Any]
 """Answers a call of an op, given the calling block's name and the arguments."""
+
+Reader = Literal["plain", "fp8", "both"]
+"""The form in which a block of an FP8 model reads its input."""
 
 MATRIX_STD = 0.02
 
@@ -33,7 +35,8 @@ class BuildContext:
     values: Values
     runner: Runner = run_reference
     precision: Precision = BF16_PRECISION
-    training: Training | None = None
+    ops: "type[Ops] | None" = None
+    """What the blocks call their ops through, in a mode that substitutes other ops."""
 
     @property
     def config(self) -> ModelConfig:
@@ -51,8 +54,9 @@ class BuildContext:
 class Ops:
     """`ops.norm(...)` hands the call to the context's runner under the block's name."""
 
-    def __init__(self, context: BuildContext, block: str) -> None:
-        self._context, self._block = context, block
+    def __init__(self, context: BuildContext, block: str, reader: Reader) -> None:
+        """`reader` says what the block's norms and activations feed."""
+        self._context, self._block, self._reader = context, block, reader
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in OPS and name not in COLLECTIVES:

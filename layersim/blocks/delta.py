@@ -6,7 +6,7 @@ from torch import Tensor
 from layersim.blocks.base import BuildContext
 from layersim.blocks.recurrent import CONV_STD, Recurrent, initialise_decay
 from layersim.ops.batch import Batch
-from layersim.spec.models.config import DeltaSpec
+from layersim.spec.models.blocks import DeltaSpec
 
 
 class DeltaMixer(Recurrent):

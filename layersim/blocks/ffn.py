@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch
-from layersim.spec.models.config import ExpertsSpec, MlpSpec, MoeSpec, Relu2MlpSpec, Relu2MoeSpec
+from layersim.spec.models.blocks import ExpertsSpec, MlpSpec, MoeSpec, Relu2MlpSpec, Relu2MoeSpec
 
 
 class Mlp(Block):

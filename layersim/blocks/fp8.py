@@ -1,17 +1,14 @@
 """FP8 beneath the blocks: their calls stay the same, and are answered with quantisers and FP8 GEMMs."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.context import MATRIX_STD, BuildContext, Ops
+from layersim.blocks.context import MATRIX_STD, BuildContext, Ops, Reader
 from layersim.ops.padded import padded_rows
 from layersim.ops.quantize import E4M3, to_e4m3, weight_scales_size
-
-Reader = Literal["plain", "fp8", "both"]
-"""The form in which a block reads its input."""
 
 VALUE_STD = 100.0
 """Puts a matrix's largest weights near 448, as a checkpoint's scales do."""
@@ -58,11 +55,9 @@ def unquantised(x: Tensor | Operand) -> Tensor:
 
 
 class Fp8Ops(Ops):
-    """`reader` says what the block's norms and activations feed."""
-
     def __init__(self, context: BuildContext, block: str, reader: Reader) -> None:
-        super().__init__(context, block)
-        self._reader, self._scaling = reader, context.precision.scaling
+        super().__init__(context, block, reader)
+        self._scaling = context.precision.scaling
         self._scale = context.empty(1, 1, dtype=torch.float32) if self._scaling == "tensor" else None
         if self._scale is not None and not self._scale.is_meta:
             self._scale.fill_(ACTIVATION_SCALE)

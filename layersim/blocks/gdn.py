@@ -6,7 +6,7 @@ from torch import Tensor
 from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.recurrent import STATE_DTYPES
 from layersim.ops.batch import Batch, Layout
-from layersim.spec.models.config import GdnSpec
+from layersim.spec.models.blocks import GdnSpec
 
 NO_DECAY_A_LOG = -40.0
 

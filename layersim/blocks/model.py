@@ -7,20 +7,17 @@ from torch import Tensor, nn
 
 from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, BuildContext
+from layersim.blocks.context import Reader
 from layersim.blocks.delta import Comba, KimiDeltaAttention
 from layersim.blocks.ffn import MixtureOfExperts, Mlp, Relu2Experts, Relu2Mlp
-from layersim.blocks.fp8 import Operand, Reader, unquantised
+from layersim.blocks.fp8 import Operand, unquantised
 from layersim.blocks.gdn import GatedDeltaNet
-from layersim.blocks.network import Network, Pass
+from layersim.blocks.network import Network
 from layersim.blocks.norm import AddNorm
-from layersim.blocks.robot.policy import Policy
 from layersim.blocks.rwkv import Rwkv7, share_first_values
 from layersim.blocks.ssd import Mamba2
 from layersim.blocks.vocabulary import Embedding, Head
 from layersim.ops.batch import Batch
-from layersim.spec.models.robot import VlaConfig
-
-__all__ = ["BLOCKS", "Model", "Pass", "build"]
 
 Kinds = Mapping[str, Callable[[BuildContext, str, Any], Block]]
 
@@ -66,8 +63,3 @@ class Model(Network):
             x, residual = norm(block(x, batch), residual)
         # Where a period's last norm gives only FP8, the residual stands in for the head's input.
         return self.head(residual if isinstance(x, Operand) and x.plain is None else unquantised(x), batch)
-
-
-def build(context: BuildContext, block_names: tuple[str, ...]) -> Network:
-    config = context.rank.config
-    return Policy(context, config) if isinstance(config, VlaConfig) else Model(context, block_names)

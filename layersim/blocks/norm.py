@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from layersim.blocks.base import Block, BuildContext
-from layersim.blocks.fp8 import Reader
+from layersim.blocks.context import Reader
 
 
 class AddNorm(Block):

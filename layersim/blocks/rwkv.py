@@ -10,7 +10,7 @@ from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.recurrent import Recurrent
 from layersim.ops.batch import Batch
 from layersim.ops.rwkv import MIXES
-from layersim.spec.models.config import DplrSpec
+from layersim.spec.models.blocks import DplrSpec
 
 
 def low_rank(hidden: int, factor: float) -> int:

@@ -4,8 +4,7 @@ from torch import Tensor
 from layersim.blocks.base import BuildContext
 from layersim.blocks.recurrent import CONV_STD, STATE_DTYPES, Recurrent, initialise_decay
 from layersim.ops.batch import Batch
-from layersim.spec.models.config import SsdSpec
-from layersim.spec.request.parallelism import SplitSsdSpec
+from layersim.spec.models.blocks import SplitSsdSpec, SsdSpec
 
 
 class Mamba2(Recurrent):

@@ -33,4 +33,5 @@ class Head(Block):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         logits = self.ops.linear(self.ops.last_tokens(x, batch), self.weight)
-        return logits if self.context.rank.tp == 1 else self.ops.all_gather(logits, self.context.rank.tp)
+        tp = self.context.rank.parallelism.tp
+        return logits if tp == 1 else self.ops.all_gather(logits, tp)

@@ -20,7 +20,7 @@ from layersim.spec.calls import Call, Footprint, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.config import DTYPES
-from layersim.spec.request.training import BACKWARD, OPTIMIZER
+from layersim.spec.request.training import FORWARD
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import KernelRow, RowSource
 
@@ -54,22 +54,24 @@ class StepEstimate:
 
 class Estimator:
     def __init__(
-        self, card: Card, points: Sequence[MeasuredStep], training: bool = False, reference: "Estimator | None" = None
+        self, card: Card, points: Sequence[MeasuredStep], mode: str = "prefill", reference: "Estimator | None" = None
     ) -> None:
-        """Prefill and training draw different power, so each is estimated from its own points.
+        """The modes draw different power, so each is estimated from its own points.
 
         `reference` is a card with the same processor. It gives the samples that this card lacks, and all memory.
         """
         self._reference = reference
-        self.card, self._phases = card, (BACKWARD, OPTIMIZER) if training else ("",)
+        self.card, self._mode = card, mode
         points = [point for point in points if not card.why_unhealthy(point.clock_mhz)]
         # Files from a later version may hold ops that this one does not have.
         points = [replace(p, samples=tuple(filter(_understood, p.samples))) for p in points]
         # How an op follows the clock is known from prefill's rested steps.
-        self._sensitivities = Sensitivities(card, [point for point in points if training or not point.training])
+        self._sensitivities = Sensitivities(card, [point for point in points if point.mode in (mode, "prefill")])
         dips = dip_share(self._sensitivities, points)
         self._dips: float = dips if dips is not None else reference._dips if reference else 0.0
-        points = [point for point in points if point.training == training]
+        points = [point for point in points if point.mode == mode]
+        # A backend that has only a forward pass cannot be used in a mode that has a backward one.
+        self._phases = {sample.series.phase for point in points for sample in point.samples} - {FORWARD}
         self._load = LoadModel(self._sensitivities, points, self._dips)
         self._samples: dict[tuple[str, str], list[Sample]] = {}
         for point in sorted(points, key=lambda point: point.measured_at):
@@ -90,7 +92,7 @@ class Estimator:
     def _way_out(self, backend: Backend) -> str:
         if backend.check_first or backend.imitates or plugins.is_plugin(backend):
             return "run it once on that card"
-        if "" in self._phases:
+        if self._mode == "prefill":
             return "run `layersim calibrate` on that card"
         measured = {name for op, name in self._samples if op == backend.op}
         if measured and backend.name not in measured:
@@ -214,7 +216,7 @@ def _understood(sample: Sample) -> bool:
 
 
 @lru_cache(maxsize=8)
-def estimator_of(contents: Contents, training: bool = False) -> Estimator:
+def estimator_of(contents: Contents, mode: str = "prefill") -> Estimator:
     assert contents.card
     lent = store.read(REFERENCE_CARD, store.SHIPPED, shipped=False) if contents.card.key in PROJECTED_CARDS else None
-    return Estimator(contents.card, contents.points, training, estimator_of(lent, training) if lent else None)
+    return Estimator(contents.card, contents.points, mode, estimator_of(lent, mode) if lent else None)

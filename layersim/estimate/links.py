@@ -8,24 +8,24 @@ from pathlib import Path
 
 from layersim.estimate import own_links
 from layersim.spec.errors import LayersimError
+from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.step import RowSource
 
 FOLDER = Path(__file__).parent / "data" / "links"
 NODE_RANKS = 8
-LIBRARIES = {"all_reduce": "vllm", "all_gather": "nccl"}
-"""Whose implementation an engine uses for each collective."""
 CROSSINGS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
-TRAINING_LIBRARY = "nccl"
+NCCL = "nccl"
+"""It runs every collective, except that an inference engine has an all-reduce of its own."""
 
 Curve = list[tuple[float, float]]
 
 
 @cache
-def _curves(gpu: str, training: bool = False) -> dict[tuple[str, int], Curve]:
+def _curves(gpu: str, all_reduce: str = NCCL) -> dict[tuple[str, int], Curve]:
     curves: dict[tuple[str, int], Curve] = {}
     if (path := FOLDER / f"{gpu}.csv").is_file():
         for row in csv.DictReader(path.read_text().splitlines()):
-            if row["library"] == (TRAINING_LIBRARY if training else LIBRARIES.get(row["collective"])):
+            if row["library"] == (all_reduce if row["collective"] == "all_reduce" else NCCL):
                 point = float(row["bytes"]), float(row["microseconds"]) / 1e3
                 curves.setdefault((row["collective"], int(row["ranks"])), []).append(point)
     return {key: sorted(curve) for key, curve in curves.items()}
@@ -47,18 +47,19 @@ def _own_group(gpu: str, ranks: int) -> own_links.Group | None:
     return own_links.groups(gpu).get(_table_ranks(gpu, ranks))
 
 
-def _together(gpu: str, replicas: int, tp: int) -> int:
+def _together(gpu: str, layout: Parallelism) -> int:
     """How many replicas a table covers. A node holds as many whole ones as it can."""
+    tp, replicas = layout.tp, layout.dp
     return replicas if tp == 1 and replicas in own_links.groups(gpu) else max(1, min(replicas, NODE_RANKS // tp))
 
 
-def library_of(gpu: str, collective: str, ranks: int, training: bool) -> str:
+def library_of(gpu: str, collective: str, ranks: int, all_reduce: str) -> str:
     own = _own_group(gpu, ranks)
-    return own.library if own else TRAINING_LIBRARY if training else LIBRARIES[collective]
+    return own.library if own else all_reduce if collective == "all_reduce" else NCCL
 
 
-def own_table_notes(gpu: str, tp: int, replicas: int) -> list[str]:
-    used = (_own_group(gpu, ranks) for ranks in (tp, _together(gpu, replicas, tp)) if ranks > 1)
+def own_table_notes(gpu: str, layout: Parallelism) -> list[str]:
+    used = (_own_group(gpu, ranks) for ranks in (layout.tp, _together(gpu, layout)) if ranks > 1)
     return [
         f"communication is from your own link table ({group.library} among {group.ranks} ranks on {group.nodes} "
         f"node{'s' * (group.nodes > 1)}, measured on {group.measured_at[:10]})"
@@ -67,8 +68,8 @@ def own_table_notes(gpu: str, tp: int, replicas: int) -> list[str]:
     ]
 
 
-def check_group(gpu: str, ranks: int, inter_node_bytes_per_s: float | None, replicas: int = 1) -> None:
-    total = ranks * replicas
+def check_group(gpu: str, layout: Parallelism, inter_node_bytes_per_s: float | None) -> None:
+    ranks, replicas, total = layout.tp, layout.dp, layout.gpus
     measured = total in (ranks, replicas) and total in own_links.groups(gpu)
     if total > NODE_RANKS and has_links(gpu, total) and not measured and inter_node_bytes_per_s is None:
         asked = f"--tp {ranks}" + (f" with --dp {replicas}" if replicas > 1 else "")
@@ -84,10 +85,10 @@ def collective_ms(
     ranks: int,
     size_bytes: float,
     inter_node_bytes_per_s: float | None = None,
-    training: bool = False,
+    all_reduce: str = "vllm",
 ) -> tuple[float, RowSource]:
     table_ranks, own = _table_ranks(gpu, ranks), _own_group(gpu, ranks)
-    curve = sorted(own.curves[collective]) if own else _curves(gpu, training)[collective, table_ranks]
+    curve = sorted(own.curves[collective]) if own else _curves(gpu, all_reduce)[collective, table_ranks]
     ms = _along(curve, size_bytes)
     if ranks > table_ranks:
         assert inter_node_bytes_per_s
@@ -98,11 +99,11 @@ def collective_ms(
 
 
 def replicas_ms(
-    gpu: str, collective: str, replicas: int, tp: int, size_bytes: float, inter_node_bytes_per_s: float | None
+    gpu: str, collective: str, layout: Parallelism, size_bytes: float, inter_node_bytes_per_s: float | None
 ) -> tuple[float, RowSource]:
     """Among the same rank of each replica."""
-    together = _together(gpu, replicas, tp)
-    inside = collective_ms(gpu, collective, together, size_bytes, training=True) if together > 1 else None
+    replicas, together = layout.dp, _together(gpu, layout)
+    inside = collective_ms(gpu, collective, together, size_bytes, all_reduce=NCCL) if together > 1 else None
     if inside and together == replicas:
         return inside
     assert inter_node_bytes_per_s

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from layersim.spec.calls import Shape
+from layersim.spec.request.training import PHASES
 from layersim.spec.results.step import KernelRow
 
 
@@ -62,5 +63,5 @@ class MeasuredStep:
     """Of a run that was long enough to hold the clock's dips: the median clock, where `clock_mhz` is the mean."""
 
     @property
-    def training(self) -> bool:
-        return any(sample.series.phase for sample in self.samples[:1])
+    def mode(self) -> str:
+        return "train" if any(sample.series.phase in PHASES for sample in self.samples[:1]) else "prefill"

@@ -55,7 +55,7 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
         load=Load(step.clock_mhz),
         warnings=warnings,
         notes=_backend_notes(setup, step),
-        graph_ms=compute_ms + launches * gap_ms if plan.graphed and gap_ms is not None else None,
+        graph_ms=compute_ms + launches * gap_ms if gap_ms is not None else None,
         footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True)},
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
@@ -68,8 +68,8 @@ def _backend_notes(setup: Setup, step: StepEstimate) -> Iterator[str]:
 
 
 def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:
-    rank, calls = setup.plan.rank, zip(setup.plan.calls, step.calls, strict=True)
-    uneven = rank.ep and rank.tp > 1 and setup.request.values.routing == "skewed"
+    layout, calls = setup.plan.rank.parallelism, zip(setup.plan.calls, step.calls, strict=True)
+    uneven = layout.ep and setup.request.values.routing == "skewed"
     if uneven and any(OPS[call.op].family == "moe" and found.extrapolated for call, found in calls):
         raise LayersimError(
             "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "

@@ -15,10 +15,10 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.request.training import FORWARD
 from layersim.spec.results.comparison import BackendTime, OpRanking
 from layersim.spec.results.step import least_sure
+from layersim.step.checks import needs_check, require_correct
 from layersim.step.measured import run_job
 from layersim.step.setup import Setup
 from layersim.step.warming import compile_task
-from layersim.studies.verify import needs_check, require_correct
 
 MARGIN = 0.02
 """A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
@@ -64,10 +64,8 @@ def _candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
 
 def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
     """Warns of the backends without stored times, because one of them could be the fastest."""
-    if setup.plan.training:  # there the obstacle also rules out the backends without a backward pass
-        return []
     ops: dict[str, list[str]] = {}
-    for backend in _candidates(setup, lambda backend: None):
+    for backend in _candidates(setup, setup.plan.mode.why_not):
         if backend not in candidates and backend.most_profiled_tokens is None:
             ops.setdefault(backend.name, []).append(backend.op)
     return [f"left out, with no measurements on this card: {name} for {', '.join(of)}" for name, of in ops.items()]

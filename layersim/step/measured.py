@@ -15,17 +15,13 @@ from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.results.step import OpRow, Result
 from layersim.step import rows
+from layersim.step.checks import require_correct
 from layersim.step.mistuning import why_mistuned
 from layersim.step.setup import Setup
 from layersim.step.store_points import point_of
-from layersim.studies.verify import require_correct
 from layersim.trace.export import check_folder
 
 NOTABLE_SHARE = 0.01
-HEAVY_LOSS = (
-    "the time may be up to a tenth high: the whole loss ran beside a part of the layers, which lowers the clock at the "
-    "power limit; leave out --layers to run as many as fit"
-)
 _why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
 """By choice of backends. A failed graph costs a second build, or a new worker, so none is tried twice."""
 
@@ -97,9 +93,8 @@ def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives
     compute_ms = math.fsum(row.ms for row in ops)
     if stray.ms > NOTABLE_SHARE * compute_ms:
         warnings.append(f"{stray.ms / compute_ms:.0%} of the GPU's time ran outside every op; see --kernels")
-    partial = plan.training and setup.request.layers_given and max(plan.scales.values()) > 1
-    if partial and setup.card.is_throttled(found.load.clock_mhz):
-        warnings.append(HEAVY_LOSS)
+    if setup.request.layers_given:
+        warnings += plan.mode.measuring_warnings(plan, setup.card.is_throttled(found.load.clock_mhz))
     libraries = [pytorch.LIBRARY, *(find_backend(op, name).library for (_, op), name in setup.choice.items())]
     result = setup.result(
         [*ops, *collectives],
@@ -118,8 +113,7 @@ def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives
 
 def _require_room(setup: Setup) -> None:
     plan, card = setup.plan, setup.card
-    # What a training step keeps of its activations is up to the backends.
-    needed = plan.resident_bytes + (0 if plan.training else max(plan.live_bytes))
+    needed = plan.mode.least_bytes(plan)
     if needed > card.memory_bytes:
         raise LayersimError(
             f"out of memory: the {len(plan.layers)} layers to be run need at least {needed / GIB:,.0f} GiB, and "

@@ -19,28 +19,28 @@ def replica_rows(
     plan: Plan, card: Card, compute: Sequence[OpRow], inter_node_bytes_per_s: float | None
 ) -> tuple[list[OpRow], float]:
     """The rows of exposed time, and all the time on the links."""
-    training = plan.training
-    if not training or training.dp == 1:
+    layout, micro_batches = plan.rank.parallelism, plan.mode.micro_batches
+    if layout.dp == 1:
         return [], 0.0
     # Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each.
-    rounds = training.accumulate if training.fsdp else 1
+    rounds = micro_batches if layout.fsdp else 1
     passes = (
         {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
-        if training.fsdp
+        if layout.fsdp
         else {BACKWARD: ("all_reduce",)}
     )
     messages = {
-        block: (round(plan.scales[block] * max(1, plan.block_names.count(block))), held.weight_bytes)
+        block: (round(plan.scales[block] * max(1, sum(layer.count(block) for layer in plan.layers))), held.weight_bytes)
         for block, held in plan.whole.items()
         if held.weight_bytes
     }
     rows, traffic_ms = [], 0.0
     for phase, collectives in passes.items():
         beside = (BACKWARD, RECOMPUTE) if phase == BACKWARD else (FORWARD,)
-        window_ms = sum(row.ms for row in compute if row.phase in beside) / training.accumulate
+        window_ms = sum(row.ms for row in compute if row.phase in beside) / micro_batches
         for op in collectives:
             costs = {
-                block: links.replicas_ms(card.key, op, training.dp, plan.rank.tp, size / count, inter_node_bytes_per_s)
+                block: links.replicas_ms(card.key, op, layout, size / count, inter_node_bytes_per_s)
                 for block, (count, size) in messages.items()
             }
             all_ms = sum(messages[block][0] * ms for block, (ms, _) in costs.items())
@@ -49,5 +49,5 @@ def replica_rows(
             inside = all(source == "interpolated" for _, source in costs.values())
             calls, exposed_ms = rounds * sum(count for count, _ in messages.values()), rounds * (all_ms - hidden_ms)
             source: RowSource = "interpolated" if inside else "extrapolated"
-            rows.append(OpRow(op, BLOCK, links.TRAINING_LIBRARY, phase, calls, exposed_ms, source, collective=True))
+            rows.append(OpRow(op, BLOCK, links.NCCL, phase, calls, exposed_ms, source, collective=True))
     return rows, traffic_ms

@@ -57,18 +57,18 @@ def op_rows(plan: Plan, choice: Choice, card: Card, values: Values, costs: Seque
 
 def is_fused(call: Call, engine: Engine) -> bool:
     limit = dict(engine.fused_all_reduce).get(call.shape["ranks"], 0)
-    return call.op == "all_reduce" and not call.phase and COLLECTIVES[call.op].bytes(call.shape) <= limit
+    return call.op == "all_reduce" and COLLECTIVES[call.op].bytes(call.shape) <= limit
 
 
 def collective_rows(plan: Plan, card: Card, engine: Engine, inter_node_bytes_per_s: float | None) -> list[OpRow]:
     sizes = [(call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives]
-    tp, training = plan.rank.tp, plan.training is not None
+    tp, library = plan.rank.parallelism.tp, plan.mode.all_reduce_library
     # Each look-up reads the user's link table, and most calls are alike.
     costs = {
-        (op, size): CallCost(*links.collective_ms(card.key, op, tp, size, inter_node_bytes_per_s, training))
+        (op, size): CallCost(*links.collective_ms(card.key, op, tp, size, inter_node_bytes_per_s, library))
         for op, size in dict.fromkeys(sizes)
     }
-    libraries = {op: links.library_of(card.key, op, tp, training) for op, _ in costs}
+    libraries = {op: links.library_of(card.key, op, tp, library) for op, _ in costs}
     priced = [
         replace(costs[size], source="extrapolated") if is_fused(call, engine) else costs[size]
         for call, size in zip(plan.collectives, sizes, strict=True)
@@ -87,14 +87,9 @@ def measured_collective_rows(plan: Plan, made: Sequence[Call], costs: Sequence[C
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
-    batches = plan.training.accumulate if plan.training else 1
-    merged = merged_kernels(kernels, batches * plan.rank.config.layers / len(plan.layers))
+    merged = merged_kernels(kernels, plan.mode.micro_batches * plan.rank.config.layers / len(plan.layers))
     calls, ms = round(sum(kernel.calls for kernel in merged)), sum((kernel.ms for kernel in merged), 0.0)
     return OpRow(UNATTRIBUTED, "-", "-", FORWARD, calls, ms, "measured", kernels=merged)
-
-
-def stages_ms(stages: Iterable[str], ops: Sequence[OpRow]) -> dict[str, float]:
-    return {stage: sum(row.ms for row in ops if row.block.startswith(f"{stage}.")) for stage in stages}
 
 
 def _by_site(

@@ -1,4 +1,4 @@
-"""A request made concrete: its calls, its card and its backends."""
+"""Settles a request's plan, card and backends, and makes the result from the times of its calls."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,36 +9,46 @@ from layersim.backends.selection import (
     Choice,
     Obstacle,
     checked_names,
-    for_training,
     not_installed,
-    require_trainable,
     select,
     stand_ins,
+    unfused_sites,
 )
 from layersim.estimate import links, own_links, store
 from layersim.estimate.estimator import Estimator, StepEstimate, estimator_of
 from layersim.ops import OPS
-from layersim.planning.host import host_of
+from layersim.planning.modes import mode_of, plan_of
 from layersim.planning.plan import Plan
 from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import CARDS, GIB, Card, card_key
 from layersim.spec.engines import Engine
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.models.fp8_sizes import padding_notes
-from layersim.spec.models.robot import VlaConfig
+from layersim.spec.models.precision import Precision
 from layersim.spec.request.options import Request
-from layersim.spec.request.presets import StandIn, load_preset
-from layersim.spec.results.step import Control, Load, OpRow, Result, Trained
+from layersim.spec.request.presets import Preset, StandIn, load_preset
+from layersim.spec.results.step import Load, OpRow, Result
 from layersim.step import replicas, rows, what_if
-from layersim.step.memory import inference_memory, training_memory
-from layersim.step.planning import deepest_plan, default_preset, engine_for, fused_plan, plan_for
 
 DEFAULT_GPU = "h200"
 
 
 def obstacle_for(request: Request, estimator: Estimator | None) -> Obstacle:
-    obstacle: Obstacle = partial(estimator.why_not, values=request.values) if estimator else not_installed
-    return for_training(obstacle) if request.training else obstacle
+    other: Obstacle = partial(estimator.why_not, values=request.values) if estimator else not_installed
+    return lambda backend: mode_of(request).why_not(backend) or other(backend)
+
+
+def preset_for(request: Request, card: Card) -> Preset:
+    """`fastest` starts from the default preset."""
+    default = "torch" if card.is_cpu else mode_of(request).default_preset
+    return load_preset(default if request.fastest else request.preset or default)
+
+
+def plan_for(request: Request, card: Card, preset: Preset, overrides: Mapping[str, str]) -> Plan:
+    """A fused op that the chosen backends lack runs as its parts."""
+    plan = plan_of(request, mode_of(request).with_preset(preset))
+    apart = unfused_sites(plan.calls, card, preset, overrides)
+    return plan.changed(precision=Precision(request.dtype, apart)) if apart else plan
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class Setup:
             self.choice,
             self.request.values,
             plan.repeats,
-            lambda busy_ms, kernels: engine.period_ms(busy_ms, host_of(plan, engine, kernels).ms),
+            lambda busy_ms, kernels: engine.period_ms(busy_ms, plan.host(engine, kernels).ms),
         )
 
     def op_rows(self, costs: Sequence[rows.CallCost]) -> list[OpRow]:
@@ -106,33 +116,29 @@ class Setup:
         """
         request, plan, card = self.request, self.plan, self.card
         ops, notes, cautions, traffic_ms = [*compute], [*notes], [*self.warnings, *warnings], 0.0
-        tp, dp = plan.rank.tp, plan.training.dp if plan.training else 1
-        if tp * dp > 1 and not request.real_ranks:
+        layout = plan.rank.parallelism
+        if layout.gpus > 1 and not request.real_ranks:
             cautions += own_links.warnings(card.key)
-            if links.has_links(card.key, tp * dp):
+            if links.has_links(card.key, layout.gpus):
                 exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
                 ops += [*rows.collective_rows(plan, card, self.engine, request.inter_node_bytes_per_s), *exposed]
-                notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, tp, dp)]
+                notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, layout)]
                 notes += [rows.FUSED_ALL_REDUCE] * any(rows.is_fused(call, self.engine) for call in plan.collectives)
             else:
-                smaller = f" with {tp * dp} ranks" if links.has_links(card.key) else ""
+                smaller = f" with {layout.gpus} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
         notes += [entry.note for entry in self.stand_ins.values()]
         caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
-        memory = (
-            training_memory(plan, footprints or {})
-            if plan.training
-            else inference_memory(plan, self.engine, activation_bytes)
-        )
+        memory = plan.mode.memory(plan, self.engine, activation_bytes, footprints or {})
         budget_gib = None if card.is_cpu else self.engine.budget_bytes(card, memory.activations * GIB) / GIB
         used = {OPS[call.op].family for call in plan.calls}
         of_model = (*request.config.notes, *padding_notes(request.config, plan.precision))
-        return Result(
+        result = Result(
             model=request.config.name,
             gpu=card.key,
             mode=request.mode,
-            tp=plan.rank.tp,
-            ep=plan.rank.ep,
+            tp=layout.tp,
+            ep=layout.ep,
             dtype=request.dtype,
             seqlens=request.seqlens,
             chunk=request.chunk,
@@ -151,51 +157,36 @@ class Setup:
             load=load,
             notes=tuple(dict.fromkeys(filter(None, (*caveats, *of_model, *notes)))),
             warnings=tuple(cautions),
-            control=_control(request, ops, wall_ms, graph_ms),
-            training=_trained(plan, card, traffic_ms),
-            host=host_of(plan, self.engine, [cost.kernels for cost in costs]),
+            host=plan.host(self.engine, [cost.kernels for cost in costs]),
             budget_gib=budget_gib,
         )
-
-
-def _trained(plan: Plan, card: Card, traffic_ms: float) -> Trained | None:
-    if not plan.training:
-        return None
-    flops = 3 * sum(plan.repeats(call) * OPS[call.op].flops(call.shape) for call in plan.block_calls)
-    return Trained(plan.training, flops, None if card.is_cpu else card.peak_flops, traffic_ms)
-
-
-def _control(request: Request, ops: list[OpRow], wall_ms: float | None, graph_ms: float | None) -> Control | None:
-    if not isinstance(config := request.config, VlaConfig):
-        return None
-    stages_ms = rows.stages_ms((stage for stage, _ in config.stages.items()), ops)
-    hz, eager_hz = (1e3 / ms if ms else None for ms in (graph_ms, wall_ms))
-    return Control(config.views, config.steps, stages_ms, graph_ms, hz, eager_hz)
+        return plan.mode.completed(result, plan, card, graph_ms, traffic_ms)
 
 
 def make_setup(request: Request, local: Card | None) -> Setup:
     """Measures on `local`, or with None estimates. Whatever cannot be done is refused here, before any work."""
     overrides, warnings = checked_names(request.backends), list[str]()
     card, estimator = local, None
-    if request.training and overrides:
-        require_trainable(fused_plan(request).calls, overrides)
+    if overrides:
+        mode_of(request).require_usable(plan_of(request).calls, overrides)
     if card is None:
         estimator, warnings = _estimator(request)
         card = estimator.card
     if not request.real_ranks:
-        dp = request.training.dp if request.training else 1
-        links.check_group(card.key, request.rank.tp, request.inter_node_bytes_per_s, dp)
-    default = not request.preset or request.fastest
-    preset = load_preset(default_preset(request, card) if default else request.preset or "")
+        links.check_group(card.key, request.rank.parallelism, request.inter_node_bytes_per_s)
+    preset = preset_for(request, card)
     plan = plan_for(request, card, preset, overrides)
-    if plan.training and not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
-        plan = deepest_plan(plan, card)
+    if not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
+        plan = plan.mode.to_measure(plan, card)
     what_if.check(request.what_if, plan, card, request.real_ranks)
-    chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=default)
-    if preset.separate_projections and not request.training:
+    by_default = not request.preset or request.fastest
+    chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=by_default)
+    if preset.separate_projections != plan.mode.separate_projections:
         warnings.append(
             f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
         )
+    engine = plan.mode.engine(preset)
+    default_us = 0 if card.is_cpu else engine.fp8_host_us if plan.precision.scaling else engine.host_us
     return Setup(
         request,
         plan,
@@ -204,8 +195,8 @@ def make_setup(request: Request, local: Card | None) -> Setup:
         chosen.choice,
         (*warnings, *chosen.warnings),
         estimator,
-        engine_for(request, card, preset),
-        stand_ins(plan.calls, plan.rank.ep, chosen.choice, preset, overrides),
+        replace(engine, host_us=default_us if request.host_us is None else request.host_us),
+        stand_ins(plan.calls, plan.rank.parallelism.ep, chosen.choice, preset, overrides),
     )
 
 
@@ -223,11 +214,11 @@ def _estimator(request: Request) -> tuple[Estimator, list[str]]:
     if request.trace:
         raise LayersimError("--trace records a real run, and this is an estimate; run on a GPU or with --device cpu")
     contents = stored_for(request.gpu or DEFAULT_GPU)
-    if request.training and not any(point.training for point in contents.points):
+    if not any(point.mode == request.mode for point in contents.points):
         assert contents.card
         raise LayersimError(
-            f"training cannot be estimated for {contents.card.name}, because no training step has been measured there; "
-            "run `layersim calibrate --mode train` on that card and copy its store here, or use --device cpu"
+            f"no step with --mode {request.mode} has been measured on {contents.card.name}, so none can be estimated; "
+            f"run `layersim calibrate --mode {request.mode}` on that card and copy its store here, or use --device cpu"
         )
     unasked = [] if request.gpu else [f"there is no GPU here, so this is an estimate for the {DEFAULT_GPU.upper()}"]
-    return estimator_of(contents, request.training is not None), [*unasked, *contents.warnings]
+    return estimator_of(contents, request.mode), [*unasked, *contents.warnings]

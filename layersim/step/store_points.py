@@ -29,10 +29,8 @@ def subject_of(job: Job) -> str:
     plan = job.plan
     chunks = f" in chunks of {plan.chunk:,}" if plan.chunk else ""
     dtype = f", {plan.precision.dtype}" if plan.precision.scaling else ""
-    layout = ["separate projections"] if plan.training and plan.training.separate_projections else []
-    training = ", ".join(["", "training", *layout, *plan.training.describe()]) if plan.training else ""
-    split = f"TP {plan.rank.tp}{' with EP' if plan.rank.ep else ''}"
-    return f"{plan.rank.config.name}, {split}, {describe_seqlens(plan.seqlens)}{chunks}{dtype}{training}"
+    layout, work = plan.rank.parallelism, f"{describe_seqlens(plan.seqlens)}{chunks}{dtype}"
+    return ", ".join([plan.rank.config.name, layout.describe_replica(), work, *plan.mode.describe(layout)])
 
 
 def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str], str]) -> MeasuredStep:

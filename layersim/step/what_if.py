@@ -10,7 +10,6 @@ from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.results.step import Control, OpRow, Result, WhatIf
 from layersim.step import replicas
-from layersim.step.rows import stages_ms
 
 Gains = Mapping[str, float | None]
 Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
@@ -18,7 +17,7 @@ Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
 
 
 def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
-    timed = real_ranks or links.has_links(card.key, plan.rank.tp * (plan.training.dp if plan.training else 1))
+    timed = real_ranks or links.has_links(card.key, plan.rank.parallelism.gpus)
     collectives = dict.fromkeys(call.op for call in plan.collectives if timed)
     ops = dict.fromkeys(OPS[call.op].family for call in plan.calls) | collectives
     for op, gain in gains.items():
@@ -73,7 +72,7 @@ def _control(control: Control, before_ms: float, after: Result) -> Control:
     """A graph keeps its gaps between kernels. The eager rate is the host's, and stays."""
     graph_ms = control.graph_ms and after.compute_ms + max(0.0, control.graph_ms - before_ms)
     hz = 1e3 / graph_ms if graph_ms else None
-    return replace(control, stages_ms=stages_ms(control.stages_ms, after.ops), graph_ms=graph_ms, hz=hz)
+    return replace(control, stages_ms=after.stages_ms(control.stages_ms), graph_ms=graph_ms, hz=hz)
 
 
 def _is_below_roofline(rows: Sequence[OpRow]) -> bool:

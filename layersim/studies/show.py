@@ -6,30 +6,34 @@ from typing import Unpack
 from layersim.backends import backends_for
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import plan_of
 from layersim.spec.cards import GIB
-from layersim.spec.models.robot import VlaConfig
+from layersim.spec.models.config import RESERVED_BLOCKS
+from layersim.spec.models.precision import BF16_PRECISION
 from layersim.spec.request.options import ModelSource, Options, make_request
 from layersim.spec.request.parallelism import shard
 from layersim.spec.results.summary import BackendSummary, BlockSummary, ModelSummary
-from layersim.step.planning import fused_plan
 from layersim.step.target import local_device
 
 
 def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
     """Shapes, parameters and memory of one rank."""
     request = make_request(model, **options)
-    config, sliced, plan = request.config, request.rank.config, fused_plan(request)
+    config, sliced, plan = request.config, request.rank.config, plan_of(request)
     counts = Counter(name for layer in config.layer_list() for name in layer)
     # The whole model is counted in bf16, where no width is padded.
-    whole = make_plan(shard(config), request.layers, request.seqlens if plan.graphed else (1,))
-    stages = [name for name, _ in config.stages.items()] if isinstance(config, VlaConfig) else []
+    whole = plan.changed(rank=shard(config), precision=BF16_PRECISION)
+    layout = request.rank.parallelism
 
     def sizes(name: str) -> dict[str, object]:
         if name not in sliced.blocks:
-            return {} if isinstance(sliced, VlaConfig) else {"vocab": sliced.vocab, "tied": sliced.tie_embeddings}
+            return (
+                {"vocab": vars(sliced)["vocab"], "tied": vars(sliced)["tie_embeddings"]}
+                if name in RESERVED_BLOCKS
+                else {}
+            )
         found = sliced.blocks[name].model_dump(exclude_none=True, exclude={"norm"})
-        return found | ({"held": found["experts"] // request.rank.tp} if request.rank.ep and "experts" in found else {})
+        return found | ({"held": found["experts"] // layout.tp} if layout.ep and "experts" in found else {})
 
     total = plan.total
     return ModelSummary(
@@ -38,8 +42,8 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
         dtype=request.dtype,
         hidden=config.hidden,
         layers=config.layers,
-        tp=request.rank.tp,
-        ep=request.rank.ep,
+        tp=layout.tp,
+        ep=layout.ep,
         seqlens=request.seqlens,
         parameters=whole.total.parameters,
         rank_parameters=total.parameters,
@@ -57,7 +61,7 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
                 for name, held in whole.whole.items()
                 if name.startswith(f"{stage}.") and name != f"{stage}.adapter"
             )
-            for stage in stages
+            for stage in config.stage_names
         },
     )
 

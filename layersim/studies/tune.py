@@ -41,8 +41,8 @@ def tune(
     backends = apart | {op: name for (_, op), name in after.choice.items()}
     if output is not None:
         how = "estimated" if before.estimator else "measured"
-        subject = f"{request.config.name} at TP {request.rank.tp}, {describe_seqlens(request.seqlens)}"
-        separate = bool(before.plan.training and before.plan.training.separate_projections)
+        subject = f"{request.rank.subject}, {describe_seqlens(request.seqlens)}"
+        separate = before.plan.mode.separate_projections
         engine = load_preset(request.preset).engine if request.preset and not request.fastest else None
         write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate, engine)
     comparison = contest(

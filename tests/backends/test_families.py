@@ -10,8 +10,7 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
 from layersim.spec.request.presets import Preset, load_preset
 from layersim.spec.results.comparison import OpRanking
-from layersim.step.planning import plan_for
-from layersim.step.setup import make_setup
+from layersim.step.setup import make_setup, plan_for
 
 
 def chosen(model, dtype, preset="vllm", **backends):
@@ -44,10 +43,9 @@ def test_a_gemm_backend_serves_the_fp8_projections_only():
     assert {"linear_fp8=torch", "linear=torch"} <= chosen("qwen35-9b", "fp8", linear="torch")
 
 
-def test_the_sglang_preset_takes_sgl_kernel_wherever_it_has_the_op():
+def test_the_sglang_preset_runs_sglangs_triton_conv_and_scan():
     found = chosen("qwen35-35b", "fp8-row", "sglang")
-    ops = "norm", "swiglu", "conv", "rotary", "route", "quantize", "linear_fp8"
-    assert {name for name in found if name.endswith("=sgl_kernel")} == {f"{op}=sgl_kernel" for op in ops}
+    assert {"conv=sglang", "gdn=sglang", "route=sglang", "quantize=sgl_kernel", "linear_fp8=sgl_kernel"} <= set(found)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from layersim import LayersimError
 from layersim.backends import backends_for, find_backend
 from layersim.backends.selection import checked_names, select
 from layersim.ops import OPS
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import CARDS, CPU, Card
 from layersim.spec.request.options import make_request
@@ -18,7 +18,7 @@ H200, VLLM, TORCH = CARDS["h200"], load_preset("vllm"), load_preset("torch")
 
 def calls(model="qwen35-122b", **options):
     request = make_request(model, **options)
-    return make_plan(request.rank, request.layers, request.seqlens, request.chunk).calls
+    return Prefill().plan(request.rank, request.layers, request.seqlens, request.chunk).calls
 
 
 def without(*libraries):

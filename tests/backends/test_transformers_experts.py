@@ -9,17 +9,17 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from layersim.blocks.base import BuildContext
+from layersim.blocks.training.cacheless import CachelessOps
 from layersim.blocks.training.model import TrainedModel
 from layersim.measure.training.checking import check_training
 from layersim.measure.training.single_call import SingleCall
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Train
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import CPU as CPU_CARD
 from layersim.spec.models.catalog import load_model
 from layersim.spec.request.parallelism import shard
 from layersim.spec.request.training import BACKWARD, FORWARD, Training
 from layersim.spec.request.values import Values
-from layersim.step.memory import training_memory
 from tests.blocks.training.steps import adapter, trainee
 from tests.blocks.training.test_against_transformers import imitated_version, their_model, watched
 from tests.ops.compare import CPU
@@ -76,9 +76,12 @@ def test_counted_memory_meets_the_reference_runs(run):
         return call.handed_on()
 
     with FakeTensorMode():
-        model = TrainedModel(BuildContext(rank, CPU, torch.bfloat16, Values(), runner, training=training), layers)
+        model = TrainedModel(
+            BuildContext(rank, CPU, torch.bfloat16, Values(), runner, ops=CachelessOps), layers, training
+        )
         [(ids, batch)] = model.prepare(seqlens)
         with torch.enable_grad():
             model.requires_grad_()(ids, batch)
-    memory = training_memory(make_plan(rank, layers, seqlens, training=training), footprints)
+    mode = Train(training)
+    memory = mode.memory(mode.plan(rank, layers, seqlens), None, 0, footprints)
     assert memory.peak == pytest.approx(float(row["peak_gib"]), rel=0.03)

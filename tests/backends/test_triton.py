@@ -5,7 +5,7 @@ import pytest
 
 from layersim.backends import LIBRARIES, backends_for, find_backend, fingerprint, triton
 from layersim.measure.workers.worker import quiet
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
 from layersim.spec.results.verdict import Verdict
@@ -20,7 +20,7 @@ def test_ours_never_stand_in_for_another():
 
 def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monkeypatch):
     request, ours = make_request("tiny"), replace(find_backend("swiglu", "triton"), check_first=True)
-    plan = make_plan(request.rank, request.layers, request.seqlens)
+    plan = Prefill().plan(request.rank, request.layers, request.seqlens)
     verdicts = [Verdict("swiglu", "triton", "failed", reason="it is off"), Verdict("swiglu", "triton", "passed")]
     monkeypatch.setattr(verify.SHARED, "call", lambda *args, **options: verdicts.pop())
 

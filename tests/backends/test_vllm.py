@@ -16,7 +16,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.request.options import make_request
 from layersim.spec.request.presets import Preset
-from layersim.step.planning import plan_for
+from layersim.step.setup import plan_for
 from tests.backends.test_families import chosen
 from tests.ops.compare import sampler
 

@@ -8,7 +8,7 @@ from layersim.blocks.fp8 import Fp8Matrix
 from layersim.blocks.model import Model
 from layersim.ops import OPS
 from layersim.ops.quantize import dequantized
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.precision import Precision
@@ -66,7 +66,9 @@ def test_what_checkpoints_keep_in_bf16_stays_so():
 
 def test_fp8_has_the_same_parameters_in_fewer_bytes():
     config = load_model("qwen35-27b")
-    plain, small = (make_plan(shard(config), config.period(), (8,), None, Precision(d)).total for d in ("bf16", "fp8"))
+    plain, small = (
+        Prefill().plan(shard(config), config.period(), (8,), None, Precision(d)).total for d in ("bf16", "fp8")
+    )
     assert small.parameters == plain.parameters == 26_895_998_464
     gdn, attention, mlp = 5120 * (16384 + 6144), 5120 * (14336 + 6144), 3 * 5120 * 17408
     quantised = 48 * gdn + 16 * attention + 64 * mlp
@@ -75,7 +77,7 @@ def test_fp8_has_the_same_parameters_in_fewer_bytes():
 
 def test_a_periods_last_norm_does_what_those_inside_the_model_do():
     def norms(layers):
-        plan = make_plan(shard(config), layers, (8,), None, Precision("fp8-row"))
+        plan = Prefill().plan(shard(config), layers, (8,), None, Precision("fp8-row"))
         return {(call.block, call.shape) for call in plan.calls if call.op == "norm_fp8"}
 
     config = load_model("mamba2-2.7b")
@@ -84,7 +86,7 @@ def test_a_periods_last_norm_does_what_those_inside_the_model_do():
 
 def test_a_period_quantises_as_often_as_the_whole_model():
     def counts(layers):
-        plan = make_plan(shard(config), layers, (8,), None, Precision("fp8-row"))
+        plan = Prefill().plan(shard(config), layers, (8,), None, Precision("fp8-row"))
         return {op: sum(plan.scales[c.block] for c in plan.calls if c.op == op) for op in ("norm", "norm_fp8")}
 
     config = load_model("qwen35-9b")

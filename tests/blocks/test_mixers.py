@@ -10,11 +10,11 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from layersim.blocks.base import BuildContext
 from layersim.blocks.model import BLOCKS
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.huggingface import import_config
 from layersim.spec.models.mixers import with_mixer
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import Values
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised, watch
 from tests.blocks.test_ranks import prefill_together
@@ -146,9 +146,11 @@ def test_ssd_ranks_end_with_the_unsharded_logits(groups):
                 weights[key] = mine(weight, *xbc)
             elif not key.startswith("norms"):
                 weights[key] = weight.chunk(2, dim=int(key.endswith("out_proj")))[index]
-        models.append(build(shard(config, 2, index=index)))
+        models.append(build(shard(config, Parallelism(2), index=index)))
         models[-1].load_state_dict(weights)
     for logits in prefill_together(models, sequences, chunk=48):
         assert relative_error(logits, prefill(whole, sequences)) < 1e-4
-    widths = [call.shape["width"] for call in make_plan(shard(config, 2), (("mixer",),), (16,)).collectives]
+    widths = [
+        call.shape["width"] for call in Prefill().plan(shard(config, Parallelism(2)), (("mixer",),), (16,)).collectives
+    ]
     assert widths[1:-1] == ([1, 40] if groups == 1 else [40])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import ROUTINGS
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised, run
 from tests.ops.compare import relative_error
@@ -59,7 +59,7 @@ def test_the_seed_fixes_weights_and_tokens():
 
 
 def test_a_lone_rank_gets_only_words_that_it_holds():
-    [(ids, _)] = build(shard(HYBRID, 4, index=2)).prepare((500,))
+    [(ids, _)] = build(shard(HYBRID, Parallelism(4), index=2)).prepare((500,))
     assert set(ids.tolist()) == set(range(48, 72))
 
 
@@ -86,7 +86,7 @@ class OutsideOps(TorchDispatchMode):
 @pytest.mark.parametrize(("tp", "ep", "chunk"), [(1, False, None), (4, True, 8)])
 def test_between_ops_there_are_only_views(routing, tp, ep, chunk):
     outside = OutsideOps()
-    model = build(shard(HYBRID, tp, ep), outside.runner, routing=routing).initialise()
+    model = build(shard(HYBRID, Parallelism(tp, ep)), outside.runner, routing=routing).initialise()
     passes = model.prepare((5, 5, 4), chunk)
     run(model, passes)  # builds the batches' tables
     with outside:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layersim.ops import COLLECTIVES
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from tests.blocks.small import HYBRID, build, passes_of, prefill, random_sequences, randomised
 from tests.ops.compare import relative_error, sampler
 
@@ -21,7 +21,7 @@ def block_slices(block, rank):
     def mine(weight, dim=0, sections=1):
         """The rank's share of each of the sections that are fused along `dim`."""
         parts = weight.chunk(sections, dim) if isinstance(sections, int) else weight.split(sections, dim)
-        return torch.cat([part.chunk(rank.tp, dim)[rank.index] for part in parts], dim)
+        return torch.cat([part.chunk(rank.parallelism.tp, dim)[rank.index] for part in parts], dim)
 
     def swiglu(ffn):
         return {"gate_up_proj": mine(ffn.gate_up_proj, -2, 2), "down_proj": mine(ffn.down_proj, -1)}
@@ -39,20 +39,20 @@ def block_slices(block, rank):
         }
     if spec.type == "attention":
         q_gate, *kv = block.qkv_proj.split([n * spec.head_dim for n in (2 * spec.heads, *[spec.kv_heads] * 2)])
-        shares = min(rank.tp, spec.kv_heads)
-        k, v = (weight.chunk(shares)[rank.index * shares // rank.tp] for weight in kv)
+        shares = min(rank.parallelism.tp, spec.kv_heads)
+        k, v = (weight.chunk(shares)[rank.index * shares // rank.parallelism.tp] for weight in kv)
         return {"qkv_proj": torch.cat([mine(q_gate), k, v]), "o_proj": mine(block.o_proj, 1)}
     if spec.type == "mlp":
         return swiglu(block)
     whole_experts = {"gate_up_proj": mine(block.gate_up_proj), "down_proj": mine(block.down_proj)}
     shared = {f"shared.{key}": weight for key, weight in swiglu(block.shared).items()}
-    return (whole_experts if rank.ep else swiglu(block)) | shared
+    return (whole_experts if rank.parallelism.ep else swiglu(block)) | shared
 
 
 def ranks_of(whole, tp, ep):
     models = []
     for index in range(tp):
-        rank, weights = shard(whole.context.rank.config, tp, ep, index), whole.state_dict()
+        rank, weights = shard(whole.context.rank.config, Parallelism(tp, ep), index), whole.state_dict()
         for key in ("embedding.weight", "head.weight"):
             padding = weights[key].new_zeros(-len(weights[key]) % tp, HYBRID.hidden)
             weights[key] = torch.cat([weights[key], padding]).chunk(tp)[index]

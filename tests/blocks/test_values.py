@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from layersim.spec.models.config import MoeSpec
+from layersim.spec.models.blocks import MoeSpec
 from layersim.spec.request.parallelism import shard
 from tests.blocks.small import HYBRID, build, run, watch
 

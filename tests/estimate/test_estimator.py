@@ -99,7 +99,7 @@ def test_a_backend_or_a_gate_setting_without_data_is_not_borrowed():
 
 def test_kernels_that_training_never_measured_ask_for_a_training_calibration():
     with pytest.raises(LayersimError, match=r"not been measured.*`layersim calibrate --mode train`"):
-        Estimator(CARD, gemms(), training=True).surface(find_backend("linear", "torch"), Values(), [linear(128)])
+        Estimator(CARD, gemms(), "train").surface(find_backend("linear", "torch"), Values(), [linear(128)])
 
 
 def test_a_time_taken_at_a_low_clock_is_corrected_by_the_measured_sensitivity():

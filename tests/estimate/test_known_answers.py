@@ -113,3 +113,11 @@ def test_transformers_training_steps_with_experts():
     for row, result in served_steps("train"):
         assert result.compute_ms == pytest.approx(float(row["compute_ms"]), rel=0.08)
         assert result.memory_gib.peak == pytest.approx(float(row["peak_gib"]), rel=0.05)
+
+
+def test_sglang_runs_its_triton_conv_and_scan():
+    _, sglang = layersim.compare("qwen35-122b", tp=4, preset=["vllm", "sglang"], gpu="h200").variants
+    rows = [row for row in sglang.result.ops if row.op in ("conv", "gdn")]
+    assert {(row.backend, row.source) for row in rows} == {("sglang", "interpolated")}
+    assert op_ms(sglang.result, "conv") < 0.04 * sglang.result.compute_ms
+    assert sglang.result.versions["sglang"] == "0.5.16"

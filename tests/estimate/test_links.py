@@ -5,6 +5,7 @@ import pytest
 from layersim import LayersimError
 from layersim.estimate import links
 from layersim.estimate.links import check_group, collective_ms, has_links
+from layersim.spec.request.parallelism import Parallelism
 
 MIB = 2**20
 
@@ -58,10 +59,10 @@ def test_a_group_size_without_a_table_takes_the_next_larger():
 
 
 def test_more_than_one_node_needs_the_bandwidth():
-    check_group("h200", 8, None)
-    check_group("h200", 16, 50e9)
+    check_group("h200", Parallelism(8), None)
+    check_group("h200", Parallelism(16), 50e9)
     with pytest.raises(LayersimError, match=r"--tp 16 .*--inter-node-bandwidth"):
-        check_group("h200", 16, None)
+        check_group("h200", Parallelism(16), None)
 
 
 def test_two_nodes_add_the_time_on_the_network():
@@ -73,4 +74,4 @@ def test_two_nodes_add_the_time_on_the_network():
 
 def test_other_cards_have_no_links():
     assert [has_links(gpu) for gpu in ("h100", "h200", "h100-pcie", "cpu")] == [True, True, False, False]
-    check_group("cpu", 16, None)
+    check_group("cpu", Parallelism(16), None)

@@ -6,6 +6,7 @@ import pytest
 import layersim
 from layersim import LayersimError
 from layersim.estimate import links, own_links
+from layersim.spec.request.parallelism import Parallelism
 
 FIXTURE = Path(__file__).parents[1] / "data" / "formats" / "links-schema-1.links"
 
@@ -52,10 +53,13 @@ def test_two_nodes_need_a_bandwidth_and_are_extrapolated_until_they_are_measured
 
 def test_replicas_use_the_table_across_nodes_only_without_tp(folder):
     own_links.save("h200", [group(16)], folder)
-    links.check_group("h200", 1, None, 16)
-    assert links.replicas_ms("h200", "reduce_scatter", 16, 1, 5e6, None) == (pytest.approx(5), "interpolated")
+    links.check_group("h200", Parallelism(dp=16), None)
+    assert links.replicas_ms("h200", "reduce_scatter", Parallelism(dp=16), 5e6, None) == (
+        pytest.approx(5),
+        "interpolated",
+    )
     with pytest.raises(LayersimError, match="--tp 2 with --dp 8 spans"):
-        links.check_group("h200", 2, None, 8)
+        links.check_group("h200", Parallelism(2, dp=8), None)
 
 
 def test_a_card_without_shipped_tables_is_covered_up_to_what_was_measured(folder):
@@ -91,4 +95,4 @@ def test_a_damaged_table_costs_a_warning(folder, change, cause):
 def test_a_table_of_schema_1_opens(folder):
     shutil.copy(FIXTURE, folder / "cpu.links")
     assert own_links.warnings("cpu") == []
-    assert [links.library_of("cpu", name, 2, False) for name in own_links.COLLECTIVES] == ["gloo"] * 3
+    assert [links.library_of("cpu", name, 2, "vllm") for name in own_links.COLLECTIVES] == ["gloo"] * 3

@@ -8,8 +8,8 @@ from layersim.backends.trained_experts import swiglu_experts
 from layersim.measure.workers.worker import quiet
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
+from layersim.planning.modes.train import HEAVY_LOSS
 from layersim.spec.calls import Shape
-from layersim.step.measured import HEAVY_LOSS
 from layersim.step.target import local_gpu
 from scripts import check_reference
 

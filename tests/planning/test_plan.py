@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from layersim.ops import COLLECTIVES, OPS
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill, Train
 from layersim.spec.calls import Call
 from layersim.spec.models.catalog import load_model
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.training import Training
 from tests.blocks.small import HYBRID, build, run
 
@@ -30,7 +30,7 @@ PARAMETERS = {
 
 def period_plan(name, seqlens=(128,), chunk=None, tp=1, ep=False):
     config = load_model(name)
-    return make_plan(shard(config, tp, ep), config.period(), seqlens, chunk)
+    return Prefill().plan(shard(config, Parallelism(tp, ep)), config.period(), seqlens, chunk)
 
 
 def scaled_calls(plan):
@@ -49,7 +49,8 @@ def test_parameter_counts(name, parameters):
 def test_the_scaled_period_equals_all_layers(name, layers, tp, ep):
     config = load_model(name).model_copy(update={"layers": layers})
     period, whole = (
-        make_plan(shard(config, tp, ep), built, (100, 30), 96) for built in (config.period(), config.layer_list())
+        Prefill().plan(shard(config, Parallelism(tp, ep)), built, (100, 30), 96)
+        for built in (config.period(), config.layer_list())
     )
     assert len(period.layers) == 4
     assert set(whole.scales.values()) == {1}
@@ -84,10 +85,10 @@ def test_the_plan_lists_the_calls_that_a_real_step_makes():
         calls.append(Call(block, op.name, op.shape(*args)))
         return op.reference(*args)
 
-    calls, rank = [], shard(HYBRID, 2, ep=True, index=1)
+    calls, rank = [], shard(HYBRID, Parallelism(2, ep=True), index=1)
     model = build(rank, runner, torch.bfloat16).initialise()
     run(model, model.prepare((20, 5), 16))
-    plan = make_plan(rank, HYBRID.layer_list(), (20, 5), 16)
+    plan = Prefill().plan(rank, HYBRID.layer_list(), (20, 5), 16)
     assert list(plan.calls) == [call for call in calls if call.op in OPS]
     assert list(plan.collectives) == [call for call in calls if call.op in COLLECTIVES]
 
@@ -96,7 +97,7 @@ def test_live_activations_follow_the_chunk_and_not_the_depth():
     config = load_model("qwen35-0.8b")
     peak_bytes = max(period_plan(config, (1024,)).live_bytes)
     assert peak_bytes >= 1024 * 3 * 3584 * 2  # the MLP's gate, up and their product
-    assert max(make_plan(shard(config), config.layer_list(), (1024,)).live_bytes) == peak_bytes
+    assert max(Prefill().plan(shard(config), config.layer_list(), (1024,)).live_bytes) == peak_bytes
     assert max(period_plan(config, (4096,), 1024).live_bytes) == peak_bytes
 
 
@@ -104,13 +105,13 @@ def test_planning_does_not_import_dynamo():
     """Importing it takes seconds."""
     code = """
 import sys
-from layersim.planning.plan import make_plan
+
 from layersim.spec.models.catalog import load_model
-from layersim.spec.request.parallelism import shard
-from layersim.spec.request.training import Training
+from layersim.spec.request.parallelism import Parallelism, shard
+from layersim.planning.modes import Prefill
 
 for config in map(load_model, ["qwen35-122b", "qwen35-4b"]):
-    make_plan(shard(config, 4), config.period(), (100, 30), 64)
+    Prefill().plan(shard(config, Parallelism(4)), config.period(), (100, 30), 64)
 assert "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2], timeout=120)
@@ -131,7 +132,7 @@ def test_planning_16m_tokens_is_as_quick_as_planning_128():
 @pytest.mark.parametrize(("fsdp", "shards"), [(False, 1), (True, 8)])
 def test_a_replica_accumulates_and_updates_only_the_gradients_that_it_keeps(fsdp, shards):
     config = load_model("qwen35-9b")
-    plan = make_plan(shard(config), config.period(), (8,), training=Training(accumulate=4, dp=8, fsdp=fsdp))
+    plan = Train(Training(accumulate=4)).plan(shard(config, Parallelism(dp=8, fsdp=fsdp)), config.period(), (8,))
     added, updated = (
         sum(plan.repeats(call) * call.shape.tokens for call in plan.calls if call.op == op)
         for op in ("accumulate", "optimizer")

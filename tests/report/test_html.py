@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from layersim.report.html.answers import comparison_answer, result_answer
-from layersim.spec.request.training import Training
 from layersim.spec.results.comparison import Comparison, Variant
 from layersim.spec.results.saved import read_saved
 from layersim.spec.results.side_by_side import SideBySide
-from layersim.spec.results.step import Control, Host, KernelRow, OpRow
+from layersim.spec.results.step import Control, Host, KernelRow, OpRow, TrainingOptions
 from tests.report.browser import HOSTILE
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
@@ -173,7 +172,7 @@ def test_the_provenance_is_stated(show):
 
 def test_a_training_page_says_how_the_step_was_organised(show):
     result = read_saved(FORMATS / "result-train-schema-1.json")
-    options = Training(checkpoint=True, optimizer_state="fp32", dp=8, fsdp=True)
+    options = TrainingOptions(checkpoint=True, optimizer_state="fp32", dp=8, fsdp=True)
     page = show(replace(result, training=replace(result.training, options=options)))
     assert page.texts(".subject")[0].endswith("8 replicas, checkpointed")
     facts = dict(zip(page.texts("dt"), page.texts("dd"), strict=True))

@@ -116,7 +116,7 @@ def test_every_mixer_and_ssd_model_is_covered(gpu, mode):
         result = layersim.simulate(model, mode=mode, gpu=gpu, **options)
         source = "projected" if (op, mode, gpu) == ("kda", "prefill", "h100") else "interpolated"
         assert {row.source for row in result.ops if row.op == op} == {source}, (model, op)
-        assert [warning for warning in result.warnings if source not in warning] == [], (model, op)
+        assert [warning for warning in result.warnings if "projected" not in warning] == [], (model, op)
 
 
 def test_an_op_that_was_never_measured_is_named():

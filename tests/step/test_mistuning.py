@@ -24,7 +24,7 @@ def run(slower, gdn="vllm", **options):
     """A job, and a measurement of it in which the scan takes `slower` times its estimate."""
     setup = make_setup(make_request("qwen35-0.8b", gpu="h200", backends={"gdn": gdn}, **options), None)
     plan, values = setup.plan, setup.request.values
-    step = setup.estimator.step(plan.calls, setup.choice, values, plan.repeats)
+    step = setup.estimate()
     calls = [
         SimpleNamespace(position=at, ms=each.ms * (slower if call.op == "gdn" else 1))
         for at, (call, each) in enumerate(zip(plan.calls, step.calls, strict=True))

@@ -3,14 +3,19 @@ from dataclasses import replace
 import pytest
 
 from layersim.measure.step.job import Measurement, Timing
+from layersim.planning.modes import plan_of
+from layersim.planning.modes.train import HEAVY_LOSS
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.request.options import make_request
 from layersim.spec.results.step import KernelRow, Load
-from layersim.step.measured import HEAVY_LOSS, result_of
-from layersim.step.planning import deepest_plan, fused_plan
+from layersim.step.measured import result_of
 from layersim.step.setup import make_setup
 
 H200 = CARDS["h200"]
+
+
+def deepest(plan, card):
+    return plan.mode.to_measure(plan, card)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +41,10 @@ def test_only_a_throttled_period_of_training_that_was_asked_for_warns(mode, laye
 
 @pytest.mark.parametrize("model", ["qwen35-0.8b", "qwen35-2b"])
 def test_a_small_model_is_trained_with_all_its_layers(model):
-    plan = deepest_plan(fused_plan(make_request(model, mode="train", seqlens=8192)), H200)
+    plan = deepest(plan_of(make_request(model, mode="train", seqlens=8192)), H200)
     assert len(plan.layers) == plan.rank.config.layers
 
 
 def test_a_large_model_is_trained_with_the_whole_periods_that_fit():
-    plan = deepest_plan(fused_plan(make_request("qwen35-27b", mode="train", seqlens=8192)), H200)
+    plan = deepest(plan_of(make_request("qwen35-27b", mode="train", seqlens=8192)), H200)
     assert len(plan.layers) in range(8, 64, 4)

@@ -10,7 +10,7 @@ import layersim
 from layersim.estimate import store
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.models.catalog import load_model
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import Values
 from layersim.spec.scenarios.calibration_grid import Grid
 from layersim.step.store_points import series_of
@@ -22,7 +22,7 @@ GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "v
 
 
 def planned(*splits, known=(), room_gib=120):
-    ranks = [shard(load_model(model), tp) for model, tp in splits]
+    ranks = [shard(load_model(model), Parallelism(tp)) for model, tp in splits]
     return plan_points(GRID, ranks, CARDS["h200"], set(known), room_gib * 2**30, lambda backend: None)
 
 

@@ -7,13 +7,12 @@ import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
 from layersim.blocks.base import BuildContext
-from layersim.blocks.model import build
 from layersim.measure.op.inputs import shape_of
 from layersim.ops import OPS
+from layersim.planning.modes import plan_of
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import Precision
 from layersim.spec.request.options import make_request
-from layersim.step.planning import fused_plan
 from tests.ops.compare import CPU, sampler
 from tests.ops.mixer_cases import SSD
 
@@ -36,13 +35,13 @@ def test_mixers_are_compared_with_their_parameters_even_without_measurements(she
 
 
 def test_the_chunk_size_reaches_the_scan():
-    plan = fused_plan(make_request("mamba2-2.7b", ssd_chunk="64"))
+    plan = plan_of(make_request("mamba2-2.7b", ssd_chunk="64"))
     assert {call.shape["chunk_size"] for call in plan.calls if call.op == "ssd"} == {64}
 
 
 @pytest.mark.parametrize(("mixer", "fp8_gemms"), [("kda", 2), ("comba", 2), ("dplr", 4), ("ssd", 2)])
 def test_fp8_quantises_the_large_projections(mixer, fp8_gemms):
-    plan = fused_plan(make_request("qwen35-9b", mixer=mixer, dtype="fp8-row"))
+    plan = plan_of(make_request("qwen35-9b", mixer=mixer, dtype="fp8-row"))
     assert sum((call.block, call.op) == (mixer, "linear_fp8") for call in plan.calls) == 3 * fp8_gemms
 
 
@@ -54,9 +53,9 @@ def test_initialised_mixers_make_the_planned_calls_and_stay_finite(mixer):
         calls.append((block, op.name, op.shape(*args)))
         return op.reference(*args)
 
-    plan = fused_plan(request)
-    model = build(
-        BuildContext(plan.rank, CPU, torch.bfloat16, request.values, runner, Precision("bf16")), plan.block_names
+    plan = plan_of(request)
+    model = plan.mode.build(
+        BuildContext(plan.rank, CPU, torch.bfloat16, request.values, runner, Precision("bf16")), plan.layers
     )
     assert all(model(*each).isfinite().all() for each in model.initialise().prepare(plan.seqlens, plan.chunk))
     assert calls == [(call.block, call.op, call.shape) for call in plan.calls]

@@ -163,7 +163,7 @@ def test_an_estimate_imports_no_compiler(calibrated):
 
 def test_without_training_data_an_estimate_says_how_to_get_some(monkeypatch):
     shipped = store.read("h200")
-    prefill = replace(shipped, points=tuple(point for point in shipped.points if not point.training))
+    prefill = replace(shipped, points=tuple(point for point in shipped.points if point.mode == "prefill"))
     monkeypatch.setattr(store, "read", lambda gpu: prefill)
     with pytest.raises(LayersimError, match=r"no training step has been measured .* calibrate --mode train"):
         layersim.simulate("qwen35-2b", mode="train", gpu="h200")
@@ -197,7 +197,7 @@ def test_the_presets_train_every_mixer_without_a_substitute(monkeypatch, model, 
     name, mixer = (model, None) if "-" in model else ("qwen35-9b", model)
     found = setup.make_setup(make_request(name, mode="train", tp=4, mixer=mixer, preset=preset), CARDS["h200"])
     assert found.warnings == ()
-    assert found.plan.resident_bytes < CARDS["h200"].memory_bytes / 2
+    assert found.plan.mode.least_bytes(found.plan) < CARDS["h200"].memory_bytes / 2
 
 
 @pytest.mark.parametrize(

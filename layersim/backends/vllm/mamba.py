@@ -9,7 +9,7 @@ from layersim.backends.tuning import tuned_at
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.base import empty
 from layersim.ops.batch import Batch
-from layersim.spec.models.config import SSD_CHUNKS
+from layersim.spec.models.blocks import SSD_CHUNKS
 
 
 @LIBRARY.backend("ssd", "_chunk_scan_fwd_kernel", limits=(one_of("chunk_size", *SSD_CHUNKS),), slow_compile=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from layersim.blocks.attention import fill_rotary
 from layersim.blocks.base import Block, BuildContext
-from layersim.blocks.fp8 import Reader
+from layersim.blocks.context import Reader
 from layersim.ops.batch import Layout
 from layersim.ops.open_attention import key_mask
 from layersim.spec.models.fp8_sizes import padded_width

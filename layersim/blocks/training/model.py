@@ -17,6 +17,7 @@ from layersim.blocks.training.separate import (
 )
 from layersim.ops.batch import Batch, Layout
 from layersim.ops.loss import NO_TARGET
+from layersim.spec.request.training import Training
 
 SEPARATE_BLOCKS: Kinds = {
     **BLOCKS,
@@ -37,10 +38,10 @@ def directly(layer: Callable[[Tensor, Tensor], Stream], x: Tensor, residual: Ten
 
 
 class TrainedModel(Model):
-    def __init__(self, context: BuildContext, layers: tuple[tuple[str, ...], ...]) -> None:
-        assert context.training
+    def __init__(self, context: BuildContext, layers: tuple[tuple[str, ...], ...], training: Training) -> None:
         names = tuple(name for layer in layers for name in layer)
-        super().__init__(context, names, SEPARATE_BLOCKS if context.training.separate_projections else BLOCKS)
+        super().__init__(context, names, SEPARATE_BLOCKS if training.separate_projections else BLOCKS)
+        self.options = training
         # The loss is over this rank's share of the words, so ids count from its first.
         self.words = range(context.config.vocab)
         pairs = zip(self.blocks, self.norms[1:], strict=True)

@@ -11,8 +11,7 @@ class AdamW:
 
     def __init__(self, model: TrainedModel, rate: float = 0.0) -> None:
         context, self.rate = model.context, rate
-        assert context.training
-        wide = context.training.optimizer_state == "fp32"
+        wide = model.options.optimizer_state == "fp32"
 
         def state(like: Tensor, start: Tensor | None = None) -> Tensor:
             new = context.empty(*like.shape, dtype=torch.float32 if wide else like.dtype)

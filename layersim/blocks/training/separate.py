@@ -8,7 +8,7 @@ from layersim.blocks.ffn import MixtureOfExperts, Mlp
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.ops.batch import Batch
 from layersim.ops.separate import in_rows
-from layersim.spec.models.config import AttentionSpec, GdnSpec, MlpSpec, MoeSpec
+from layersim.spec.models.blocks import AttentionSpec, GdnSpec, MlpSpec, MoeSpec
 
 
 def _apart(block: Block, name: str, widths: list[int]) -> list[nn.Parameter]:

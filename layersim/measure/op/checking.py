@@ -1,5 +1,6 @@
 """Holds a backend against its op's reference, computed in fp32 from the same inputs. Runs in a worker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch.profiler import record_function
 
 from layersim.backends import Backend, find_backend
 from layersim.measure.device import synchronize, torch_device
-from layersim.measure.op.gradients import as_leaves, differentiable
 from layersim.measure.profiling import record, require_kernels, until_complete
 from layersim.measure.workers.status import announce
 from layersim.ops import OPS, Op
@@ -37,13 +37,14 @@ def trial_shapes(op: Op, like: Shape) -> list[Shape]:
     return [replace(like, tokens=sum(lengths), lengths=lengths, prefixes=prefixes) for lengths, prefixes in workloads]
 
 
-def check(op_name: str, name: str, shapes: list[Shape], card: Card, training: bool = False) -> Verdict:
+def check(op_name: str, name: str, shapes: list[Shape], card: Card, run: Callable[..., Any] | None = None) -> Verdict:
+    """`run` takes the place of the backend's own function."""
     backend, op, device = find_backend(op_name, name), OPS[op_name], torch_device(card)
-    backend, worst = replace(backend, run=backend.runner(training)), 0.0
+    backend, worst = replace(backend, run=run or backend.run), 0.0
     for shape in shapes:
         announce(f"checking {op_name} backend {name} at {shape}")
         args, untouched = (op.sample(shape, Sampler(device, torch.bfloat16)) for _ in range(2))
-        result = _as_in_a_step(op, backend, args) if training else backend.run(*args)
+        result = backend.run(*args)
         synchronize(device)
         fault = _wrong_form(result, op.outputs(*untouched)) or _overwritten(op, args, untouched)
         if not fault:
@@ -62,18 +63,8 @@ def check(op_name: str, name: str, shapes: list[Shape], card: Card, training: bo
         if fault:
             return Verdict(op_name, name, "failed", reason=f"{fault}, at {shape}")
     if backend.kernels and not card.is_cpu:
-        _prove(
-            replace(backend, run=lambda *given: _as_in_a_step(op, backend, given)) if training else backend,
-            args,
-            device,
-        )
+        _prove(backend, args, device)
     return Verdict(op_name, name, "passed", error=worst)
-
-
-def _as_in_a_step(op: Op, backend: Backend, args: tuple[Any, ...]) -> Any:
-    """With gradients on, for which libraries and the compiler choose other kernels."""
-    with torch.enable_grad():
-        return backend.run(*as_leaves(args, differentiable(op, args)))
 
 
 def _wrong_form(result: Any, expected: Any) -> str | None:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, replace
 
 from layersim.measure import device as gpu
+from layersim.measure.modes import MEASURING
 from layersim.measure.profiling import Action, attach
 from layersim.measure.ranks.group import Meeting, process_group
 from layersim.measure.ranks.stepper import RankStepper
@@ -53,7 +54,7 @@ def measure_rank(job: Job, unsharded: Rank, meeting: Meeting) -> RankMeasurement
     guard = lone.guarded_step({})
     attach(lone.device)
     with process_group(meeting, job.card) as team:
-        stepper = RankStepper(lone, unsharded)
+        stepper = MEASURING[job.plan.mode.name].rank_stepper(lone, unsharded)
         announce(f"running {stepper.subject} with the other ranks")
         stepper.require_finite()
         gc.disable()

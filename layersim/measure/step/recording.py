@@ -60,7 +60,7 @@ def record_once(
             runners.append(runner := stepper.labelled(kind.alternatives))
             stepper.model.revalue(kind.values)
             stepper.wait_until_due()
-            with record_function(step_label("train" if job.plan.training else "prefill")):
+            with record_function(step_label(job.plan.mode.name)):
                 stepper.step(runner)
             if stepper.on_gpu:
                 gpu.launch_clock_probe()

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import torch
 
 from layersim.blocks.base import BuildContext, Runner
-from layersim.blocks.model import build
 from layersim.blocks.network import Network
 from layersim.measure import device as gpu
 from layersim.measure.step.job import Job
@@ -46,18 +45,14 @@ class Stepper:
 
     def __init__(self, job: Job, turns: Turns | None = None) -> None:
         plan, self.plan, self.turns = job.plan, job.plan, turns or Turns(None)
-        model = f"{plan.rank.config.name} at TP {plan.rank.tp}"
-        self.subject = f"{len(plan.layers)} layers of {model} on {describe_seqlens(plan.seqlens)}"
+        self.subject = f"{len(plan.layers)} layers of {plan.rank.subject} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")
         self.choice, self.device, self.on_gpu = job.choice, gpu.torch_device(job.card), not job.card.is_cpu
-        context = BuildContext(
-            plan.rank, self.device, torch.bfloat16, job.values, precision=plan.precision, training=plan.training
-        )
-        self.model = self.build(context)
+        self.model = self.build(plan.mode.context(plan.rank, self.device, job.values, plan.precision))
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
 
     def build(self, context: BuildContext) -> Network:
-        return build(context, self.plan.block_names).initialise()
+        return self.plan.mode.build(context, self.plan.layers).initialise()
 
     def step(self, runner: Runner) -> None:
         """Starts from the tokens each time. Feeding the output back would collapse it and shift the routing."""

@@ -12,7 +12,6 @@ from layersim.measure.step.job import Extra, Job
 from layersim.measure.step.recording import Recorded, per_step, record_steps
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.workers.faults import NotCapturable, NotReplayable
-from layersim.planning.host import host_of
 from layersim.spec.errors import LayersimError
 from layersim.trace.labels import step_label
 from layersim.trace.timeline import Trace
@@ -48,7 +47,7 @@ class Profiled:
 
 def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float) -> Profiled:
     """`wall_s` is the time of an eager step on this machine."""
-    if stepper.on_gpu and job.plan.graphed:
+    if stepper.on_gpu and job.plan.mode.graphed:
         return _graphed(stepper, job, extras, wall_s)
     if not (stepper.on_gpu and job.engine):
         return _eager(stepper, job, extras, wall_s)
@@ -85,7 +84,7 @@ def _busy_and_period_s(stepper: Stepper, job: Job) -> tuple[float, float]:
     whole_ms = sum(
         job.plan.repeats(call) * k.ms for call, own in zip(job.plan.calls, kernels, strict=True) for k in own
     )
-    period_ms = job.engine.period_ms(whole_ms, host_of(job.plan, job.engine, kernels).ms)
+    period_ms = job.engine.period_ms(whole_ms, job.plan.host(job.engine, kernels).ms)
     return step.ms / 1e3, period_ms * step.ms / whole_ms / 1e3
 
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from layersim.backends import find_backend
 from layersim.measure import device as gpu
+from layersim.measure.modes import MEASURING
 from layersim.measure.profiling import attach, require_kernels
 from layersim.measure.step.job import Extra, Job, Measurement, Timing
 from layersim.measure.step.recording import Recorded, per_step, record_steps
 from layersim.measure.step.runners import Answer
 from layersim.measure.step.stepper import Guard, Stepper
 from layersim.measure.step.sustained import profile_steps
-from layersim.measure.training.stepper import TrainingStepper
 from layersim.measure.workers.faults import WorkerFault
 from layersim.measure.workers.gpu_sharing import OTHER_PROCESSES, Turns
 from layersim.measure.workers.status import announce
@@ -44,7 +44,7 @@ def measure(job: Job) -> Measurement:
 
 
 def stepper_for(job: Job, turns: Turns | None = None) -> Stepper:
-    return (TrainingStepper if job.plan.training else Stepper)(job, turns)
+    return MEASURING[job.plan.mode.name].stepper(job, turns)
 
 
 def _build_and_measure(job: Job, turns: Turns) -> Measurement:
@@ -93,7 +93,7 @@ def _measure(stepper: Stepper, job: Job, guard: Guard, resting_bytes: int) -> Me
     profiled = profile_steps(stepper, job, extras, wall_s)
     usual = profiled.steps
     if job.trace:
-        write_trace(profiled.trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.tp}")
+        write_trace(profiled.trace, job.trace, f"{job.plan.rank.config.name}-tp{job.plan.rank.parallelism.tp}")
 
     def timing(some: Sequence[Recorded], answer: Answer, extra: Extra = plain) -> Timing:
         return timing_of(job, guard, some, answer, extra.values)

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from layersim.backends import find_backend
 from layersim.measure.op.checking import LONG, RAGGED, check
-from layersim.measure.op.gradients import check_gradients
+from layersim.measure.op.gradients import as_leaves, check_gradients, differentiable
 from layersim.measure.op.inputs import Arguments
 from layersim.measure.workers.faults import WorkerFault
-from layersim.ops import Op
+from layersim.ops import OPS, Op
 from layersim.ops.dplr import LEAST_LOG_DECAY
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
@@ -63,10 +64,17 @@ def check_training(op_name: str, name: str, shapes: list[Shape], card: Card) -> 
 
 
 def _check_both_passes(op_name: str, name: str, shapes: list[Shape], card: Card) -> Verdict:
-    verdict = check(op_name, name, shapes, card, training=True)
+    run = find_backend(op_name, name).runner(training=True)
+
+    @torch.enable_grad()
+    def as_in_a_step(*args: Any) -> Any:
+        """With gradients on, libraries and the compiler choose other kernels."""
+        return run(*as_leaves(args, differentiable(OPS[op_name], args)))
+
+    verdict = check(op_name, name, shapes, card, as_in_a_step)
     if verdict.status != "passed":
         return verdict
-    run, errors = find_backend(op_name, name).runner(training=True), [verdict.error or 0.0]
+    errors = [verdict.error or 0.0]
     for shape in shapes:
         for redraw in dict.fromkeys((None, STRONG_DECAY.get(op_name))):
             try:

@@ -31,9 +31,8 @@ class TrainingStepper(Stepper):
 
     @torch.no_grad()
     def build(self, context: BuildContext) -> TrainedModel:
-        assert context.training
-        self.training, model = context.training, TrainedModel(context, self.plan.layers).initialise()
-        self.optimizer = AdamW(model)
+        model = cast(TrainedModel, super().build(context))
+        self.training, self.optimizer = model.options, AdamW(model)
         return model
 
     def step(self, runner: Runner) -> None:

@@ -27,9 +27,10 @@ class Peak:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-def peak_memory(tape: Tape, training: Training, footprints: Mapping[Call, Footprint]) -> Peak:
+def peak_memory(tape: Tape, footprints: Mapping[Call, Footprint]) -> Peak:
     """`footprints` has the forward and the backward call of every call on the tape."""
-    step, shards = _Timeline(tape, training, footprints), training.shards
+    training, parallelism = tape.model.options, tape.model.context.rank.parallelism
+    step, shards = _Timeline(tape, training, footprints), parallelism.weight_shards
     weights = [buffer for buffer in tape.buffers.values() if buffer.maker is None]
     # The gradients of earlier micro-batches are there from the start.
     gradients = step.sums(
@@ -38,7 +39,7 @@ def peak_memory(tape: Tape, training: Training, footprints: Mapping[Call, Footpr
     )
     activations = step.sums(step.activations())
     moment = max(range(step.end + 1), key=lambda at: gradients[at] + activations[at])
-    gathered = max(_bytes_by_layer(tape, weights)) if training.fsdp else 0
+    gathered = max(_bytes_by_layer(tape, weights)) if parallelism.fsdp else 0
     return Peak(
         # With FSDP one layer is whole while the next is fetched, and one layer's gradient is whole until it is split.
         weights=sum(each.size_bytes for each in weights) / shards + 2 * gathered,
@@ -60,7 +61,7 @@ class _Timeline:
     """Each call of each phase has a moment, and the optimizer has the last."""
 
     def __init__(self, tape: Tape, training: Training, footprints: Mapping[Call, Footprint]) -> None:
-        self.tape, self.training = tape, training
+        self.tape = tape
         calls, positions = [entry.call for entry in tape.forward], range(len(tape.forward))
         self.ahead = [footprints[call] for call in calls]
         self.behind = [footprints[Call(call.block, call.op, call.shape, BACKWARD)] for call in calls]
@@ -100,7 +101,7 @@ class _Timeline:
             if buffer.maker is not None:
                 yield from self._result(buffer, buffer.maker)
         widened = max(call.shape.tokens * call.shape["masters"] for call in self.tape.updates)
-        yield self.end, self.end, widened * FP32 / self.training.shards
+        yield self.end, self.end, widened * FP32 / self.tape.model.context.rank.parallelism.weight_shards
 
     def _result(self, buffer: Buffer, maker: int) -> Iterator[Span]:
         size, own, users = buffer.size_bytes, self.segment[maker], [at for at, _ in buffer.uses]

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layersim.blocks.base import BuildContext
 from layersim.blocks.training.model import Stream, TrainedModel
 from layersim.blocks.training.optimizer import AdamW
 from layersim.ops import COLLECTIVES, Op
 from layersim.ops.base import BF16
 from layersim.spec.calls import Call
-from layersim.spec.request.parallelism import Rank
-from layersim.spec.request.training import FORWARD, OPTIMIZER, Training
-from layersim.spec.request.values import Values
+from layersim.spec.request.training import FORWARD, OPTIMIZER
 
 
 @dataclass(frozen=True)
@@ -48,18 +45,16 @@ class _Flow:
 
 
 class Tape:
-    def __init__(
-        self, rank: Rank, layers: tuple[tuple[str, ...], ...], seqlens: tuple[int, ...], training: Training
-    ) -> None:
+    def __init__(self, model: TrainedModel, seqlens: tuple[int, ...]) -> None:
+        """`model` is on the meta device."""
         self.forward: list[Entry] = []
         self.collectives: list[Entry] = []
         self.updates: list[Call] = []
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         self._flows: dict[torch.UntypedStorage, list[_Flow]] = {}
         self._layer: int | None = None
-        self._numbers = iter(range(len(layers)))
-        context = BuildContext(rank, torch.device("meta"), torch.bfloat16, Values(), self._record, training=training)
-        self.model = TrainedModel(context, layers)
+        self._numbers = iter(range(len(model.layers)))
+        self.model, model.context.runner = model, self._record
         [(ids, batch)] = self.model.prepare(seqlens)
         self.model(ids, batch, self._numbered)
         AdamW(self.model).step()

@@ -2,24 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.models.catalog import Config
-from layersim.spec.models.config import (
-    DTYPES,
-    AttentionSpec,
-    BlockSpec,
-    DeltaSpec,
-    DplrSpec,
-    ExpertsSpec,
-    MlpSpec,
-    Relu2MlpSpec,
+from layersim.spec.models.blocks import (
     Relu2MoeSpec,
-    SsdSpec,
 )
+from layersim.spec.models.catalog import Config
+from layersim.spec.models.config import DTYPES
 from layersim.spec.models.precision import BLOCK, Precision
-from layersim.spec.models.robot import StageMlp, VlaConfig
-from layersim.spec.request.parallelism import MAX_TP, Rank, shard
+from layersim.spec.models.robot import StageMlp
+from layersim.spec.request.parallelism import MAX_TP, Parallelism, Rank, shard
 
 UNGATED_EXPERTS = "squared-ReLU experts"
 
@@ -29,16 +22,16 @@ def check_sizes(config: Config, rank: Rank, dtype: str) -> None:
         return
     if fault == UNGATED_EXPERTS:
         raise LayersimError(f"{config.name} has {fault}, which layersim does not model in {dtype}; use --dtype bf16")
-    ways_out = []
-    if tps := [tp for tp in range(1, MAX_TP + 1) if _works(config, tp, rank.ep, dtype)]:
+    ways_out, layout = [], rank.parallelism
+    if tps := [tp for tp in range(1, MAX_TP + 1) if _works(config, replace(layout, tp=tp), dtype)]:
         ways_out.append(f"--tp {listing(tps)}")
-    if not rank.ep and _works(config, rank.tp, True, dtype):
+    if not layout.ep and _works(config, replace(layout, ep=True), dtype):
         ways_out.append("--ep, which keeps experts whole")
     ways_out.append(f"--dtype {listing(other for other in DTYPES if fits_dtype(rank, other))}")
     multiple = Precision(dtype).multiple
     rule = f"whole {BLOCK} x {BLOCK} blocks" if multiple == BLOCK else f"sizes in multiples of {multiple}"
     raise LayersimError(
-        f"{dtype} needs {rule}, but at --tp {rank.tp} {config.name} has {fault}; use {'; or '.join(ways_out)}"
+        f"{dtype} needs {rule}, but at --tp {layout.tp} {config.name} has {fault}; use {'; or '.join(ways_out)}"
     )
 
 
@@ -57,9 +50,9 @@ def padding_notes(config: Config, precision: Precision) -> Iterator[str]:
             yield f"{precision.dtype} pads {name} from a width of {block.width:,} to {width:,}"
 
 
-def _works(config: Config, tp: int, ep: bool, dtype: str) -> bool:
+def _works(config: Config, parallelism: Parallelism, dtype: str) -> bool:
     with suppress(LayersimError):
-        return fits_dtype(shard(config, tp, ep), dtype)
+        return fits_dtype(shard(config, parallelism), dtype)
     return False
 
 
@@ -67,31 +60,6 @@ def _fault(rank: Rank, dtype: str) -> str | None:
     config, multiple = rank.config, Precision(dtype).multiple
     if dtype != "bf16" and any(isinstance(block, Relu2MoeSpec) for block in config.blocks.values()):
         return UNGATED_EXPERTS
-    hiddens = [stage.hidden for _, stage in config.stages.items()] if isinstance(config, VlaConfig) else [config.hidden]
-    sizes = [("a hidden size", hidden) for hidden in hiddens]
-    sizes += [size for block in config.blocks.values() for size in _sizes(block).items()]
+    sizes = [("a hidden size", hidden) for hidden in config.hidden_sizes]
+    sizes += [size for block in config.blocks.values() for size in block.fp8_sizes().items()]
     return next((f"{what} of {size}" for what, size in sizes if size % multiple), None)
-
-
-def _sizes(block: BlockSpec) -> dict[str, int]:
-    match block:
-        case AttentionSpec():
-            return {"a query width": block.heads * block.head_dim, "a key width": block.kv_heads * block.head_dim}
-        case DeltaSpec():
-            keys, values = block.key_heads * block.key_dim, block.value_heads * block.value_dim
-            return {f"a {block.type.upper()} key width": keys, f"a {block.type.upper()} value width": values}
-        case DplrSpec():
-            return {
-                "a DPLR key width": block.heads * block.key_dim,
-                "a DPLR value width": block.heads * block.value_dim,
-            }
-        case SsdSpec():
-            inner = block.heads * block.head_dim
-            projected = 2 * (inner + block.groups * block.state_dim) + block.heads
-            return {"an SSD inner width": inner, "an SSD projection width": projected}
-        case StageMlp():
-            return {}
-        case MlpSpec() | Relu2MlpSpec():
-            return {"an MLP width": block.width}
-        case ExpertsSpec():
-            return {"an expert width": block.width, "a shared expert width": block.shared_width}

@@ -11,9 +11,10 @@ from layersim.spec.errors import LayersimError, inside, listing
 from layersim.spec.io.counts import shown
 from layersim.spec.io.fields import Count, Factor, Name, Real, Size, SmallSize, Spec, lower_case
 from layersim.spec.io.files import check_spelling, validated
-from layersim.spec.models.config import ModelConfig, Positions, repeating_unit
+from layersim.spec.models.config import ModelConfig, repeating_unit
 from layersim.spec.models.huggingface_mamba import READERS, mamba_type
 from layersim.spec.models.huggingface_quantization import number_format
+from layersim.spec.models.rope_scaling import Positions
 
 
 @dataclass(frozen=True)

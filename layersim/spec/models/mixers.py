@@ -2,8 +2,7 @@
 
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.files import validated
-from layersim.spec.models.catalog import Config
-from layersim.spec.models.config import (
+from layersim.spec.models.blocks import (
     AttentionSpec,
     BlockSpec,
     CombaSpec,
@@ -11,9 +10,10 @@ from layersim.spec.models.config import (
     DplrSpec,
     GdnSpec,
     KdaSpec,
-    ModelConfig,
     SsdSpec,
 )
+from layersim.spec.models.catalog import Config
+from layersim.spec.models.config import ModelConfig
 
 LINEAR_MIXERS = ("gdn", "kda", "comba", "dplr", "ssd")
 MIXERS = (*LINEAR_MIXERS, "attention")

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from layersim.spec.io.fields import Count, Real, Size, SmallSize, Spec, lower_case, lower_case_keys, tagged
-from layersim.spec.models.config import AttentionSpec, BlockName, Described, Layer, MlpSpec, Pattern, check_pattern
+from layersim.spec.models.blocks import AttentionSpec, MlpSpec
+from layersim.spec.models.config import BlockName, Described, Layer, Pattern, check_pattern
 
 MAX_VIEWS = 64
 MAX_STEPS = 100
@@ -60,6 +61,10 @@ class StageMlp(MlpSpec):
     activation: Annotated[Literal["swiglu", "gelu", "gated_gelu"], _WORD] = "swiglu"
     bias: bool = False
     norm: StageNorm | None = None
+
+    def fp8_sizes(self) -> dict[str, int]:
+        """None, because the width is padded to what FP8 needs."""
+        return {}
 
 
 StageBlock = Annotated[StageAttention | StageMlp, Field(discriminator="type"), BeforeValidator(tagged)]
@@ -166,6 +171,14 @@ class VlaConfig(Described):
     @property
     def hidden(self) -> int:
         return self.stages.language.hidden
+
+    @property
+    def hidden_sizes(self) -> list[int]:
+        return [stage.hidden for _, stage in self.stages.items()]
+
+    @property
+    def stage_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.stages.items())
 
     @property
     def layers(self) -> int:

@@ -2,7 +2,8 @@
 
 import math
 
-from layersim.spec.models.config import AttentionSpec, LinearScaling, Llama3Scaling, YarnScaling
+from layersim.spec.models.blocks import AttentionSpec
+from layersim.spec.models.rope_scaling import LinearScaling, Llama3Scaling, YarnScaling
 
 
 def frequencies(spec: AttentionSpec) -> tuple[list[float], float]:

@@ -1,4 +1,4 @@
-"""One question about one model, checked and in its plain form."""
+"""The options of one step of one model, checked and in their plain form."""
 
 import math
 import os
@@ -9,22 +9,21 @@ from typing import Any, TypedDict, Unpack
 
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.counts import real_number, shown
+from layersim.spec.models.blocks import ExpertsSpec, GdnSpec
 from layersim.spec.models.catalog import Config, load_model
-from layersim.spec.models.config import DTYPES, ExpertsSpec, GdnSpec
+from layersim.spec.models.config import DTYPES
 from layersim.spec.models.fp8_sizes import check_sizes
 from layersim.spec.models.mixers import with_mixer, with_ssd_chunk
-from layersim.spec.models.robot import MAX_STEPS, MAX_VIEWS, VlaConfig
-from layersim.spec.request.parallelism import Rank, shard
+from layersim.spec.request.parallelism import Rank, parse_parallelism, shard
+from layersim.spec.request.robot_call import with_robot_call
 from layersim.spec.request.training import Training, parse_training
 from layersim.spec.request.values import Values
-from layersim.spec.request.workload import parse_count, parse_seqlens, schedule
+from layersim.spec.request.workload import check_block_runs, parse_count, parse_seqlens, schedule
 
 ModelSource = str | os.PathLike[str] | Config
 DEFAULT_TIMEOUT_S = 600.0
 MODES = ("prefill", "train")
 MAX_HOST_US = 100_000
-MAX_BLOCK_RUNS = 2**16
-"""In one step. Listing a step's calls takes about a millisecond for each."""
 
 
 class Options(TypedDict, total=False):
@@ -97,13 +96,13 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     if stray := [name for name in options if name not in Options.__annotations__]:
         raise unknown("option", stray[0], Options.__annotations__)
     given: dict = {name: value for name, value in options.items() if value is not None}
-    config = _with_call(load_model(model, "dtype" in given), given)
+    mode = given["mode"] = check_mode_name(given.get("mode", "prefill"))
+    config, given = with_robot_call(load_model(model, "dtype" in given), given)
     if "mixer" in given:
         config = with_mixer(config, given["mixer"])
     if "ssd_chunk" in given:
         config = with_ssd_chunk(config, parse_count(given["ssd_chunk"], "--ssd-chunk"))
-    tokens = config.prefix_tokens if isinstance(config, VlaConfig) else 8192
-    seqlens = parse_seqlens(given.get("seqlens", tokens), given.get("batch", 1))
+    seqlens = parse_seqlens(given.get("seqlens", 8192), given.get("batch", 1))
     chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None
     passes = len(schedule(seqlens, chunk))
     device = _word("--device", given["device"], ("cuda", "cpu")) if "device" in given else None
@@ -113,14 +112,12 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     seed = given.get("seed", 0)
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise LayersimError(f"--seed must be a whole number from 0, not {shown(seed)}")
-    rank = shard(config, given.get("tp", 1), bool(given.get("ep")))
     dtype = check_dtype_name(given.get("dtype", config.dtype))
-    mode = check_mode_name(given.get("mode", "prefill"))
-    if training := parse_training(mode, given):
-        _check_trainable(config, dtype, seqlens)
+    training = parse_training(mode, given, dtype, seqlens)
+    rank = shard(config, parse_parallelism(given))
     check_sizes(config, rank, dtype)
     layers = _layers(config, given.get("layers", "period"))
-    _check_block_runs(config, layers, passes)
+    check_block_runs(config.name, passes * sum(map(len, layers)), "fewer --layers or a larger --chunk")
     return Request(
         config=config,
         rank=rank,
@@ -166,7 +163,7 @@ def parse_host_us(value: object) -> float:
 
 def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> None:
     """Refuses an option that would change none of these steps."""
-    if options.get("ep") and not any(request.rank.ep for request in requests):
+    if options.get("ep") and not any(request.rank.parallelism.ep for request in requests):
         raise LayersimError(
             "--ep spreads the experts over the tensor-parallel ranks, and --tp is 1; raise --tp or leave it out"
         )
@@ -193,45 +190,8 @@ def check_mode_name(value: object) -> str:
     return _word("--mode", value, MODES)
 
 
-def _check_trainable(config: Config, dtype: str, seqlens: tuple[int, ...]) -> None:
-    if isinstance(config, VlaConfig):
-        raise LayersimError(f"{config.name} is a robot model, and their training is not modelled; use --mode prefill")
-    if dtype != "bf16":
-        raise LayersimError(f"FP8 training is not modelled, and the dtype is {dtype}; use --dtype bf16")
-    if max(seqlens) == 1:
-        raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
-
-
-def _check_block_runs(config: Config, layers: tuple[tuple[str, ...], ...], passes: int) -> None:
-    runs, way_out = passes * sum(map(len, layers)), "fewer --layers or a larger --chunk"
-    if isinstance(config, VlaConfig):
-        runs += (config.steps - 1) * sum(map(len, config.stages.action.layer_list()))
-        way_out = "fewer --steps"
-    if runs > MAX_BLOCK_RUNS:
-        raise LayersimError(
-            f"this step of {config.name} runs {runs:,} blocks, and the limit is {MAX_BLOCK_RUNS:,}; use {way_out}"
-        )
-
-
 def check_dtype_name(value: object) -> str:
     return _word("--dtype", value, DTYPES)
-
-
-def _with_call(config: Config, given: Mapping[str, Any]) -> Config:
-    """A robot model with the views and steps that were asked for."""
-    limits = {"views": MAX_VIEWS, "steps": MAX_STEPS}
-    asked = {name: parse_count(given[name], f"--{name}") for name in limits if name in given}
-    if not isinstance(config, VlaConfig):
-        if asked:
-            raise LayersimError(f"--{next(iter(asked))} is for robot models, and {config.name} is not one")
-        return config
-    for name in ("seqlens", "chunk", "batch"):
-        if name in given and (name, given[name]) != ("batch", 1):
-            raise LayersimError(f"--{name} is not for {config.name}, a robot model; --views and --steps size its call")
-    for name, count in asked.items():
-        if count > limits[name]:
-            raise LayersimError(f"--{name} must be from 1 to {limits[name]}, not {count}")
-    return config.model_copy(update=asked)
 
 
 def _backends(value: object) -> dict[str, str]:
@@ -262,8 +222,6 @@ def _layers(config: Config, value: str | int) -> tuple[tuple[str, ...], ...]:
     every = config.layer_list()
     if _lowered(value) == "all":
         return every
-    if isinstance(config, VlaConfig):
-        raise LayersimError(f"--layers {value}: all of {config.name}'s layers are always run; leave it out")
     fewest = max(every.index(layer) for layer in set(every)) + 1
     if not _lowered(value).isdecimal() or not fewest <= int(value) <= len(every):
         raise LayersimError(

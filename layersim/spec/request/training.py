@@ -1,4 +1,4 @@
-"""How a training step is organised."""
+"""The options of a training step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,24 +21,16 @@ class Training:
     accumulate: int = 1
     """Micro-batches for each optimizer step."""
     optimizer_state: str = "bf16"
-    dp: int = 1
-    fsdp: bool = False
-    """Whether weights, gradients and optimizer state are split over the `dp` replicas."""
     separate_projections: bool = False
     """Whether q, k, v and the like each have a GEMM of their own. The preset decides."""
-
-    @property
-    def shards(self) -> int:
-        return self.dp if self.fsdp else 1
 
     def describe(self) -> list[str]:
         parts = [f"{self.accumulate:,} micro-batches"] if self.accumulate > 1 else []
         parts += ["checkpointed"] if self.checkpoint else []
-        parts += [f"{self.optimizer_state} AdamW state"]
-        return parts + ([f"{'FSDP' if self.fsdp else 'DP'} {self.dp}"] if self.dp > 1 else [])
+        return [*parts, f"{self.optimizer_state} AdamW state"]
 
 
-def parse_training(mode: str, given: Mapping[str, Any]) -> Training | None:
+def parse_training(mode: str, given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...]) -> Training | None:
     """None for a prefill, which takes none of these options."""
     for name in ("checkpoint", "fsdp"):
         if not isinstance(given.get(name, False), bool):
@@ -52,7 +44,8 @@ def parse_training(mode: str, given: Mapping[str, Any]) -> Training | None:
     state = str(given.get("optimizer_state", "bf16")).strip().lower()
     if state not in STATE_BYTES:
         raise unknown("--optimizer-state", state, STATE_BYTES)
-    accumulate, dp = (parse_count(given.get(name, 1), f"--{name}") for name in ("accumulate", "dp"))
-    if given.get("fsdp") and dp == 1:
-        raise LayersimError("--fsdp splits the weights over the replicas, and --dp is 1; give --dp 2 or more")
-    return Training(given.get("checkpoint", False), accumulate, state, dp, given.get("fsdp", False))
+    if dtype != "bf16":
+        raise LayersimError(f"FP8 training is not modelled, and the dtype is {dtype}; use --dtype bf16")
+    if max(seqlens) == 1:
+        raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
+    return Training(given.get("checkpoint", False), parse_count(given.get("accumulate", 1), "--accumulate"), state)

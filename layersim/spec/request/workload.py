@@ -10,6 +10,8 @@ from layersim.spec.io.counts import GROUPED, shown, whole_number
 
 MAX_TOKENS = 2**24
 MAX_SEQUENCES = 2**16
+MAX_BLOCK_RUNS = 2**16
+"""In one step. Listing a step's calls takes about a millisecond for each."""
 MAX_PASSES = 2**12
 
 _FORMS = "write 8192, 8k, 4x8192 or 28672+4096"
@@ -130,3 +132,10 @@ def _may_be_list(text: str) -> bool:
 def _check_limit(count: int, limit: int, unit: str, what: str) -> None:
     if count > limit:
         raise LayersimError(f"{what}: that is more than the limit of {limit:,} {unit} in a step")
+
+
+def check_block_runs(model: str, runs: int, way_out: str) -> None:
+    if runs > MAX_BLOCK_RUNS:
+        raise LayersimError(
+            f"this step of {model} runs {runs:,} blocks, and the limit is {MAX_BLOCK_RUNS:,}; use {way_out}"
+        )

@@ -1,6 +1,5 @@
 """The work that a result timed, in words."""
 
-from layersim.spec.request.training import Training
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.step import Result
 
@@ -13,7 +12,7 @@ def describe_work(result: Result) -> str:
 def describe_workload(result: Result) -> str:
     """All that two steps must share to have done the same work."""
     chunks = f" in chunks of {result.chunk:,}" if result.chunk else ""
-    options = result.training.options if result.training else Training()
+    options = result.training_options
     counts = {"micro-batches": options.accumulate, "replicas": options.dp}
     return _inputs(result) + chunks + "".join(f", {count:,} {of}" for of, count in counts.items() if count > 1)
 

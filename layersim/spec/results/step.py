@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
+from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.training import PHASES, Training
 
 SCHEMA = 1
@@ -100,10 +101,21 @@ class Control:
 
 
 @dataclass(frozen=True)
+class TrainingOptions(Training):
+    """As results state them, with the replicas."""
+
+    dp: int = 1
+    fsdp: bool = False
+
+    def describe(self) -> list[str]:
+        return [*super().describe(), *Parallelism(dp=self.dp, fsdp=self.fsdp).describe_replicas()]
+
+
+@dataclass(frozen=True)
 class Trained:
     """A training step, whose `seqlens` are those of one micro-batch of one replica."""
 
-    options: Training
+    options: TrainingOptions
     model_flops: float
     """One rank's: three times the forward pass of every micro-batch. Recomputing does not count."""
     peak_flops: float | None
@@ -216,8 +228,17 @@ class Result(Totals):
         return self.host_ms == self.step_ms
 
     @property
+    def training_options(self) -> TrainingOptions:
+        """Outside training, the defaults: one micro-batch on one replica."""
+        return self.training.options if self.training else TrainingOptions()
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tp, self.ep, self.training_options.dp, self.training_options.fsdp)
+
+    @property
     def gpus(self) -> int:
-        return self.tp * (self.training.options.dp if self.training else 1)
+        return self.parallelism.gpus
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
@@ -227,7 +248,7 @@ class Result(Totals):
     @property
     def tokens_per_s(self) -> float:
         """In training, of all micro-batches and replicas."""
-        batches = self.training.options.accumulate * self.training.options.dp if self.training else 1
+        batches = self.training_options.accumulate * self.parallelism.dp
         return batches * sum(self.seqlens) / self.total_ms * 1e3
 
     @property
@@ -242,6 +263,9 @@ class Result(Totals):
         """They add up to `total_ms`."""
         present = (phase for phase in PHASES if any(row.phase == phase for row in self.ops))
         return {phase: math.fsum(row.ms for row in self.ops if row.phase == phase) for phase in present}
+
+    def stages_ms(self, stages: Iterable[str]) -> dict[str, float]:
+        return {stage: sum(row.ms for row in self.ops if row.block.startswith(f"{stage}.")) for stage in stages}
 
     def to_dict(self) -> dict[str, Any]:
         totals = ["compute_ms", "comm_ms", "total_ms", "host_ms", "step_ms", "tokens_per_s", "gpus"]

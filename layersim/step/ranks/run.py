@@ -34,12 +34,12 @@ def check_request(request: Request, ranks: int) -> None:
         raise LayersimError("--gpu estimates, which needs no ranks; run it without torchrun, or leave --gpu out")
     if isinstance(request.config, VlaConfig):
         raise LayersimError(f"{request.config.name} is a robot model, which runs on one GPU; run it without torchrun")
-    if request.training and request.training.dp > 1:
+    if request.rank.parallelism.dp > 1:
         raise LayersimError(
             "real replicas are not run, so --dp does not go with torchrun; run `calibrate --links-only` under "
             "torchrun, and then this command without it, which estimates their traffic from your links"
         )
-    if (tp := request.rank.tp) != ranks:
+    if (tp := request.rank.parallelism.tp) != ranks:
         raise LayersimError(
             f"torchrun started {ranks} rank{'s' * (ranks > 1)}, and --tp is {tp}; "
             f"give --tp {ranks}, or start {tp} in all (--nnodes times --nproc-per-node)"

@@ -21,6 +21,7 @@ from layersim.spec.cards import CARDS, Card
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.folders import check_writable
 from layersim.spec.request.options import DEFAULT_TIMEOUT_S, ModelSource, check_mode_name, positive
+from layersim.spec.request.training import BACKWARD
 from layersim.spec.results.calibration import Calibration
 from layersim.spec.scenarios.calibration_grid import load_grid
 from layersim.step.ranks.cards import require_same_card
@@ -118,7 +119,7 @@ def calibrate(
 
 def _share(points: Sequence[PlannedPoint], team: Team) -> list[PlannedPoint]:
     """This rank's points, of few models, and still the most useful first."""
-    places = team.share(sorted(range(len(points)), key=lambda at: _family(points[at].job)))
+    places = team.share(sorted(range(len(points)), key=lambda at: points[at].job.plan.rank.subject))
     return [points[at] for at in sorted(places)]
 
 
@@ -137,15 +138,11 @@ def _card(gpu: str | None, dry_run: bool, team: Team, progress: Progress) -> Car
     raise LayersimError("calibrate measures on an NVIDIA GPU, and there is none here; --dry-run shows its plan")
 
 
-def _family(job: Job) -> tuple[str, int]:
-    return job.plan.rank.config.name, job.plan.rank.tp
-
-
 def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> list[PlannedPoint]:
     """Returns the points, first those that were reached in time. What fails here is reported when it is timed."""
     slow = [task for point in points for task in _slow_tasks(point.job)]
-    hosts = {_family(task.args[0]) for task in slow}
-    tasks = [warm_task(point.job, _family(point.job)) for point in points]
+    hosts = {task.args[0].plan.rank.subject for task in slow}
+    tasks = [warm_task(point.job, point.job.plan.rank.subject) for point in points]
     reached = set()
     # The models that carry the slow kernels go last, when those are in the caches on disk.
     for task, _ in pool.run([*slow, *sorted(tasks, key=lambda task: task.family in hosts)], progress):
@@ -158,8 +155,7 @@ def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progre
 def _slow_tasks(job: Job) -> Iterator[Task]:
     """Kernels that take minutes for each head count get a worker of their own."""
     wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.alternatives.items() for name in names}
-    if job.plan.training:
-        wanted |= {(call, job.choice[call.block, call.op]) for call in job.plan.block_calls}
+    wanted |= {(call, job.choice[call.block, call.op]) for call in job.plan.calls if call.phase == BACKWARD}
     for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
             # Some tuning is shared between head counts that differ only in their key heads.
@@ -175,7 +171,7 @@ def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress
     for number, task in enumerate(tasks.values(), 1):
         progress(f"tuning on an idle GPU: {number} of {len(tasks)}")
         with suppress(LayersimError):  # reported when the point is timed
-            pool.worker_of(_family(points[0].job)).call(task.job, *task.args, timeout_s=timeout_s)
+            pool.worker_of(points[0].job.plan.rank.subject).call(task.job, *task.args, timeout_s=timeout_s)
 
 
 def _time(
@@ -184,7 +180,10 @@ def _time(
     measured, failures = list[MeasuredStep](), list[str]()
     with tempfile.NamedTemporaryFile(prefix="layersim-turns-") as lock:
         jobs = (replace(point.job, turns=Path(lock.name)) for point in points)
-        tasks = [Task(measure, (job,), point.gpu_bytes, _family(job)) for job, point in zip(jobs, points, strict=True)]
+        tasks = [
+            Task(measure, (job,), point.gpu_bytes, job.plan.rank.subject)
+            for job, point in zip(jobs, points, strict=True)
+        ]
         for task, found in pool.run(tasks, progress, "timing by turns"):
             (job,) = task.args
             if time.monotonic() > deadline:

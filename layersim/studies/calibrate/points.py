@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from layersim.backends import Backend, backends_for, find_backend
-from layersim.backends.selection import CannotRun, Obstacle, checked_names, for_training, select, why_not
+from layersim.backends.selection import CannotRun, Obstacle, checked_names, select, why_not
 from layersim.estimate.records import MeasuredStep, Series
+from layersim.measure.modes import MEASURING
 from layersim.measure.step.job import Extra, Job, Pace
 from layersim.ops import OPS
+from layersim.planning.modes import Mode
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import inside
@@ -15,13 +18,11 @@ from layersim.spec.models.fp8_sizes import fits_dtype
 from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.options import Request, check_dtype_name, make_request
 from layersim.spec.request.parallelism import Rank
-from layersim.spec.request.presets import load_preset
 from layersim.spec.request.training import BACKWARD
 from layersim.spec.request.values import GATES, ROUTINGS, Values
 from layersim.spec.scenarios.calibration_grid import Grid, GridWorkload
-from layersim.step.planning import default_preset, plan_for
+from layersim.step.setup import plan_for, preset_for
 from layersim.step.store_points import series_of
-from layersim.step.warming import gpu_bytes, lightest
 
 Key = tuple[Series, Shape]
 
@@ -34,7 +35,6 @@ OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, g
 POINT_S = 0.4
 CALL_S = 0.001
 STEPS_OVER_ROOFLINE = 12
-TRAINING_COST = 3
 COMPILE_CORE_S = 2.0
 SLOW_COMPILE_CORE_S = 90.0
 IMPORT_S = 30.0
@@ -73,16 +73,14 @@ def plan_points(
         for rank in ranks:
             if not (request := _request(workload, rank)):
                 continue
-            preset = load_preset(
-                workload.preset or (grid.preset if workload.seqlens else default_preset(request, card))
-            )
+            asked = workload.preset or (grid.preset if workload.seqlens else None)
+            preset = preset_for(replace(request, preset=asked), card)
             plan = plan_for(request, card, preset, overrides)
-            usable = for_training(obstacle) if plan.training else obstacle
-            held_bytes = plan.resident_bytes if plan.training else plan.built.weight_bytes
-            if held_bytes > room_bytes / 3 or gpu_bytes(plan) > room_bytes:
-                plan = lightest(plan)
-            if gpu_bytes(plan) > room_bytes:
-                warnings[f"{rank.config.name} at TP {rank.tp} does not fit with {sum(plan.seqlens)} tokens"] = None
+            mode, usable = plan.mode, partial(_why_not_usable, plan.mode, obstacle)
+            if mode.least_bytes(plan) > room_bytes / 3 or mode.ample_bytes(plan) > room_bytes:
+                plan = mode.lightest(plan)
+            if mode.ample_bytes(plan) > room_bytes:
+                warnings[f"{rank.subject} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
             try:
                 chosen = select(plan.calls, card, preset, overrides, usable, substitute=True)
@@ -110,18 +108,16 @@ def plan_points(
     return points, list(warnings)
 
 
+def _why_not_usable(mode: Mode, obstacle: Obstacle, backend: Backend) -> str | None:
+    return mode.why_not(backend) or obstacle(backend)
+
+
 def _request(workload: GridWorkload, rank: Rank) -> Request | None:
     """None if the workload is not for this rank. A rank's config, unsplit, has that rank's shapes."""
-    robot = isinstance(rank.config, VlaConfig)
-    unlisted = rank.config.name not in (workload.models or [rank.config.name]) or rank.tp not in (
-        workload.tp or [rank.tp]
-    )
-    if (
-        unlisted
-        or rank.ep != workload.ep
-        or robot != (workload.seqlens is None)
-        or not fits_dtype(rank, check_dtype_name(workload.dtype))
-    ):
+    robot, layout = isinstance(rank.config, VlaConfig), rank.parallelism
+    listed = rank.config.name in (workload.models or [rank.config.name]) and layout.tp in (workload.tp or [layout.tp])
+    suited = layout.ep == workload.ep and robot == (workload.seqlens is None)
+    if not (listed and suited and fits_dtype(rank, check_dtype_name(workload.dtype))):
         return None
     if robot:  # every denoising step makes the same calls
         return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
@@ -173,7 +169,7 @@ def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoin
     roofline_ms, busy = job.roofline_ms, job.can_throttle
     # A training step is warmed with a smaller head and experts.
     pace = Pace(
-        SETTLE_S * busy, profile_s=0.03, warmed=not job.plan.training, rest_s=REST_S * (busy and workload.rested)
+        SETTLE_S * busy, profile_s=0.03, warmed=workload.mode == "prefill", rest_s=REST_S * (busy and workload.rested)
     )
     job = replace(job, pace=pace).under_load() if workload.long_run else replace(job, pace=pace)
     seconds = (
@@ -182,9 +178,9 @@ def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoin
         + CALL_S * len(job.plan.calls)
         + pace.settle_s
         + pace.rest_s
-        + STEPS_OVER_ROOFLINE * (TRAINING_COST if job.plan.training else 1) * roofline_ms / 1e3
+        + STEPS_OVER_ROOFLINE * MEASURING[job.plan.mode.name].calibration_cost * roofline_ms / 1e3
     )
-    return PlannedPoint(job, new, gpu_bytes(job.plan), seconds)
+    return PlannedPoint(job, new, job.plan.mode.ample_bytes(job.plan), seconds)
 
 
 def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, int], ...]]]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.options import ModelSource, check_dtype_name
-from layersim.spec.request.parallelism import Rank, shard
+from layersim.spec.request.parallelism import Parallelism, Rank, shard
 from layersim.spec.scenarios.calibration_grid import Grid, load_grid_model
 
 
@@ -30,12 +30,12 @@ def scope(
     for config in (*configs, *further.values()):
         for tp in tps or grid.tp:
             try:
-                ranks.append(shard(config, tp))
+                ranks.append(shard(config, Parallelism(tp)))
             except LayersimError:
                 # A TP of the grid that a model cannot take is left out; one that was asked for is an error.
                 if tps and (models or not isinstance(config, VlaConfig)):
                     raise
             if tp > 1 and any(each.ep for each in workloads):
                 with suppress(LayersimError):
-                    ranks.append(shard(config, tp, ep=True))
+                    ranks.append(shard(config, Parallelism(tp, ep=True)))
     return grid.model_copy(update={"workloads": tuple(workloads)}), ranks

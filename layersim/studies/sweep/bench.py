@@ -5,12 +5,12 @@ from typing import Any
 
 from layersim.backends import backends_for, find_backend
 from layersim.ops import Op, find_op
+from layersim.planning.modes import plan_of
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.options import ModelSource, make_request
 from layersim.spec.scenarios.scenario import Entry, Scenario
 from layersim.spec.scenarios.settings import OP_KEYS, Settings, cleaned, lengths_of, text_of
-from layersim.step.planning import fused_plan
 
 
 def bench_scenario(
@@ -47,7 +47,7 @@ def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: S
     if {"seqlens", "batch", "split"} & set(common):
         options = options | {"seqlens": lengths_of(common)}
     request = make_request(model, **options)
-    calls = fused_plan(request).calls
+    calls = plan_of(request).calls
     blocks: dict[Shape, dict[str, None]] = {}
     for call in (call for call in calls if call.op == op.name):
         given = {key.removeprefix("dims."): value for key, value in common.items() if key.startswith("dims.")}

@@ -61,16 +61,15 @@ class ModelWork:
 
     @property
     def family(self) -> Hashable:
-        return self.setup.plan.rank.config.name, self.setup.plan.rank.tp
+        return self.setup.plan.rank.subject
 
     def identity(self) -> str | None:
-        setup, training = self.setup, self.setup.plan.training
+        setup = self.setup
         if setup.estimator or not (code := code_of(self.backends)):
             return None
         request = replace(setup.request, timeout_s=DEFAULT_TIMEOUT_S, device=None)
-        communicates = setup.plan.collectives or (training and training.dp > 1)
-        extras = (extra for extra in (training, communicates and own_links.groups(setup.card.key)) if extra)
-        return repr((request, setup.plan.calls, setup.engine, setup.card, setup.choice, code, *extras))
+        links = own_links.groups(setup.card.key) if request.rank.parallelism.gpus > 1 else None
+        return repr((request, setup.plan.mode, setup.plan.calls, setup.engine, setup.card, setup.choice, code, links))
 
     @property
     def backends(self) -> list[Backend]:

@@ -13,7 +13,7 @@ from layersim.blocks.fp8 import Fp8Matrix
 from layersim.blocks.robot.parts import Scene
 from layersim.blocks.robot.policy import Policy
 from layersim.ops.quantize import dequantized
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import RobotCall
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.precision import Precision
 from layersim.spec.request.parallelism import shard
@@ -26,7 +26,17 @@ PREFIXES = {"groot-n1.5": 296, "groot-n1.6": 110, "groot-n1.7": 90, "pi0": 816, 
 
 
 def build(config, dtype=torch.float32, precision="bf16"):
-    policy = Policy(BuildContext(shard(config), CPU, dtype, Values(), precision=Precision(precision)), config)
+    policy = Policy(
+        BuildContext(
+            shard(config),
+            CPU,
+            dtype,
+            Values(),
+            precision=Precision(precision),
+            ops=RobotCall().ops(Precision(precision)),
+        ),
+        config,
+    )
     policy = randomised(policy) if dtype == torch.float32 else policy.initialise()
     return policy, policy.prepare((config.prefix_tokens,))[0]
 
@@ -154,7 +164,7 @@ def test_in_fp8_tensor_only_padded_producers_feed_the_gemms(name, prefix):
     config = load_model(name)
     assert config.prefix_tokens == prefix
     config = config.model_copy(update={"steps": 1})
-    calls = make_plan(shard(config), config.period(), (prefix,), None, Precision("fp8-tensor")).calls
+    calls = RobotCall().plan(shard(config), config.period(), (prefix,), None, Precision("fp8-tensor")).calls
     assert {call.shape.tokens % 64 for call in calls if call.op == "linear_fp8"} == {0}
     assert not {call.op for call in calls} & {"quantize", "swiglu", "swiglu_fp8"}
     assert Counter(call.op for call in calls)["padded_norm"] == 2 * config.layers

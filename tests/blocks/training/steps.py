@@ -4,6 +4,7 @@ import torch
 
 from layersim.backends import backends_for
 from layersim.blocks.base import BuildContext
+from layersim.blocks.training.cacheless import CachelessOps
 from layersim.blocks.training.model import TrainedModel, directly
 from layersim.spec.request.training import Training
 from layersim.spec.request.values import Values
@@ -37,9 +38,9 @@ def trainee(rank, name="torch", dtype=torch.float32, stand_in=False, routing="ra
     def runner(block, op, args):
         return adapter(op, name, stand_in)(*args)
 
-    context = BuildContext(rank, CPU, dtype, Values(routing=routing), runner, training=Training(**options))
+    context = BuildContext(rank, CPU, dtype, Values(routing=routing), runner, ops=CachelessOps)
     with torch.no_grad():
-        return TrainedModel(context, rank.config.layer_list()).initialise()
+        return TrainedModel(context, rank.config.layer_list(), Training(**options)).initialise()
 
 
 def gradients(model, sequences, around=directly):

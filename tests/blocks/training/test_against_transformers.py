@@ -16,16 +16,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from layersim.blocks.base import BuildContext
+from layersim.blocks.training.cacheless import CachelessOps
 from layersim.blocks.training.model import TrainedModel
 from layersim.measure.training.single_call import SingleCall
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Train
 from layersim.spec.calls import Call
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.huggingface import import_config
 from layersim.spec.request.parallelism import shard
 from layersim.spec.request.training import BACKWARD, FORWARD, Training
 from layersim.spec.request.values import Values
-from layersim.step.memory import training_memory
 from tests.blocks.small import random_sequences, randomised
 from tests.blocks.test_transformers import COMMON, MODELS, converted
 from tests.blocks.training.steps import SavesAsFla, adapter, error, gradients, trainee
@@ -153,9 +153,12 @@ def test_counted_memory_meets_the_reference_runs(run):
         return call.handed_on()
 
     with FakeTensorMode():
-        model = TrainedModel(BuildContext(rank, CPU, torch.bfloat16, Values(), runner, training=training), layers)
+        model = TrainedModel(
+            BuildContext(rank, CPU, torch.bfloat16, Values(), runner, ops=CachelessOps), layers, training
+        )
         [(ids, batch)] = model.prepare(seqlens)
         with torch.enable_grad():
             model.requires_grad_()(ids, batch)
-    memory = training_memory(make_plan(rank, layers, seqlens, training=training), footprints)
+    mode = Train(training)
+    memory = mode.memory(mode.plan(rank, layers, seqlens), None, 0, footprints)
     assert memory.peak == pytest.approx(float(row.peak_gib), rel=0.03)

@@ -10,7 +10,7 @@ from layersim.measure.op.inputs import shape_of, timed_inputs
 from layersim.measure.op.rounds import Round
 from layersim.measure.op.timing import Case, check_trials, only_replays, rehearse, split_calls, time_case
 from layersim.ops import OPS
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.cards import CPU
 from layersim.spec.request.options import make_request
 from layersim.spec.request.values import Values
@@ -19,7 +19,7 @@ from layersim.trace.labels import op_label, step_label
 
 DEVICE, LENGTHS = torch.device("cpu"), (5, 11)
 REQUEST = make_request("tiny")
-SHAPES = {call.op: call.shape for call in make_plan(REQUEST.rank, REQUEST.layers, LENGTHS).calls[::-1]}
+SHAPES = {call.op: call.shape for call in Prefill().plan(REQUEST.rank, REQUEST.layers, LENGTHS).calls[::-1]}
 
 
 @pytest.fixture(autouse=True)

@@ -101,7 +101,7 @@ def test_real_ranks_on_two_nodes_need_no_stated_bandwidth():
     request = make_request("qwen35-122b", tp=16, preset="torch", what_if={"all_reduce": 2})
     with pytest.raises(LayersimError, match="--inter-node-bandwidth"):
         make_setup(request, CARDS["h200"])
-    assert make_setup(replace(request, real_ranks=True), CARDS["h200"]).plan.rank.tp == 16
+    assert make_setup(replace(request, real_ranks=True), CARDS["h200"]).plan.rank.parallelism.tp == 16
 
 
 def test_links_cannot_be_measured_alone():

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from layersim.estimate import links, own_links, store
+from layersim.planning.modes import plan_of
 from layersim.spec.request.options import make_request
-from layersim.step.planning import fused_plan
 from tests.measure.ranks.launching import on_two_nodes
 
 
@@ -56,7 +56,7 @@ def test_a_fused_loss_runs_over_the_ranks_own_words(ranks):
 
 
 def test_a_training_step_has_measured_collectives_in_both_passes(ranks):
-    result, plan = ranks[0]["train"], fused_plan(make_request("tiny", tp=2, seqlens=16, mode="train"))
+    result, plan = ranks[0]["train"], plan_of(make_request("tiny", tp=2, seqlens=16, mode="train"))
     assert result == ranks[1]["train"]
     rows = [row for row in result.ops if row.collective]
     assert {(row.source, row.backend) for row in rows} == {("measured", "gloo")}

@@ -14,14 +14,14 @@ import layersim
 from layersim.backends import find_backend
 from layersim.blocks.training.model import directly
 from layersim.measure.ranks import group
-from layersim.measure.ranks.runner import Joined, sum_input_gradients
+from layersim.measure.ranks.runner import Joined, JoinedTraining, sum_input_gradients
 from layersim.measure.step.runners import Plain
 from layersim.measure.training.runners import PlainTraining
 from layersim.measure.training.stepper import checkpointed
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill, Train
 from layersim.spec.cards import CPU
 from layersim.spec.models.config import ModelConfig
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.torchrun import launch_of
 from layersim.step.ranks.joining import joined
 from tests.blocks.small import HYBRID, build, prefill, random_sequences, randomised
@@ -43,7 +43,8 @@ MAMBA = ModelConfig.model_validate(
 
 def plan_of(model):
     rank = model.context.rank
-    return make_plan(rank, rank.config.layer_list(), tuple(map(len, SEQUENCES)), training=model.context.training)
+    mode = Train(model.options) if hasattr(model, "options") else Prefill()
+    return mode.plan(rank, rank.config.layer_list(), tuple(map(len, SEQUENCES)))
 
 
 def join(model, kind):
@@ -84,7 +85,7 @@ def sliced(whole, values, rank, slices):
 
 def trained(config, index, slices, ep=False, checkpoint=False):
     """The errors of the loss and of each gradient, and the collectives that were made and that were planned."""
-    whole, rank = randomised(trainee(shard(config))), shard(config, 2, ep, index)
+    whole, rank = randomised(trainee(shard(config))), shard(config, Parallelism(2, ep), index)
     part = join(trainee(rank, checkpoint=checkpoint), PlainTraining)
     part.load_state_dict(whole.state_dict() | sliced(whole, whole.state_dict(), rank, slices))
     sum_input_gradients(part)
@@ -99,10 +100,10 @@ def trained(config, index, slices, ep=False, checkpoint=False):
 
 
 def with_fused_loss(index):
-    part = trainee(shard(HYBRID, 2, index=index))
+    part = trainee(shard(HYBRID, Parallelism(2), index=index))
     lone = PlainTraining({(call.block, call.op): "torch" for call in plan_of(part).block_calls})
     lone.backends["head", "loss"] = replace(find_backend("loss", "torch"), name="fused")
-    part.context.runner = Joined(lone, part, labels=True)
+    part.context.runner = JoinedTraining(lone, part, labels=True)
     sum_input_gradients(part)
     return float(gradients(part, SEQUENCES)[0]), part.context.runner.collectives, plan_of(part).collectives
 

@@ -8,7 +8,7 @@ from layersim.measure.step.job import Extra, Job, Pace
 from layersim.measure.step.runners import Labelled
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.step.timing import measure
-from layersim.planning.plan import make_plan
+from layersim.planning.modes import Prefill
 from layersim.spec.cards import CPU
 from layersim.spec.request.options import make_request
 from layersim.spec.request.presets import load_preset
@@ -20,7 +20,7 @@ KERNELS = "tests.kernels_under_test:"
 
 def job(*extras):
     request = make_request("tiny", seqlens="40+9", chunk=32)
-    plan = make_plan(request.rank, request.layers, request.seqlens, request.chunk)
+    plan = Prefill().plan(request.rank, request.layers, request.seqlens, request.chunk)
     choice = select(plan.calls, CPU, load_preset("torch"), {}).choice
     return Job(plan, Values(), CPU, choice, extras, pace=Pace(profile_s=0))
 

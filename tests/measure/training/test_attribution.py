@@ -10,7 +10,6 @@ from layersim.measure.training.runners import LabelledTraining
 from layersim.measure.training.stepper import TrainingStepper
 from layersim.spec.cards import CPU, GIB
 from layersim.spec.request.options import make_request
-from layersim.step.memory import training_memory
 from layersim.step.setup import make_setup
 from layersim.trace.attribute import attribute
 from layersim.trace.backward import Cause, causes, is_node, with_node_labels
@@ -93,7 +92,7 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
 def test_memory_from_each_calls_footprint_is_that_of_the_real_step(options):
     stepper = stepper_for(192, **options)
     guard, plan = stepper.guarded_step({}), stepper.plan
-    counted = training_memory(plan, {plan.calls[at]: found for (at, _), found in guard.footprints.items()})
+    counted = plan.mode.memory(plan, None, 0, {plan.calls[at]: found for (at, _), found in guard.footprints.items()})
     with metering(stepper.device) as meter:
         stepper.step(stepper.plain())
         _, peak_bytes = meter.read()

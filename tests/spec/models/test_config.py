@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from layersim.spec.errors import LayersimError
 from layersim.spec.io.files import validated
+from layersim.spec.models.blocks import AttentionSpec
 from layersim.spec.models.catalog import load_model
-from layersim.spec.models.config import AttentionSpec, ModelConfig
+from layersim.spec.models.config import ModelConfig
 
 
 def patterned(letters, layers=None):

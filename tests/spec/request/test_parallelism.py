@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.config import ModelConfig
-from layersim.spec.request.parallelism import shard
+from layersim.spec.request.parallelism import Parallelism, shard
 
 
 def test_one_rank_of_122b():
-    config = shard(load_model("qwen35-122b"), tp=4).config
+    config = shard(load_model("qwen35-122b"), Parallelism(tp=4)).config
     gdn, attention, moe = (config.blocks[name] for name in ("gdn", "attention", "moe"))
     assert (config.hidden, config.vocab) == (3072, 62080)
     assert (gdn.key_heads, gdn.value_heads, attention.heads, attention.kv_heads) == (4, 16, 8, 1)
@@ -34,7 +34,7 @@ def test_one_rank_of_122b():
 )
 def test_an_invalid_split_is_refused(model, options, message):
     with pytest.raises(LayersimError, match=message):
-        shard(load_model(model), **options)
+        shard(load_model(model), Parallelism(**options))
 
 
 SIZES = st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
@@ -54,9 +54,9 @@ def test_the_ranks_add_up_to_the_model(sizes, vocab, tp, ep):
     split = [kv * group, keys, width, shared, experts if ep else routed]
     if any(size % tp for size in split) or (kv % tp and tp % kv):
         with pytest.raises(LayersimError, match="; use 1"):
-            shard(config, tp, ep)
+            shard(config, Parallelism(tp, ep))
         return
-    ranks = [shard(config, tp, ep, index) for index in range(tp)]
+    ranks = [shard(config, Parallelism(tp, ep), index) for index in range(tp)]
     part = ModelConfig.model_validate(ranks[0].config.model_dump())
     attention, gdn, mlp, moe = part.blocks.values()
     assert vocab <= part.vocab * tp < vocab + tp

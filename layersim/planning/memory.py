@@ -1,13 +1,9 @@
-"""What one rank of the whole model holds, and whether the engine lets it."""
+"""What one rank of the whole model holds in inference."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from layersim.ops.batch import PAGE_TOKENS
 from layersim.planning.plan import Plan
-from layersim.planning.training.memory import peak_memory
-from layersim.planning.training.tape import Tape
-from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import GIB
 from layersim.spec.engines import Engine
 from layersim.spec.results.step import Memory
@@ -36,12 +32,3 @@ def _in_hybrid_pages(plan: Plan) -> tuple[float, float]:
     page = int(-(-max(states.values()) // (PAGE_TOKENS * token_bytes))) * PAGE_TOKENS
     state_pages = sequences * sum(layers[name] for name in states)
     return state_pages * page * token_bytes, plan.total.kv_bytes * rows(page) / rows(PAGE_TOKENS)
-
-
-def training_memory(plan: Plan, footprints: Mapping[Call, Footprint]) -> Memory:
-    """Follows every layer of the model, even if only some were run."""
-    assert plan.training
-    tape = Tape(plan.rank, plan.rank.config.layer_list(), plan.seqlens, plan.training)
-    peak = peak_memory(tape, plan.training, footprints)
-    parts = peak.weights, 0, 0, peak.activations, peak.total, peak.gradients, peak.optimizer
-    return Memory(*(size / GIB for size in parts))

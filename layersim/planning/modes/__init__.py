@@ -1,0 +1,24 @@
+"""The kinds of step. A new one is a `Mode` subclass that `mode_of` returns."""
+
+from layersim.planning.modes.base import Mode
+from layersim.planning.modes.prefill import Prefill
+from layersim.planning.modes.robot import RobotCall
+from layersim.planning.modes.train import Train
+from layersim.planning.plan import Plan
+from layersim.spec.models.precision import Precision
+from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.options import Request
+
+__all__ = ["Mode", "Prefill", "RobotCall", "Train", "mode_of", "plan_of"]
+
+
+def mode_of(request: Request) -> Mode:
+    if request.training:
+        return Train(request.training)
+    return RobotCall() if isinstance(request.config, VlaConfig) else Prefill()
+
+
+def plan_of(request: Request, mode: Mode | None = None) -> Plan:
+    """With every fused op that the blocks call, whether or not the backends have it."""
+    sizes = request.rank, request.layers, request.seqlens, request.chunk
+    return (mode or mode_of(request)).plan(*sizes, Precision(request.dtype))

@@ -1,0 +1,45 @@
+"""The forward passes that fill the caches for a batch of prompts."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from layersim.blocks.context import BuildContext
+from layersim.blocks.model import Model
+from layersim.ops import OPS
+from layersim.planning.modes.base import Mode
+from layersim.planning.plan import Plan
+from layersim.spec.engines import Engine
+from layersim.spec.models.config import Layer
+from layersim.spec.request.workload import schedule
+
+EAGER_FAMILIES = ("moe", "state_load")
+"""An engine runs a block with one of these ops from Python, and not from compiled code."""
+
+
+class Prefill(Mode):
+    name, default_preset = "prefill", "vllm"
+
+    def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> Model:
+        return Model(context, tuple(name for layer in layers for name in layer))
+
+    def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
+        collectives = sum(map(plan.runs, plan.collectives))
+        dense = plan.precision.scaling is None and not any(OPS[call.op].family in EAGER_FAMILIES for call in plan.calls)
+        weight, own = engine.dense_launches if dense and engine.dense_launches else (1.0, engine.own_launches)
+        passes = schedule(plan.seqlens, plan.chunk)
+        size, total = len(plan.calls) // len(passes), 0.0
+        for index, pieces in enumerate(passes):
+            positions = range(index * size, (index + 1) * size)
+            if sum(piece.length for piece in pieces) <= engine.graph_tokens:
+                total += own + sum(_between_graphs(plan, positions, launches))
+            else:
+                total += own + weight * (sum(launches[at] for at in positions) + collectives / len(passes))
+        return total
+
+
+def _between_graphs(plan: Plan, positions: range, launches: Sequence[float]) -> Iterator[float]:
+    """The ops that follow sequences run eagerly, as do those between two of them that read no weights."""
+    for _, run in groupby(positions, lambda at: OPS[plan.calls[at].op].reads_weights):
+        if eager := [at for at in run if OPS[plan.calls[at].op].sequential]:
+            yield sum(launches[eager[0] : eager[-1] + 1])
+            yield plan.runs(plan.calls[eager[0]])  # the graph before them

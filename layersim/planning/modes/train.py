@@ -1,0 +1,145 @@
+"""One training step: the forward and backward passes of each micro-batch, then the optimizer."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import Self, cast
+
+import torch
+
+from layersim.backends import Backend, backends_for, find_in_family
+from layersim.blocks.context import BuildContext, Ops
+from layersim.blocks.network import Network
+from layersim.blocks.training.cacheless import CachelessOps
+from layersim.blocks.training.model import TrainedModel
+from layersim.ops import OPS
+from layersim.ops.base import FP32
+from layersim.planning.modes.base import Mode, Recording
+from layersim.planning.plan import Plan
+from layersim.planning.training.calls import step_calls, step_collectives
+from layersim.planning.training.memory import peak_memory
+from layersim.planning.training.tape import Tape
+from layersim.spec.calls import Call, Footprint
+from layersim.spec.cards import GIB, Card
+from layersim.spec.engines import ENGINES, Engine
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.models.blocks import ExpertsSpec
+from layersim.spec.models.config import Layer
+from layersim.spec.models.precision import Precision
+from layersim.spec.request.parallelism import Parallelism
+from layersim.spec.request.presets import Preset
+from layersim.spec.request.training import OPTIMIZER, STATE_BYTES, Training
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import Memory, Result, Trained, TrainingOptions
+
+NO_BACKWARD = "it has no backward pass"
+HEAVY_LOSS = (
+    "the time may be up to a tenth high: the whole loss ran beside a part of the layers, which lowers the clock at the "
+    "power limit; leave out --layers to run as many as fit"
+)
+SMALL_VOCAB, NARROW_EXPERTS = 1024, 64
+
+
+@dataclass(frozen=True)
+class Train(Mode):
+    name, default_preset, all_reduce_library = "train", "train", "nccl"
+    options: Training
+
+    def engine(self, preset: Preset) -> Engine:
+        return ENGINES["pytorch"]
+
+    def with_preset(self, preset: Preset) -> Self:
+        return replace(self, options=replace(self.options, separate_projections=preset.separate_projections))
+
+    def block_layouts(self) -> tuple[Mode, ...]:
+        return tuple(Train(replace(self.options, separate_projections=each)) for each in (False, True))
+
+    @property
+    def separate_projections(self) -> bool:
+        return self.options.separate_projections
+
+    def why_not(self, backend: Backend) -> str | None:
+        return None if backend.trains else NO_BACKWARD
+
+    def require_usable(self, calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
+        used = [OPS[name] for name in dict.fromkeys(call.op for call in calls)]
+        for key, name in overrides.items():
+            kin = [op for op in used if key in (op.name, op.family)]
+            if kin and not any(backend.trains for backend in find_in_family(key, name)):
+                able = dict.fromkeys(b.name for op in kin for b in backends_for(op.name).values() if b.trains)
+                raise LayersimError(
+                    f"{key} backend {name} cannot be used: {NO_BACKWARD}; for training, --backend {key}= can be "
+                    f"{listing(able)}"
+                )
+
+    def ops(self, precision: Precision) -> type[Ops]:
+        return CachelessOps
+
+    def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> TrainedModel:
+        return TrainedModel(context, layers, self.options)
+
+    def record(self, model: Network, seqlens: tuple[int, ...], chunk: int | None) -> Recording:
+        tape = Tape(cast(TrainedModel, model), seqlens)
+        calls = step_calls(tape, self.options)
+        live_bytes = sum(each.size_bytes for each in tape.buffers.values() if each.maker is not None)
+        return calls, step_collectives(tape, self.options), [live_bytes] * len(calls)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.options.accumulate
+
+    def runs(self, call: Call) -> int:
+        """The first micro-batch's gradients have none to be added to."""
+        return 1 if call.phase == OPTIMIZER else self.micro_batches - (call.op == "accumulate")
+
+    def shards(self, call: Call, parallelism: Parallelism) -> int:
+        """FSDP adds gradients and updates weights after it has split them."""
+        return parallelism.weight_shards if call.phase == OPTIMIZER or call.op == "accumulate" else 1
+
+    def memory(
+        self, plan: Plan, engine: Engine, activation_bytes: float, footprints: Mapping[Call, Footprint]
+    ) -> Memory:
+        """Follows every layer of the model, even if only some were run."""
+        context = self.context(plan.rank, torch.device("meta"), Values(), plan.precision)
+        peak = peak_memory(Tape(self.build(context, plan.rank.config.layer_list()), plan.seqlens), footprints)
+        parts = peak.weights, 0, 0, peak.activations, peak.total, peak.gradients, peak.optimizer
+        return Memory(*(size / GIB for size in parts))
+
+    def completed(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
+        flops = 3 * sum(plan.repeats(call) * OPS[call.op].flops(call.shape) for call in plan.block_calls)
+        options = TrainingOptions(**asdict(self.options), dp=plan.rank.parallelism.dp, fsdp=plan.rank.parallelism.fsdp)
+        return replace(result, training=Trained(options, flops, None if card.is_cpu else card.peak_flops, traffic_ms))
+
+    def describe(self, parallelism: Parallelism) -> list[str]:
+        layout = ["separate projections"] * self.separate_projections
+        return ["training", *layout, *self.options.describe(), *parallelism.describe_replicas()]
+
+    def least_bytes(self, plan: Plan) -> int:
+        """Without the activations, since the backends decide which of them are kept."""
+        return 2 * plan.built.weight_bytes + plan.built.parameters * STATE_BYTES[self.options.optimizer_state]
+
+    def ample_bytes(self, plan: Plan) -> int:
+        """An eager loss holds the logits three times in fp32."""
+        logits = max(call.shape.tokens * call.shape["vocab"] for call in plan.calls if call.op == "loss")
+        return self.least_bytes(plan) + plan.built.weight_bytes + 3 * max(plan.live_bytes) + 3 * FP32 * logits + GIB
+
+    def to_measure(self, plan: Plan, card: Card) -> Plan:
+        """As many periods as fit. Beside a single one, the loss would raise the power above that of the real step."""
+        every, period = plan.rank.config.layer_list(), len(plan.layers)
+        counts = [n for n in (*range(2 * period, len(every), period), len(every)) if set(every[:n]) == set(every)]
+        with_layers = cache(lambda count: plan.changed(layers=every[:count]))
+        fitting = bisect_left(counts, True, key=lambda count: self.ample_bytes(with_layers(count)) > card.memory_bytes)
+        return with_layers(counts[fitting - 1]) if fitting else plan
+
+    def measuring_warnings(self, plan: Plan, throttled: bool) -> list[str]:
+        return [HEAVY_LOSS] if throttled and max(plan.scales.values()) > 1 else []
+
+    def for_compiling(self, plan: Plan) -> Plan:
+        """The logits and the experts would leave room for few workers, and little is compiled for them."""
+        blocks = {
+            name: spec.model_copy(update={"width": NARROW_EXPERTS}) if isinstance(spec, ExpertsSpec) else spec
+            for name, spec in plan.rank.config.blocks.items()
+        }
+        config = plan.rank.config.model_copy(update={"vocab": SMALL_VOCAB, "blocks": blocks})
+        return self.lightest(replace(plan, rank=replace(plan.rank, config=config)))

@@ -1,0 +1,255 @@
+"""The kinds of block that a layer can have: their sizes, and how ranks split them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from layersim.spec.errors import listing
+from layersim.spec.io.fields import Count, Factor, Real, Size, SmallSize, Spec, lower_case, tagged
+from layersim.spec.models.rope_scaling import RopeScaling
+
+SSD_CHUNKS = (16, 32, 64, 128, 256, 512, 1024)
+ConvWidth = Annotated[Count, Field(ge=2, le=64)]
+StateDtype = Annotated[Literal["fp32", "bf16"], BeforeValidator(lower_case)]
+
+
+class SplitSpec(Spec):
+    """A block that `tp` ranks share. With `ep` they hold whole experts, and not a slice of each."""
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        """The fields that are split evenly over the ranks, each with its wording in an error."""
+        raise NotImplementedError
+
+    def fp8_sizes(self) -> dict[str, int]:
+        """The sizes of the matrices that FP8 quantises, by their wording in an error."""
+        raise NotImplementedError
+
+    def why_not_split(self, model: str, tp: int, ep: bool) -> str | None:
+        uneven = (what.format(size) for field, what in self.divided(ep).items() if (size := getattr(self, field)) % tp)
+        return next((f"does not divide {model}'s {what}" for what in uneven), None)
+
+    def split(self, tp: int, ep: bool) -> Self:
+        """One rank's sizes."""
+        return self.model_copy(update={field: getattr(self, field) // tp for field in self.divided(ep)})
+
+
+class DeltaSpec(SplitSpec):
+    """A delta rule mixer behind a short convolution."""
+
+    type: str
+    key_heads: SmallSize
+    value_heads: SmallSize
+    key_dim: SmallSize = 128
+    value_dim: SmallSize = 128
+    conv_width: ConvWidth = 4
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"value_heads {self.value_heads} is no multiple of key_heads {self.key_heads}")
+        return self
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        return {f"{kind}_heads": f"{{}} {self.type.upper()} {kind} heads" for kind in ("key", "value")}
+
+    def fp8_sizes(self) -> dict[str, int]:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        return {f"a {self.type.upper()} key width": keys, f"a {self.type.upper()} value width": values}
+
+
+class GdnSpec(DeltaSpec):
+    """The gated delta rule."""
+
+    type: Literal["gdn"] = "gdn"
+    state_dtype: StateDtype = "fp32"
+
+
+class KdaSpec(DeltaSpec):
+    """Kimi delta attention, whose decay is for each key channel."""
+
+    type: Literal["kda"] = "kda"
+
+
+class CombaSpec(DeltaSpec):
+    """Comba, with its output correction and output gate."""
+
+    type: Literal["comba"] = "comba"
+
+
+class DplrSpec(SplitSpec):
+    """RWKV-7's mixer, a delta rule with a diagonal plus low-rank transition."""
+
+    type: Literal["dplr"] = "dplr"
+    heads: SmallSize
+    key_dim: SmallSize = 64
+    value_dim: SmallSize = 64
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        return {"heads": "{} DPLR heads"}
+
+    def fp8_sizes(self) -> dict[str, int]:
+        return {"a DPLR key width": self.heads * self.key_dim, "a DPLR value width": self.heads * self.value_dim}
+
+
+class SsdSpec(SplitSpec):
+    """Mamba2's mixer. The heads of a group share B and C, and are normed together."""
+
+    type: Literal["ssd"] = "ssd"
+    heads: SmallSize
+    head_dim: SmallSize = 64
+    groups: SmallSize = 1
+    state_dim: SmallSize = 128
+    conv_width: ConvWidth = 4
+    chunk_size: Count = 256
+    state_dtype: StateDtype = "fp32"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.groups:
+            raise ValueError(f"heads {self.heads} is no multiple of groups {self.groups}")
+        if self.chunk_size not in SSD_CHUNKS:
+            raise ValueError(
+                f"chunk_size {self.chunk_size} is not one that the kernels take; use {listing(SSD_CHUNKS)}"
+            )
+        return self
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        return {"heads": "{} SSD heads"} | ({"groups": "{} SSD groups"} if self.groups > 1 else {})
+
+    def fp8_sizes(self) -> dict[str, int]:
+        inner = self.heads * self.head_dim
+        projected = 2 * (inner + self.groups * self.state_dim) + self.heads
+        return {"an SSD inner width": inner, "an SSD projection width": projected}
+
+    def split(self, tp: int, ep: bool) -> "SsdSpec":
+        own = super().split(tp, ep)
+        return SplitSsdSpec(**own.model_dump(), group_ranks=tp) if self.groups < tp else own
+
+
+class SplitSsdSpec(SsdSpec):
+    """A rank's heads of a single group. Every rank computes its B and C, and its norm needs an all-reduce."""
+
+    group_ranks: int
+
+
+class AttentionSpec(SplitSpec):
+    """Causal softmax attention. The first `rotary_dim` channels of each head rotate; unset, all do."""
+
+    type: Literal["attention"] = "attention"
+    heads: SmallSize
+    kv_heads: SmallSize
+    head_dim: SmallSize
+    rotary_dim: Annotated[Count, Field(ge=0, le=2**12)] = 0
+    rope_theta: Annotated[Real, Field(gt=1, le=1e15)] = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    qk_norm: bool = False
+    output_gate: bool = False
+
+    @classmethod
+    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {"rotary_dim": data["head_dim"], **data} if "head_dim" in data else data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}")
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            raise ValueError(f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}")
+        if self.qk_norm and not self.rotary_dim:
+            raise ValueError("qk_norm needs a rotary_dim above 0")
+        return self
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        return {"heads": "{} attention heads"}
+
+    def fp8_sizes(self) -> dict[str, int]:
+        return {"a query width": self.heads * self.head_dim, "a key width": self.kv_heads * self.head_dim}
+
+    def why_not_split(self, model: str, tp: int, ep: bool) -> str | None:
+        if self.heads % tp == 0 and self.kv_heads % tp and tp % self.kv_heads:
+            return f"neither divides nor is a multiple of {model}'s {self.kv_heads} KV heads"
+        return super().why_not_split(model, tp, ep)
+
+    def split(self, tp: int, ep: bool) -> Self:
+        """With more ranks than KV heads, each rank holds a copy of the one that its query heads read."""
+        return super().split(tp, ep).model_copy(update={"kv_heads": max(1, self.kv_heads // tp)})
+
+
+class DenseSpec(SplitSpec):
+    type: str
+    width: Size
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        return {"width": "MLP width of {}"}
+
+    def fp8_sizes(self) -> dict[str, int]:
+        return {"an MLP width": self.width}
+
+
+class MlpSpec(DenseSpec):
+    """A SwiGLU feed-forward network."""
+
+    type: Literal["mlp"] = "mlp"
+
+
+class Relu2MlpSpec(DenseSpec):
+    """A feed-forward network without a gate: up, squared ReLU, down."""
+
+    type: Literal["relu2_mlp"] = "relu2_mlp"
+
+
+class ExpertsSpec(SplitSpec):
+    """Routed experts, and a shared one unless `shared_width` is 0."""
+
+    type: str
+    experts: Annotated[Count, Field(gt=0, le=2**14)]
+    top_k: SmallSize
+    width: Size
+    shared_width: Annotated[Count, Field(ge=0, le=2**20)] = 0
+    renormalize: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k > self.experts:
+            raise ValueError(f"top_k {self.top_k} is more than the {self.experts} experts")
+        return self
+
+    def divided(self, ep: bool) -> dict[str, str]:
+        """`experts` stays the total, since every rank holds the whole router."""
+        return ({} if ep else {"width": "expert width of {}"}) | {"shared_width": "shared expert width of {}"}
+
+    def fp8_sizes(self) -> dict[str, int]:
+        return {"an expert width": self.width, "a shared expert width": self.shared_width}
+
+    def why_not_split(self, model: str, tp: int, ep: bool) -> str | None:
+        uneven = f"does not divide {model}'s {self.experts} experts" if ep and self.experts % tp else None
+        return super().why_not_split(model, tp, ep) or uneven
+
+
+class MoeSpec(ExpertsSpec):
+    """SwiGLU experts behind a softmax router. The shared expert has a sigmoid gate."""
+
+    type: Literal["moe"] = "moe"
+
+
+class Relu2MoeSpec(ExpertsSpec):
+    """Squared-ReLU experts behind a sigmoid router, whose weights are multiplied by `routed_scale`."""
+
+    type: Literal["relu2_moe"] = "relu2_moe"
+    routed_scale: Factor = 1.0
+
+
+BlockSpec = Annotated[
+    GdnSpec
+    | KdaSpec
+    | CombaSpec
+    | DplrSpec
+    | SsdSpec
+    | AttentionSpec
+    | MlpSpec
+    | Relu2MlpSpec
+    | MoeSpec
+    | Relu2MoeSpec,
+    Field(discriminator="type"),
+    BeforeValidator(tagged),
+]

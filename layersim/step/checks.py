@@ -1,0 +1,45 @@
+"""Checks a user's kernel, or any other unproven backend, against its reference before it is timed."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from layersim.backends import Backend, plugins
+from layersim.measure.modes import MEASURING
+from layersim.measure.workers.worker import SHARED, Progress
+from layersim.ops import OPS
+from layersim.planning.modes import Mode
+from layersim.planning.plan import Plan
+from layersim.spec.calls import Call, Shape
+from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError
+
+
+def needs_check(backend: Backend) -> bool:
+    return backend.check_first or plugins.is_plugin(backend)
+
+
+def require_correct(
+    plan: Plan, used: Iterable[Backend], card: Card, timeout_s: float, progress: Progress
+) -> dict[tuple[str, str], str]:
+    """An unproven kernel gets no time until it has matched the reference. Returns each plug-in's source digest."""
+    unproven = {(backend.op, backend.name): backend for backend in used if needs_check(backend)}
+    own = {key: backend for key, backend in unproven.items() if plugins.is_plugin(backend)}
+    if len(own) > 0 and SHARED.call(plugins.edited_since_import, progress=progress):
+        SHARED.stop()
+    for (op, name), backend in unproven.items():
+        shapes, _ = trials(backend, plan.calls, plan.mode)
+        job = MEASURING[plan.mode.name].check
+        verdict = SHARED.call(job, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
+        if verdict.status == "skipped":
+            raise LayersimError(verdict.reason)
+        if verdict.status != "passed":
+            raise LayersimError(f"{op} backend {name} does not match the reference: {verdict.reason}")
+    return {key: SHARED.call(plugins.source_digest, backend.run) for key, backend in own.items()}
+
+
+def trials(backend: Backend, calls: Iterable[Call], mode: Mode) -> tuple[list[Shape], str | None]:
+    """The shapes to try, or why there are none."""
+    kinds = dict.fromkeys(replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op)
+    shapes = [shape for kind in kinds for shape in MEASURING[mode.name].trials(OPS[backend.op], kind)]
+    accepted = [shape for shape in shapes if not backend.why_not_shapes([shape])]
+    return accepted, None if accepted else backend.why_not_shapes(shapes)
