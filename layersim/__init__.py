@@ -30,7 +30,7 @@ __all__ = [
     "verify",
 ]
 
-_MODULES = {"LayersimError": "spec.errors", "Result": "spec.result", "bench": "sweeping", "sweep": "sweeping"}
+_MODULES = {"LayersimError": "spec.errors", "Result": "spec.results.step", "bench": "sweeping", "sweep": "sweeping"}
 
 
 def __getattr__(name: str) -> "Any":
