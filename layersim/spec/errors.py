@@ -1,12 +1,16 @@
 """The errors that users see."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class LayersimError(Exception):
     """Bad input or a failed measurement. The message names the cause and, where there is one, a way out."""
+
+
+class InvalidValue(LayersimError, ValueError):
+    """One bad value. It is also a ValueError, so that pydantic reports it under the key that holds the value."""
 
 
 @contextmanager
@@ -19,14 +23,21 @@ def inside(where: str) -> Iterator[None]:
 
 
 def listing(choices: Iterable[object], last: str = "or") -> str:
-    """`1, 2 or 4`."""
+    """Joins the choices as in `1, 2 or 4`."""
     *head, tail = [str(choice) for choice in choices]
     return f"{', '.join(head)} {last} {tail}" if head else tail
 
 
-def unknown(kind: str, name: str, choices: Iterable[str]) -> LayersimError:
+def unknown(kind: str, name: str, choices: Iterable[str]) -> InvalidValue:
     """The error for a name that is none of `choices`."""
     valid = list(choices)
     close = get_close_matches(name.lower(), valid, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""
-    return LayersimError(f"unknown {kind} {name!r}{hint}; use {listing(valid)}")
+    return InvalidValue(f"unknown {kind} {name!r}{hint}; use {listing(valid)}")
+
+
+def known_word(value: object, kind: str, choices: Collection[str]) -> str:
+    """Returns `value` in lower case if it is one of `choices`. `kind` names it in the error."""
+    if (word := str(value).strip().lower()) not in choices:
+        raise unknown(kind, str(value), choices)
+    return word

@@ -1,10 +1,11 @@
-"""What every kind of file is validated with: keys and names ignore letter case, and numbers may be written `8k`."""
+"""The pydantic types that users' files share. Keys and names ignore letter case, and numbers may be written `8k`."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from layersim.spec.errors import known_word, unknown
 from layersim.spec.io.counts import real_number, shown, whole_number
 
 
@@ -27,18 +28,26 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def tagged(data: Any) -> Any:
-    """Pydantic reads the tag of a union before any validator of its members runs."""
+def lower_case_type(data: Any) -> Any:
+    """Pydantic picks a union's member by its `type` before that member's validators can lower the case."""
     data = lower_case_keys(data)
     return {**data, "type": lower_case(data["type"])} if isinstance(data, dict) and "type" in data else data
 
+
+def one_of(kind: str, choices: Collection[str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: known_word(value, kind, choices))
+
+
+ANY_CASE = BeforeValidator(lower_case)
+ANY_CASE_KEYS = BeforeValidator(lower_case_keys)
+ONE_OR_MORE = BeforeValidator(as_list)
 
 Count = Annotated[int, BeforeValidator(whole_number)]
 Size = Annotated[Count, Field(gt=0, le=2**20)]
 SmallSize = Annotated[Count, Field(gt=0, le=2**12)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(real_number)]
 Factor = Annotated[Real, Field(ge=1e-6, le=1e6)]
-Name = Annotated[str, BeforeValidator(lower_case)]
+Name = Annotated[str, ANY_CASE]
 Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 
 
@@ -48,9 +57,28 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read(cls, data: Any) -> Any:
-        return cls._with_defaults(lower_case_keys(data)) if isinstance(data, Mapping) else data
+        if not isinstance(data, Mapping):
+            return data
+        data, known = lower_case_keys(data), cls.key_names()
+        if cls.model_config["extra"] == "forbid" and (stray := [key for key in data if key not in known]):
+            raise unknown("key", str(stray[0]), known)
+        return cls._prepared(data)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if problem := next(self._problems(), None):
+            raise ValueError(problem)
+        return self
 
     @classmethod
-    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Fill in the keys whose default is another key's value."""
+    def key_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def _prepared(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Runs before validation, for example to fill in a key whose default is another key's value."""
         return data
+
+    def _problems(self) -> Iterator[str]:
+        """Yields a message for each broken rule that involves several fields."""
+        yield from ()

@@ -4,18 +4,18 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
+from typing import Any, ClassVar, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from layersim.spec.errors import LayersimError, listing, unknown
-from layersim.spec.io.counts import DOTTED, shown
+from layersim.spec.io.counts import DOTTED, GROUPED, may_be_list, shown
+from layersim.spec.io.fields import lower_case
 
 MAX_YAML_BYTES = 2**18
 MAX_JSON_BYTES = 2**24
@@ -37,13 +37,13 @@ _KINDS = {
 
 @cache
 def shipped(folder: str) -> Path:
-    """A data folder that lies inside the package in a wheel, and beside it in a checkout."""
+    """Finds a data folder, which lies inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """Plain data only: no tag builds an object or imports code."""
+    """Returns plain data. No YAML tag can build an object or import code."""
     raw = _read(path, MAX_YAML_BYTES)
     try:
         data = _parsed_yaml(raw)
@@ -67,14 +67,9 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     return copy.deepcopy(data)
 
 
-def yaml_text(path: str | os.PathLike[str]) -> str:
-    """The text that `read_yaml` parsed."""
-    return _Loader(_read(path, MAX_YAML_BYTES)).buffer
-
-
 @lru_cache(maxsize=64)
 def _parsed_yaml(raw: bytes) -> Any:
-    """Parsing a model and a preset would be a third of each estimate."""
+    """Cached, because parsing a model and a preset would take a third of each estimate's time."""
     return yaml.load(raw, _Loader)
 
 
@@ -96,20 +91,13 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
 
 def validated(model_class: type[Model], data: Any, origin: str) -> Model:
-    """`data` as a `model_class`, or an error that names `origin`, the key and the cause."""
+    """Returns `data` as a `model_class`, or raises an error that names `origin`, the key and the cause."""
     try:
         return model_class.model_validate(data)
     except ValidationError as failure:
-        # A misspelt key is also a missing one, and only the misspelling explains both.
-        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    keys, owner = _locate(model_class, error["loc"])
-    if error["type"] == "extra_forbidden":
-        valid = [field.alias or name for name, field in owner.model_fields.items()]
-        cause = str(unknown("key", keys.pop(), valid))
-    else:
-        cause = _cause(dict(error))
-    where = ".".join(keys).replace(".[", "[")
-    raise LayersimError(": ".join(part for part in (origin, where, cause) if part))
+        error = failure.errors()[0]
+    parts = origin, _key_path(data, error["loc"]), _cause(dict(error))
+    raise LayersimError(": ".join(filter(None, parts)))
 
 
 def check_spelling(given: Iterable[str], keys: BaseModel) -> None:
@@ -159,6 +147,21 @@ class _Loader(yaml.SafeLoader):
         # Text copied from a web page is indented with no-break spaces, which YAML takes for part of the key.
         self.buffer = self.buffer.replace("\u00a0", " ")
 
+    def fetch_flow_entry(self) -> None:
+        """Runs at each comma inside brackets or braces, where YAML would read `8,192` as two values."""
+        before, after = (
+            self.buffer[max(0, self.pointer - 40) : self.pointer],
+            self.buffer[self.pointer : self.pointer + 40],
+        )
+        start = re.split(r"[^\d,.]", before)[-1].lstrip(",")
+        number = start + re.split(r"[^\d,.]", after)[0].rstrip(",")
+        follows_key = before.removesuffix(start).rstrip().endswith(":")
+        if "," in number and GROUPED.fullmatch(number) and (follows_key or not may_be_list(number)):
+            way_out = number.replace(",", "") + ("" if follows_key else f", or {number.replace(',', ', ')}")
+            problem = f"inside brackets or braces {number} is ambiguous; write {way_out}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+        super().fetch_flow_entry()
+
     def construct_document(self, node: yaml.Node) -> Any:
         _checked_size(node, {})
         return super().construct_document(node)
@@ -181,11 +184,11 @@ _Loader.add_implicit_resolver(
 
 
 def _checked_size(node: yaml.Node, sizes: dict[int, int]) -> int:
-    """How many values `node` holds once aliases are expanded. Refuses too many, and duplicate keys."""
+    """Counts the values in `node` with its aliases expanded. Refuses too many values, and duplicate keys."""
     if id(node) not in sizes:
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            _check_keys([key for key, _ in node.value])
+            _check_unique(key for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             children = [child for pair in node.value for child in pair]
         sizes[id(node)] = 1 + sum(_checked_size(child, sizes) for child in children)
         if sizes[id(node)] > MAX_YAML_VALUES:
@@ -194,62 +197,27 @@ def _checked_size(node: yaml.Node, sizes: dict[int, int]) -> int:
     return sizes[id(node)]
 
 
-def _check_keys(keys: list[yaml.Node]) -> None:
-    seen: dict[str, yaml.Node] = {}
+def _check_unique(keys: Iterable[yaml.ScalarNode]) -> None:
+    lines: dict[str, int] = {}
     for key in keys:
-        if not isinstance(key, yaml.ScalarNode):
-            continue
-        problem = None
-        if key.value in seen:
-            problem = f"duplicate key {shown(key.value)}, first on line {seen[key.value].start_mark.line + 1}"
-        elif key.tag == f"{_TAG}int" and seen and len(key.value) == 3 and key.start_mark.buffer:
-            before = key.start_mark.buffer[: key.start_mark.pointer][-2:]
-            if re.fullmatch(r"[0-9],", before):
-                problem = f"inside braces the comma before {key.value} ends the number; leave the comma out"
-        if problem:
+        if key.value in lines:
+            problem = f"duplicate key {shown(key.value)}, first on line {lines[key.value]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        seen[key.value] = key
+        lines[key.value] = key.start_mark.line + 1
 
 
-def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[list[str], type[BaseModel]]:
-    """The keys as the file has them, without pydantic's union tags, and the model that owns the last."""
-    keys: list[str] = []
-    owner = root
-    annotation: Any = root
+def _key_path(data: Any, location: Sequence[int | str]) -> str:
+    """Formats pydantic's location as `blocks.gdn.heads`, without the names that it adds for a union's members."""
+    path = ""
     for part in location:
-        members = _members(annotation)
-        if part == "[key]":
-            continue
-        if len(members) > 1:
-            annotation = next((member for member in members if _is_tagged(member, part)), Any)
-            continue
-        annotation = members[0]
-        if _is_model(annotation):
-            owner = annotation
-            fields = {field.alias or name: field.annotation for name, field in owner.model_fields.items()}
-            annotation = fields.get(str(part), Any)
-        else:
-            items = [argument for argument in get_args(annotation) if argument is not Ellipsis]
-            annotation = items[-1] if items else Any
-        keys.append(f"[{part}]" if isinstance(part, int) else part)
-    return keys, owner
-
-
-def _members(annotation: Any) -> list[Any]:
-    """The types that an annotation allows, apart from None."""
-    if get_origin(annotation) is Annotated:
-        return _members(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        return [member for arg in get_args(annotation) if arg is not NoneType for member in _members(arg)]
-    return [annotation]
-
-
-def _is_model(annotation: Any) -> bool:
-    return hasattr(annotation, "model_fields")
-
-
-def _is_tagged(member: Any, tag: int | str) -> bool:
-    return _is_model(member) and any(field.default == tag for field in member.model_fields.values())
+        if isinstance(part, int):
+            path += f"[{part}]"
+            data = data[part] if isinstance(data, list | tuple) and part < len(data) else data
+        elif isinstance(data, Mapping) and part != "[key]":
+            members = {lower_case(key): value for key, value in data.items()}
+            if part in members or part != lower_case(members.get("type")):
+                path, data = f"{path}.{part}", members.get(part)
+    return path.removeprefix(".")
 
 
 def _cause(error: dict[str, Any]) -> str:

@@ -1,27 +1,28 @@
 """The kinds of block that a layer can have: their sizes, and how ranks split them."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from layersim.spec.errors import listing
-from layersim.spec.io.fields import Count, Factor, Real, Size, SmallSize, Spec, lower_case, tagged
-from layersim.spec.models.rope_scaling import RopeScaling
+from layersim.spec.io.fields import ANY_CASE, Count, Factor, Real, Size, SmallSize, Spec, lower_case_type
+from layersim.spec.models.rope import RopeScaling
 
 SSD_CHUNKS = (16, 32, 64, 128, 256, 512, 1024)
 ConvWidth = Annotated[Count, Field(ge=2, le=64)]
-StateDtype = Annotated[Literal["fp32", "bf16"], BeforeValidator(lower_case)]
+StateDtype = Annotated[Literal["fp32", "bf16"], ANY_CASE]
 
 
-class SplitSpec(Spec):
+class ShardedSpec(Spec):
     """A block that `tp` ranks share. With `ep` they hold whole experts, and not a slice of each."""
 
     def divided(self, ep: bool) -> dict[str, str]:
-        """The fields that are split evenly over the ranks, each with its wording in an error."""
+        """The fields that are split evenly over the ranks, each with the words that name it in an error."""
         raise NotImplementedError
 
     def fp8_sizes(self) -> dict[str, int]:
-        """The sizes of the matrices that FP8 quantises, by their wording in an error."""
+        """The sizes of the matrices that FP8 quantises, keyed by the words that name them in an error."""
         raise NotImplementedError
 
     def why_not_split(self, model: str, tp: int, ep: bool) -> str | None:
@@ -29,12 +30,12 @@ class SplitSpec(Spec):
         return next((f"does not divide {model}'s {what}" for what in uneven), None)
 
     def split(self, tp: int, ep: bool) -> Self:
-        """One rank's sizes."""
+        """Returns one rank's share of the block."""
         return self.model_copy(update={field: getattr(self, field) // tp for field in self.divided(ep)})
 
 
-class DeltaSpec(SplitSpec):
-    """A delta rule mixer behind a short convolution."""
+class DeltaSpec(ShardedSpec):
+    """A short convolution followed by a delta rule."""
 
     type: str
     key_heads: SmallSize
@@ -43,11 +44,9 @@ class DeltaSpec(SplitSpec):
     value_dim: SmallSize = 128
     conv_width: ConvWidth = 4
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.value_heads % self.key_heads:
-            raise ValueError(f"value_heads {self.value_heads} is no multiple of key_heads {self.key_heads}")
-        return self
+            yield f"value_heads {self.value_heads} is no multiple of key_heads {self.key_heads}"
 
     def divided(self, ep: bool) -> dict[str, str]:
         return {f"{kind}_heads": f"{{}} {self.type.upper()} {kind} heads" for kind in ("key", "value")}
@@ -65,7 +64,7 @@ class GdnSpec(DeltaSpec):
 
 
 class KdaSpec(DeltaSpec):
-    """Kimi delta attention, whose decay is for each key channel."""
+    """Kimi delta attention, which has a separate decay for each key channel."""
 
     type: Literal["kda"] = "kda"
 
@@ -76,7 +75,7 @@ class CombaSpec(DeltaSpec):
     type: Literal["comba"] = "comba"
 
 
-class DplrSpec(SplitSpec):
+class DplrSpec(ShardedSpec):
     """RWKV-7's mixer, a delta rule with a diagonal plus low-rank transition."""
 
     type: Literal["dplr"] = "dplr"
@@ -91,7 +90,7 @@ class DplrSpec(SplitSpec):
         return {"a DPLR key width": self.heads * self.key_dim, "a DPLR value width": self.heads * self.value_dim}
 
 
-class SsdSpec(SplitSpec):
+class SsdSpec(ShardedSpec):
     """Mamba2's mixer. The heads of a group share B and C, and are normed together."""
 
     type: Literal["ssd"] = "ssd"
@@ -103,15 +102,11 @@ class SsdSpec(SplitSpec):
     chunk_size: Count = 256
     state_dtype: StateDtype = "fp32"
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.heads % self.groups:
-            raise ValueError(f"heads {self.heads} is no multiple of groups {self.groups}")
+            yield f"heads {self.heads} is no multiple of groups {self.groups}"
         if self.chunk_size not in SSD_CHUNKS:
-            raise ValueError(
-                f"chunk_size {self.chunk_size} is not one that the kernels take; use {listing(SSD_CHUNKS)}"
-            )
-        return self
+            yield f"chunk_size {self.chunk_size} is not one that the kernels take; use {listing(SSD_CHUNKS)}"
 
     def divided(self, ep: bool) -> dict[str, str]:
         return {"heads": "{} SSD heads"} | ({"groups": "{} SSD groups"} if self.groups > 1 else {})
@@ -127,13 +122,13 @@ class SsdSpec(SplitSpec):
 
 
 class SplitSsdSpec(SsdSpec):
-    """A rank's heads of a single group. Every rank computes its B and C, and its norm needs an all-reduce."""
+    """One rank's heads when all ranks share one group. Each computes B and C, and the norm needs an all-reduce."""
 
     group_ranks: int
 
 
-class AttentionSpec(SplitSpec):
-    """Causal softmax attention. The first `rotary_dim` channels of each head rotate; unset, all do."""
+class AttentionSpec(ShardedSpec):
+    """Causal softmax attention. The first `rotary_dim` channels of each head rotate; by default all do."""
 
     type: Literal["attention"] = "attention"
     heads: SmallSize
@@ -146,18 +141,16 @@ class AttentionSpec(SplitSpec):
     output_gate: bool = False
 
     @classmethod
-    def _with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def _prepared(cls, data: dict[str, Any]) -> dict[str, Any]:
         return {"rotary_dim": data["head_dim"], **data} if "head_dim" in data else data
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.heads % self.kv_heads:
-            raise ValueError(f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}")
+            yield f"heads {self.heads} is no multiple of kv_heads {self.kv_heads}"
         if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
-            raise ValueError(f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}")
+            yield f"rotary_dim {self.rotary_dim} must be even and at most head_dim {self.head_dim}"
         if self.qk_norm and not self.rotary_dim:
-            raise ValueError("qk_norm needs a rotary_dim above 0")
-        return self
+            yield "qk_norm needs a rotary_dim above 0"
 
     def divided(self, ep: bool) -> dict[str, str]:
         return {"heads": "{} attention heads"}
@@ -175,7 +168,7 @@ class AttentionSpec(SplitSpec):
         return super().split(tp, ep).model_copy(update={"kv_heads": max(1, self.kv_heads // tp)})
 
 
-class DenseSpec(SplitSpec):
+class DenseSpec(ShardedSpec):
     type: str
     width: Size
 
@@ -198,7 +191,7 @@ class Relu2MlpSpec(DenseSpec):
     type: Literal["relu2_mlp"] = "relu2_mlp"
 
 
-class ExpertsSpec(SplitSpec):
+class ExpertsSpec(ShardedSpec):
     """Routed experts, and a shared one unless `shared_width` is 0."""
 
     type: str
@@ -208,11 +201,9 @@ class ExpertsSpec(SplitSpec):
     shared_width: Annotated[Count, Field(ge=0, le=2**20)] = 0
     renormalize: bool = True
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.top_k > self.experts:
-            raise ValueError(f"top_k {self.top_k} is more than the {self.experts} experts")
-        return self
+            yield f"top_k {self.top_k} is more than the {self.experts} experts"
 
     def divided(self, ep: bool) -> dict[str, str]:
         """`experts` stays the total, since every rank holds the whole router."""
@@ -227,29 +218,20 @@ class ExpertsSpec(SplitSpec):
 
 
 class MoeSpec(ExpertsSpec):
-    """SwiGLU experts behind a softmax router. The shared expert has a sigmoid gate."""
+    """SwiGLU experts with a softmax router. The shared expert has a sigmoid gate."""
 
     type: Literal["moe"] = "moe"
 
 
 class Relu2MoeSpec(ExpertsSpec):
-    """Squared-ReLU experts behind a sigmoid router, whose weights are multiplied by `routed_scale`."""
+    """Squared-ReLU experts with a sigmoid router, whose weights are multiplied by `routed_scale`."""
 
     type: Literal["relu2_moe"] = "relu2_moe"
     routed_scale: Factor = 1.0
 
 
+LinearMixerSpec = GdnSpec | KdaSpec | CombaSpec | DplrSpec | SsdSpec
+FeedForwardSpec = MlpSpec | Relu2MlpSpec | MoeSpec | Relu2MoeSpec
 BlockSpec = Annotated[
-    GdnSpec
-    | KdaSpec
-    | CombaSpec
-    | DplrSpec
-    | SsdSpec
-    | AttentionSpec
-    | MlpSpec
-    | Relu2MlpSpec
-    | MoeSpec
-    | Relu2MoeSpec,
-    Field(discriminator="type"),
-    BeforeValidator(tagged),
+    LinearMixerSpec | AttentionSpec | FeedForwardSpec, Field(discriminator="type"), BeforeValidator(lower_case_type)
 ]

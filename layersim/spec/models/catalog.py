@@ -3,7 +3,6 @@
 import math
 import os
 import re
-from functools import cache
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError, unknown
@@ -22,20 +21,16 @@ _MOE_SIZES = {"35b-a3b": "35b", "122b-a10b": "122b", "397b-a17b": "397b"}
 
 def model_names() -> list[str]:
     """The shipped models: `tiny`, then those named for their size, smallest first, then the others."""
-    return list(_shipped_names())
 
-
-@cache
-def _shipped_names() -> tuple[str, ...]:
     def billions(name: str) -> tuple[float, str]:
         size = re.search(r"-([0-9.]+)b$", name)
         return float(size[1]) if size else 0.0 if name == "tiny" else math.inf, name
 
-    return tuple(sorted((path.stem for path in shipped("model_configs").glob("*.yaml")), key=billions))
+    return sorted((name[:-5] for name in os.listdir(shipped("model_configs")) if name.endswith(".yaml")), key=billions)
 
 
 def load_model(model: str | os.PathLike[str] | Config, dtype_given: bool = False) -> Config:
-    """A name, a YAML file, a Hugging Face `config.json`, or a folder that holds one.
+    """Loads a model from a name, a YAML file, a Hugging Face `config.json`, or a folder that holds one.
 
     With `dtype_given` the caller chooses the dtype, so a checkpoint in a number format that is not modelled loads too.
     """
@@ -47,7 +42,7 @@ def load_model(model: str | os.PathLike[str] | Config, dtype_given: bool = False
     if isinstance(model, str) and name in names:
         return _shipped_model(name)
     path = os.path.expanduser(model)
-    # A downloaded checkpoint may have been edited, so it goes before the hub name that its folder has.
+    # A downloaded checkpoint may have been edited, so a folder takes precedence over the same hub name.
     if os.path.exists(path):
         return _from_path(Path(path), dtype_given)
     if (robot := name.replace("gr00t", "groot")) in names:
@@ -85,9 +80,7 @@ def _from_path(path: Path, dtype_given: bool = False) -> Config:
         return import_config(data, _default_name(path), str(path), folder, dtype_given)
     if keys and "name" not in keys:
         data = {"name": _default_name(path), **data}
-    if "stages" in keys:
-        return validated(VlaConfig, data, str(path))
-    return validated(ModelConfig, data, str(path))
+    return validated(VlaConfig, data, str(path)) if "stages" in keys else validated(ModelConfig, data, str(path))
 
 
 def _default_name(path: Path) -> str:

@@ -2,22 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from layersim.spec.errors import unknown
 from layersim.spec.io.counts import shown
-from layersim.spec.io.fields import (
-    Count,
-    Name,
-    Real,
-    SmallSize,
-    Spec,
-    Text,
-    lower_case_keys,
-)
+from layersim.spec.io.fields import ANY_CASE_KEYS, Count, Name, Real, SmallSize, Spec, Text, one_of
 from layersim.spec.models.blocks import BlockSpec
 
 DTYPES = ("bf16", "fp8", "fp8-row", "fp8-tensor")
@@ -42,13 +34,7 @@ def _layer(value: Any) -> Any:
     return value
 
 
-def _dtype(name: str) -> str:
-    if name not in DTYPES:
-        raise ValueError(str(unknown("dtype", name, DTYPES)))
-    return name
-
-
-Dtype = Annotated[Name, AfterValidator(_dtype)]
+Dtype = Annotated[str, one_of("dtype", DTYPES)]
 BlockName = Annotated[str, AfterValidator(_block_name)]
 Pattern = Annotated[
     tuple[Annotated[tuple[Name, ...], Field(min_length=1, max_length=16), BeforeValidator(_layer)], ...],
@@ -64,40 +50,54 @@ class NormSpec(Spec):
     zero_centered: bool = False
 
 
-class Described(Spec):
+class NamedModel(Spec):
+    """The fields that language models and robot models share."""
+
     name: Annotated[str, Field(min_length=1, max_length=255, coerce_numbers_to_str=True)]
     description: Text = ""
     dtype: Dtype = "bf16"
     notes: tuple[str, ...] = ()
-    """Reports repeat these."""
+    """These are shown in every report."""
 
     @property
     def stage_names(self) -> tuple[str, ...]:
-        """The parts that a report shows apart. A language model has none."""
+        """The parts that a report lists separately. A language model has none."""
         return ()
 
 
-class ModelConfig(Described):
+class LayerStack(Spec):
+    """Layers that repeat a pattern of named blocks."""
+
     hidden: Annotated[Count, Field(gt=0, le=2**17)]
     layers: SmallSize
-    vocab: Annotated[Count, Field(gt=0, le=2**22)]
-    tie_embeddings: bool = False
-    norm: NormSpec = NormSpec()
-    blocks: Annotated[dict[BlockName, BlockSpec], Field(min_length=1), BeforeValidator(lower_case_keys)]
+    blocks: dict[str, Any]
     pattern: Pattern
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_pattern(self.pattern, self.blocks, self.layers)
-        return self
-
-    @property
-    def hidden_sizes(self) -> list[int]:
-        return [self.hidden]
+    def _problems(self) -> Iterator[str]:
+        used = [name for layer in self.pattern for name in layer]
+        for name in used:
+            if name not in self.blocks:
+                yield f"pattern: {unknown('block', name, self.blocks)}"
+        for name in self.blocks:
+            if name not in used:
+                yield f"blocks.{name}: no layer uses it; add it to the pattern or remove it"
+        if len(self.pattern) > self.layers:
+            yield f"pattern: it lists {len(self.pattern)} layers, but layers is {self.layers}"
 
     def layer_list(self) -> tuple[Layer, ...]:
         """The block names of every layer."""
         return tuple(self.pattern[index % len(self.pattern)] for index in range(self.layers))
+
+
+class ModelConfig(LayerStack, NamedModel):
+    vocab: Annotated[Count, Field(gt=0, le=2**22)]
+    tie_embeddings: bool = False
+    norm: NormSpec = NormSpec()
+    blocks: Annotated[dict[BlockName, BlockSpec], Field(min_length=1), ANY_CASE_KEYS]
+
+    @property
+    def hidden_sizes(self) -> list[int]:
+        return [self.hidden]
 
     def period(self) -> tuple[Layer, ...]:
         """The few layers to build for timing. Every distinct layer of the model is among them."""
@@ -108,18 +108,6 @@ class ModelConfig(Described):
         return layers[: -(-MIN_PERIOD // unit) * unit]
 
 
-def check_pattern(pattern: Sequence[Layer], blocks: Collection[str], layers: int) -> None:
-    used = [name for layer in pattern for name in layer]
-    for name in used:
-        if name not in blocks:
-            raise ValueError(f"pattern: {unknown('block', name, blocks)}")
-    for name in blocks:
-        if name not in used:
-            raise ValueError(f"blocks.{name}: no layer uses it; add it to the pattern or remove it")
-    if len(pattern) > layers:
-        raise ValueError(f"pattern: it lists {len(pattern)} layers, but layers is {layers}")
-
-
 def repeating_unit(layers: Sequence[Layer]) -> tuple[Layer, ...]:
     """The shortest start of `layers` that gives them all when repeated; the last repeat may be cut short."""
     size = next(size for size in range(1, len(layers) + 1) if layers[size:] == layers[: len(layers) - size])
@@ -127,13 +115,13 @@ def repeating_unit(layers: Sequence[Layer]) -> tuple[Layer, ...]:
 
 
 def _sample(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-    """Each distinct layer about in proportion to its count, in the model's order."""
+    """Picks each distinct layer roughly in proportion to its count, and keeps the model's order."""
     counts = Counter(layers)
-    seats = dict.fromkeys(counts, 1)
-    for _ in range(MAX_PERIOD - len(seats)):
-        seats[max(seats, key=lambda layer: counts[layer] / (seats[layer] + 0.5))] += 1
+    picks = dict.fromkeys(counts, 1)
+    for _ in range(MAX_PERIOD - len(picks)):
+        picks[max(picks, key=lambda layer: counts[layer] / (picks[layer] + 0.5))] += 1
     chosen: list[int] = []
-    for layer, taken in seats.items():
+    for layer, taken in picks.items():
         places = [index for index, other in enumerate(layers) if other == layer]
-        chosen += [places[(2 * seat + 1) * len(places) // (2 * taken)] for seat in range(taken)]
+        chosen += [places[(2 * pick + 1) * len(places) // (2 * taken)] for pick in range(taken)]
     return tuple(layers[index] for index in sorted(chosen))

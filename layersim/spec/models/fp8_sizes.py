@@ -5,9 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.models.blocks import (
-    Relu2MoeSpec,
-)
+from layersim.spec.models.blocks import Relu2MoeSpec
 from layersim.spec.models.catalog import Config
 from layersim.spec.models.config import DTYPES
 from layersim.spec.models.precision import BLOCK, Precision
@@ -40,7 +38,7 @@ def fits_dtype(rank: Rank, dtype: str) -> bool:
 
 
 def padded_width(width: int, precision: Precision) -> int:
-    """A robot model's MLP gets zero channels up to this width."""
+    """A robot model's MLP is padded with zero channels to this width."""
     return -(-width // precision.multiple) * precision.multiple
 
 

@@ -14,7 +14,7 @@ from layersim.spec.io.files import check_spelling, validated
 from layersim.spec.models.config import ModelConfig, repeating_unit
 from layersim.spec.models.huggingface_mamba import READERS, mamba_type
 from layersim.spec.models.huggingface_quantization import number_format
-from layersim.spec.models.rope_scaling import Positions
+from layersim.spec.models.rope import Positions
 
 
 @dataclass(frozen=True)

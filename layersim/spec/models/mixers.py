@@ -1,6 +1,6 @@
-"""A model with another mixer in the place of its linear one."""
+"""Replaces a model's linear mixer with another mixer, and sets the chunk size of SSD blocks."""
 
-from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.errors import LayersimError, known_word
 from layersim.spec.io.files import validated
 from layersim.spec.models.blocks import (
     AttentionSpec,
@@ -20,13 +20,11 @@ MIXERS = (*LINEAR_MIXERS, "attention")
 
 
 def check_mixer_name(value: object) -> str:
-    if (name := str(value).strip().lower()) not in MIXERS:
-        raise unknown("--mixer", str(value), MIXERS)
-    return name
+    return known_word(value, "--mixer", MIXERS)
 
 
 def with_mixer(config: Config, value: object) -> ModelConfig:
-    """Each linear mixer becomes a `value` with values as wide. A model that changes is named as `qwen35-9b+kda`."""
+    """The new mixers keep the old ones' value width. A model that changes gets a name such as `qwen35-9b+kda`."""
     mixer = check_mixer_name(value)
     if not isinstance(config, ModelConfig) or not any(spec.type in LINEAR_MIXERS for spec in config.blocks.values()):
         raise LayersimError(f"--mixer {mixer} replaces a linear mixer, and {config.name} has none; leave it out")

@@ -16,7 +16,7 @@ GEMM_MULTIPLE = 16
 class Precision:
     dtype: str = "bf16"
     apart: frozenset[tuple[str, str]] = frozenset()
-    """Block names and fused ops whose backend cannot quantise. There the plain op runs, and then `quantize`."""
+    """The (block, fused op) pairs whose backend cannot quantise. They run the plain op and then `quantize`."""
 
     @property
     def scaling(self) -> Scaling | None:

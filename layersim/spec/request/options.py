@@ -1,23 +1,25 @@
-"""The options of one step of one model, checked and in their plain form."""
+"""The options of one step of one model, and the checked request that they make."""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Annotated, Any, TypedDict, Unpack
 
-from layersim.spec.errors import LayersimError, unknown
+from layersim.spec.errors import LayersimError, inside, known_word, unknown
 from layersim.spec.io.counts import real_number, shown
 from layersim.spec.models.blocks import ExpertsSpec, GdnSpec
 from layersim.spec.models.catalog import Config, load_model
 from layersim.spec.models.config import DTYPES
 from layersim.spec.models.fp8_sizes import check_sizes
-from layersim.spec.models.mixers import with_mixer, with_ssd_chunk
-from layersim.spec.request.parallelism import Rank, parse_parallelism, shard
+from layersim.spec.models.mixers import MIXERS, with_mixer, with_ssd_chunk
+from layersim.spec.models.robot import MAX_STEPS, MAX_VIEWS
+from layersim.spec.request.parallelism import Parallelism, Rank, shard
 from layersim.spec.request.robot_call import with_robot_call
-from layersim.spec.request.training import Training, parse_training
-from layersim.spec.request.values import Values
+from layersim.spec.request.training import STATE_BYTES, Training, parse_training
+from layersim.spec.request.values import GATES, ROUTINGS, Values
 from layersim.spec.request.workload import check_block_runs, parse_count, parse_seqlens, schedule
 
 ModelSource = str | os.PathLike[str] | Config
@@ -26,38 +28,79 @@ MODES = ("prefill", "train")
 MAX_HOST_US = 100_000
 
 
+Parser = Callable[[Any, str], Any]
+"""Takes an option's value and its name for error messages, and returns the value in its plain form."""
+
+
+def positive(value: object, what: str) -> float:
+    with inside(what):
+        if not 0 < (number := real_number(value)) < math.inf:
+            raise LayersimError(f"must be a number above 0, not {shown(value)}")
+    return number
+
+
+def parse_host_us(value: object, what: str = "--host-us") -> float:
+    with inside(what):
+        if not 0 <= (number := real_number(value)) <= MAX_HOST_US:
+            raise LayersimError(f"must be from 0 to {MAX_HOST_US:,} microseconds, not {shown(value)}")
+    return abs(number)
+
+
+def parse_switch(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise LayersimError(f"{what} must be true or false, not {shown(value)}")
+    return value
+
+
+check_mode_name = partial(known_word, kind="--mode", choices=MODES)
+check_dtype_name = partial(known_word, kind="--dtype", choices=DTYPES)
+
+
 class Options(TypedDict, total=False):
-    """The command line's options as keywords. None means the default."""
+    """The command line's options as keywords. None means the default.
+
+    An annotation holds the option's `Parser`. Scenarios and calibration grids use the same parsers. An option
+    without one is checked in `make_request`, mostly because its valid values depend on the model.
+    """
 
     tp: int | None
-    ep: bool | None
+    ep: Annotated[bool | None, parse_switch]
     seqlens: str | int | Sequence[int] | None
-    batch: int | None
-    mode: str | None
-    chunk: str | int | None
-    dtype: str | None
+    batch: Annotated[int | None, parse_count]
+    mode: Annotated[str | None, partial(known_word, choices=MODES)]
+    chunk: Annotated[str | int | None, parse_count]
+    dtype: Annotated[str | None, partial(known_word, choices=DTYPES)]
     preset: str | os.PathLike[str] | None
     backends: Mapping[str, str] | None
-    gpu: str | None
-    device: str | None
+    gpu: Annotated[str | None, lambda value, what: _lowered(value)]
+    device: Annotated[str | None, partial(known_word, choices=("cuda", "cpu"))]
     layers: str | int | None
-    gates: str | None
-    routing: str | None
-    seed: int | None
+    gates: Annotated[str | None, partial(known_word, choices=GATES)]
+    routing: Annotated[str | None, partial(known_word, choices=ROUTINGS)]
+    seed: Annotated[int | None, partial(parse_count, least=0, most=2**63 - 1)]
     what_if: Mapping[str, str | float] | None
-    inter_node_bandwidth: float | None
+    inter_node_bandwidth: Annotated[float | None, positive]
     trace: str | os.PathLike[str] | None
-    timeout: float | None
-    views: int | None
-    steps: int | None
-    mixer: str | None
-    ssd_chunk: str | int | None
-    checkpoint: bool | None
-    accumulate: int | None
-    optimizer_state: str | None
-    dp: int | None
-    fsdp: bool | None
-    host_us: float | None
+    timeout: Annotated[float | None, positive]
+    views: Annotated[int | None, partial(parse_count, most=MAX_VIEWS)]
+    steps: Annotated[int | None, partial(parse_count, most=MAX_STEPS)]
+    mixer: Annotated[str | None, partial(known_word, choices=MIXERS)]
+    ssd_chunk: Annotated[str | int | None, parse_count]
+    checkpoint: Annotated[bool | None, parse_switch]
+    accumulate: Annotated[int | None, parse_count]
+    optimizer_state: Annotated[str | None, partial(known_word, choices=STATE_BYTES)]
+    dp: Annotated[int | None, parse_count]
+    fsdp: Annotated[bool | None, parse_switch]
+    host_us: Annotated[float | None, parse_host_us]
+
+
+PARSERS: dict[str, Parser] = {
+    name: hint.__metadata__[0] for name, hint in Options.__annotations__.items() if hasattr(hint, "__metadata__")
+}
+
+
+def parse_option(name: str, value: Any) -> Any:
+    return PARSERS[name](value, f"--{name.replace('_', '-')}") if name in PARSERS and value is not None else value
 
 
 @dataclass(frozen=True)
@@ -76,12 +119,12 @@ class Request:
     device: str | None
     values: Values
     what_if: Mapping[str, float | None]
-    """How many times faster each op is assumed to be; None for as fast as its roofline."""
+    """How many times faster each op is assumed to be. None means that it reaches its roofline."""
     inter_node_bytes_per_s: float | None
     trace: Path | None
     timeout_s: float
     host_us: float | None
-    """None for the engine's default."""
+    """None means the engine's default."""
     layers_given: bool
     training: Training | None = None
     real_ranks: bool = False
@@ -95,26 +138,24 @@ class Request:
 def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     if stray := [name for name in options if name not in Options.__annotations__]:
         raise unknown("option", stray[0], Options.__annotations__)
-    given: dict = {name: value for name, value in options.items() if value is not None}
-    mode = given["mode"] = check_mode_name(given.get("mode", "prefill"))
+    given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
+    given.setdefault("mode", "prefill")
     config, given = with_robot_call(load_model(model, "dtype" in given), given)
     if "mixer" in given:
         config = with_mixer(config, given["mixer"])
     if "ssd_chunk" in given:
-        config = with_ssd_chunk(config, parse_count(given["ssd_chunk"], "--ssd-chunk"))
-    seqlens = parse_seqlens(given.get("seqlens", 8192), given.get("batch", 1))
-    chunk = parse_count(given["chunk"], "--chunk") if "chunk" in given else None
-    passes = len(schedule(seqlens, chunk))
-    device = _word("--device", given["device"], ("cuda", "cpu")) if "device" in given else None
-    if device and "gpu" in given:
+        config = with_ssd_chunk(config, given["ssd_chunk"])
+    if "device" in given and "gpu" in given:
         raise LayersimError("--gpu estimates and --device measures; give only one of them")
-    bandwidth = given.get("inter_node_bandwidth")
-    seed = given.get("seed", 0)
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise LayersimError(f"--seed must be a whole number from 0, not {shown(seed)}")
-    dtype = check_dtype_name(given.get("dtype", config.dtype))
-    training = parse_training(mode, given, dtype, seqlens)
-    rank = shard(config, parse_parallelism(given))
+
+    def given_fields(kind: type) -> dict[str, Any]:
+        return {name: given[name] for name in kind.__annotations__ if name in given}
+
+    seqlens = parse_seqlens(given.get("seqlens", 8192), given.get("batch", 1))
+    passes = len(schedule(seqlens, given.get("chunk")))
+    dtype, bandwidth = given.get("dtype", config.dtype), given.get("inter_node_bandwidth")
+    training = parse_training(given, dtype, seqlens)
+    rank = shard(config, Parallelism(**given_fields(Parallelism)))
     check_sizes(config, rank, dtype)
     layers = _layers(config, given.get("layers", "period"))
     check_block_runs(config.name, passes * sum(map(len, layers)), "fewer --layers or a larger --chunk")
@@ -123,42 +164,22 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         rank=rank,
         layers=layers,
         seqlens=seqlens,
-        chunk=chunk,
-        mode=mode,
+        chunk=given.get("chunk"),
+        mode=given["mode"],
         dtype=dtype,
         preset=given.get("preset"),
         backends=_backends(given.get("backends", {})),
-        gpu=_lowered(given["gpu"]) if "gpu" in given else None,
-        device=device,
-        values=Values(_lowered(given.get("gates", "init")), _lowered(given.get("routing", "random")), seed),
+        gpu=given.get("gpu"),
+        device=given.get("device"),
+        values=Values(**given_fields(Values)),
         what_if=parse_what_if(given.get("what_if", {})),
-        inter_node_bytes_per_s=None if bandwidth is None else positive(bandwidth, "--inter-node-bandwidth") * 1e9,
+        inter_node_bytes_per_s=bandwidth and bandwidth * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
-        timeout_s=positive(given.get("timeout", DEFAULT_TIMEOUT_S), "--timeout"),
-        host_us=parse_host_us(given["host_us"]) if "host_us" in given else None,
+        timeout_s=given.get("timeout", DEFAULT_TIMEOUT_S),
+        host_us=given.get("host_us"),
         layers_given="layers" in given,
         training=training,
     )
-
-
-def positive(value: object, what: str) -> float:
-    try:
-        number = real_number(value)
-    except ValueError as error:
-        raise LayersimError(f"{what}: {error}") from None
-    if not 0 < number < math.inf:
-        raise LayersimError(f"{what} must be a number above 0, not {shown(value)}")
-    return number
-
-
-def parse_host_us(value: object) -> float:
-    try:
-        number = real_number(value)
-    except ValueError as error:
-        raise LayersimError(f"--host-us: {error}") from None
-    if not 0 <= number <= MAX_HOST_US:
-        raise LayersimError(f"--host-us must be from 0 to {MAX_HOST_US:,} microseconds, not {shown(value)}")
-    return abs(number)
 
 
 def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> None:
@@ -178,20 +199,6 @@ def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> N
 
 def _lowered(value: object) -> str:
     return str(value).strip().lower()
-
-
-def _word(what: str, value: object, choices: Sequence[str]) -> str:
-    if _lowered(value) not in choices:
-        raise unknown(what, str(value), choices)
-    return _lowered(value)
-
-
-def check_mode_name(value: object) -> str:
-    return _word("--mode", value, MODES)
-
-
-def check_dtype_name(value: object) -> str:
-    return _word("--dtype", value, DTYPES)
 
 
 def _backends(value: object) -> dict[str, str]:

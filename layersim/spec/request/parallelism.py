@@ -1,15 +1,12 @@
 """How a model is laid out over GPUs, and one rank's share of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.io.counts import shown
 from layersim.spec.models.blocks import AttentionSpec, ExpertsSpec
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.robot import VlaConfig
-from layersim.spec.request.workload import parse_count
 
 MAX_TP = 256
 
@@ -50,7 +47,7 @@ class Rank:
 
     @property
     def subject(self) -> str:
-        """Ranks that have this in common compile the same kernels."""
+        """Names the model and its TP. Ranks with the same subject compile the same kernels."""
         return f"{self.config.name} at TP {self.parallelism.tp}"
 
     def experts(self, spec: ExpertsSpec) -> range:
@@ -61,17 +58,11 @@ class Rank:
         return range(self.index * held, (self.index + 1) * held)
 
 
-def parse_parallelism(given: Mapping[str, Any]) -> Parallelism:
-    """`shard` checks `tp`, because the valid values depend on the model."""
-    dp, fsdp = parse_count(given.get("dp", 1), "--dp"), given.get("fsdp", False)
-    if fsdp and dp == 1:
-        raise LayersimError("--fsdp splits the weights over the replicas, and --dp is 1; give --dp 2 or more")
-    return Parallelism(given.get("tp", 1), bool(given.get("ep")), dp, fsdp)
-
-
 def shard(config: ModelConfig | VlaConfig, parallelism: Parallelism = ONE_GPU, index: int = 0) -> Rank:
-    """The tensor-parallel rank `index` of one replica."""
+    """Returns the tensor-parallel rank `index` of one replica. `tp` is checked here, as the model limits it."""
     tp, ep = parallelism.tp, parallelism.ep
+    if parallelism.fsdp and parallelism.dp == 1:
+        raise LayersimError("--fsdp splits the weights over the replicas, and --dp is 1; give --dp 2 or more")
     if ep and not any(isinstance(spec, ExpertsSpec) for spec in config.blocks.values()):
         raise LayersimError(f"--ep spreads experts over the ranks, but {config.name} has none; leave it out")
     if isinstance(config, VlaConfig):
@@ -91,6 +82,6 @@ def shard(config: ModelConfig | VlaConfig, parallelism: Parallelism = ONE_GPU, i
 def _why_not_split(config: ModelConfig, tp: int, ep: bool) -> str | None:
     if type(tp) is not int or not 1 <= tp <= MAX_TP:
         return f"is not a whole number from 1 to {MAX_TP}"
-    # Attention goes first, since its heads are the rule that people know.
+    # Attention is checked first, because users already know that TP must divide its heads.
     specs = sorted(config.blocks.values(), key=lambda spec: not isinstance(spec, AttentionSpec))
     return next(filter(None, (spec.why_not_split(config.name, tp, ep) for spec in specs)), None)

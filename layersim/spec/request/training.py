@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from layersim.spec.errors import LayersimError, unknown
-from layersim.spec.io.counts import shown
-from layersim.spec.request.workload import parse_count
+from layersim.spec.errors import LayersimError
 
 FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = PHASES = ("forward", "recompute", "backward", "optimizer")
 STATE_BYTES = {"bf16": 4, "fp32": 12}
-"""For each parameter: two moments in bf16, or two moments and a master weight in fp32."""
-OPTIONS = ("checkpoint", "accumulate", "optimizer_state", "dp", "fsdp")
+"""The optimizer's bytes for each parameter: two moments in bf16, or two moments and a master weight in fp32."""
+_OWN_OPTIONS = ("checkpoint", "accumulate", "optimizer_state")
 
 
 @dataclass(frozen=True)
@@ -30,22 +28,16 @@ class Training:
         return [*parts, f"{self.optimizer_state} AdamW state"]
 
 
-def parse_training(mode: str, given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...]) -> Training | None:
-    """None for a prefill, which takes none of these options."""
-    for name in ("checkpoint", "fsdp"):
-        if not isinstance(given.get(name, False), bool):
-            raise LayersimError(f"--{name} must be true or false, not {shown(given[name])}")
-    if mode != "train":
-        if stray := [name for name in OPTIONS if given.get(name, False) is not False]:
+def parse_training(given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...]) -> Training | None:
+    """Checks the options against the mode. Returns None for a prefill, which takes no training options."""
+    if given["mode"] != "train":
+        if stray := [name for name in (*_OWN_OPTIONS, "dp", "fsdp") if given.get(name)]:
             raise LayersimError(f"--{stray[0].replace('_', '-')} is for training steps; add --mode train")
         return None
     if "chunk" in given:
         raise LayersimError("--chunk is for prefill; to train on fewer tokens at a time, use --accumulate")
-    state = str(given.get("optimizer_state", "bf16")).strip().lower()
-    if state not in STATE_BYTES:
-        raise unknown("--optimizer-state", state, STATE_BYTES)
     if dtype != "bf16":
         raise LayersimError(f"FP8 training is not modelled, and the dtype is {dtype}; use --dtype bf16")
     if max(seqlens) == 1:
         raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
-    return Training(given.get("checkpoint", False), parse_count(given.get("accumulate", 1), "--accumulate"), state)
+    return Training(**{name: given[name] for name in _OWN_OPTIONS if name in given})

@@ -1,8 +1,8 @@
-"""The choices about random values that change a kernel's time."""
+"""How the random inputs are drawn, where their values change a kernel's time."""
 
 from dataclasses import dataclass
 
-from layersim.spec.errors import unknown
+from layersim.spec.errors import known_word
 
 GATES = ("init", "decaying", "mixed", "none")
 ROUTINGS = ("random", "balanced", "skewed")
@@ -15,7 +15,5 @@ class Values:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.gates not in GATES:
-            raise unknown("--gates", self.gates, GATES)
-        if self.routing not in ROUTINGS:
-            raise unknown("--routing", self.routing, ROUTINGS)
+        known_word(self.gates, "--gates", GATES)
+        known_word(self.routing, "--routing", ROUTINGS)

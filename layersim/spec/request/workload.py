@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from layersim.spec.errors import LayersimError
-from layersim.spec.io.counts import GROUPED, shown, whole_number
+from layersim.spec.errors import LayersimError, inside
+from layersim.spec.io.counts import may_be_list, shown, whole_number
 
 MAX_TOKENS = 2**24
 MAX_SEQUENCES = 2**16
 MAX_BLOCK_RUNS = 2**16
-"""In one step. Listing a step's calls takes about a millisecond for each."""
+"""The most blocks that one step may run. Listing a step's calls takes about a millisecond for each block."""
 MAX_PASSES = 2**12
 
 _FORMS = "write 8192, 8k, 4x8192 or 28672+4096"
@@ -28,14 +28,11 @@ class Piece:
     length: int
 
 
-def parse_count(value: str | int, what: str) -> int:
-    """A positive number such as `8192`, `8k` or `8,192`. `what` names it in an error, as `--chunk`."""
-    try:
-        count = whole_number(value)
-    except ValueError as error:
-        raise LayersimError(f"{what}: {error}") from None
-    if not 1 <= count <= MAX_TOKENS:
-        raise LayersimError(f"{what}: must be from 1 to {MAX_TOKENS:,}, not {shown(count)}")
+def parse_count(value: object, what: str, least: int = 1, most: int = MAX_TOKENS) -> int:
+    """Reads a whole number such as `8192`, `8k` or `8,192`. `what` names it in an error, as in `--chunk`."""
+    with inside(what):
+        if not least <= (count := whole_number(value)) <= most:
+            raise LayersimError(f"must be from {least} to {most:,}, not {shown(count)}")
     return count
 
 
@@ -43,16 +40,13 @@ def parse_seqlens(value: str | int | Sequence[int], batch: int = 1) -> tuple[int
     """The length of each sequence. In `4x8192` the larger number is the length; `batch` repeats the list."""
     what = f"--seqlens {shown(value)}"
     repeats = parse_count(batch, "--batch")
-    terms: Iterable[str | int]
     if isinstance(value, str):
-        terms = value.split("+", MAX_SEQUENCES)
-    elif isinstance(value, Iterable) and not isinstance(value, bytes | dict | set):
-        terms = value
+        terms: list[object] = [*value.split("+", MAX_SEQUENCES)]
     else:
-        terms = [value]  # type: ignore[list-item]
-    terms = list(islice(terms, MAX_SEQUENCES + 1))
+        is_list = isinstance(value, Iterable) and not isinstance(value, bytes | dict | set)
+        terms = list(islice(value, MAX_SEQUENCES + 1)) if is_list else [value]  # type: ignore[arg-type]
     _check_limit(len(terms), MAX_SEQUENCES, "sequences", what)
-    runs = [_run(term, what) for term in terms]
+    runs = [_count_and_length(term, what) for term in terms]
     if not runs:
         raise LayersimError(f"{what}: there is no sequence; {_FORMS}")
     if repeats > 1:
@@ -63,7 +57,7 @@ def parse_seqlens(value: str | int | Sequence[int], batch: int = 1) -> tuple[int
 
 
 def describe_seqlens(seqlens: Sequence[int]) -> str:
-    """How the lengths were read, in under 60 characters."""
+    """Describes the lengths in under 60 characters, so that the user sees how they were read."""
     sequences = "1 sequence" if len(seqlens) == 1 else f"{len(seqlens):,} sequences"
     shortest, longest = min(seqlens), max(seqlens)
     if shortest == longest:
@@ -102,31 +96,19 @@ def schedule(seqlens: Sequence[int], chunk: int | None) -> tuple[tuple[Piece, ..
     return tuple(tuple(pieces) for pieces in passes)
 
 
-def _run(term: str | int, what: str) -> tuple[int, int]:
-    """`4x8192` as (count, length)."""
+def _count_and_length(term: object, what: str) -> tuple[int, int]:
+    """Reads one term, such as `4x8192`."""
     if not isinstance(term, str):
         return 1, parse_count(term, what)
     factors = [factor.strip() for factor in re.split(r"[xX*\N{MULTIPLICATION SIGN}]", term)]
     if len(factors) > 2 or not all(factors):
         raise LayersimError(f"{what}: {_FORMS}")
-    for factor in factors:
-        if _may_be_list(factor):
-            raise LayersimError(
-                f"{what}: the comma is ambiguous; join sequences with +, as in 128+256, "
-                "or write one length without commas"
-            )
+    if any(map(may_be_list, factors)):
+        raise LayersimError(
+            f"{what}: the comma is ambiguous; join sequences with +, as in 128+256, or write one length without commas"
+        )
     count, length = sorted([1, *(parse_count(factor, what) for factor in factors)])[-2:]
     return count, length
-
-
-def _may_be_list(text: str) -> bool:
-    """`8,192`, `1,500` and `262,144` are one length; `1024,2048`, `64,128` and `100,200` may be two."""
-    if not GROUPED.fullmatch(text):
-        return "," in text
-    groups = text.split(",")
-    if any(group.startswith("0") for group in groups) or int("".join(groups[-4:])) % 1024 == 0:
-        return False
-    return len(groups[0]) == 3 or all(int(group) % 16 == 0 for group in groups)
 
 
 def _check_limit(count: int, limit: int, unit: str, what: str) -> None:

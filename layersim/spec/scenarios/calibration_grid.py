@@ -4,66 +4,59 @@ import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from layersim.spec.errors import LayersimError, inside, unknown
+from layersim.spec.errors import LayersimError, inside
 from layersim.spec.io.counts import shown
-from layersim.spec.io.fields import Count, Name, Spec, as_list, lower_case, lower_case_keys
+from layersim.spec.io.fields import ANY_CASE, ANY_CASE_KEYS, ONE_OR_MORE, Count, Spec
 from layersim.spec.io.files import read_yaml, shipped, validated
 from layersim.spec.models.catalog import Config, load_model
-from layersim.spec.models.config import Dtype
 from layersim.spec.models.mixers import MIXERS, with_mixer
-from layersim.spec.models.robot import MAX_VIEWS
-from layersim.spec.request.options import ModelSource
+from layersim.spec.request.options import ModelSource, parse_option
 from layersim.spec.request.parallelism import MAX_TP
-from layersim.spec.request.training import STATE_BYTES
-from layersim.spec.request.workload import MAX_TOKENS, parse_seqlens
+from layersim.spec.request.workload import parse_seqlens
 from layersim.spec.scenarios.scenario import check_size
 
-_WORD, _KEYS, _LIST = BeforeValidator(lower_case), BeforeValidator(lower_case_keys), BeforeValidator(as_list)
-_Models = Annotated[tuple[str, ...], Field(max_length=64), _LIST]
-_Splits = Annotated[tuple[Annotated[Count, Field(ge=1, le=MAX_TP)], ...], _LIST]
-_Amount = Annotated[Count, Field(ge=1, le=MAX_TOKENS)]
-
-
-def _one_step(value: Any) -> Any:
-    if isinstance(value, list):
-        raise ValueError(f"{shown(value)} is ambiguous; join one step's sequences with +, or write several workloads")
-    try:
-        if value is not None:
-            parse_seqlens(value)
-    except LayersimError as error:
-        raise ValueError(str(error)) from None
-    return value
-
-
-def _state_name(name: str) -> str:
-    if name not in STATE_BYTES:
-        raise ValueError(str(unknown("optimizer state", name, STATE_BYTES)))
-    return name
+_Models = Annotated[tuple[str, ...], Field(max_length=64), ONE_OR_MORE]
+_Splits = Annotated[tuple[Annotated[Count, Field(ge=1, le=MAX_TP)], ...], ONE_OR_MORE]
+_TokenLimits = Annotated[dict[str, Annotated[Count, Field(ge=0)]], ANY_CASE_KEYS]
 
 
 class GridWorkload(Spec):
-    """One without `seqlens` is for the robot models, and one with them for the others."""
+    """A workload without `seqlens` applies to the robot models, and one with `seqlens` to the other models."""
 
-    seqlens: Annotated[int | str | None, BeforeValidator(_one_step)] = None
-    batch: _Amount | None = None
-    views: Annotated[Count, Field(ge=1, le=MAX_VIEWS)] | None = None
-    dtype: Dtype = "bf16"
+    seqlens: int | str | None = None
+    batch: int | None = None
+    views: int | None = None
+    dtype: str = "bf16"
     preset: str | None = None
-    backends: Annotated[dict[str, str], _KEYS] = Field(default_factory=dict)
+    backends: Annotated[dict[str, str], ANY_CASE_KEYS] = Field(default_factory=dict)
     models: _Models = ()
     tp: _Splits = ()
-    """`models` replaces the grid's own list and `tp` narrows it. Neither holds against what the user gives."""
+    """`models` replaces the grid's own list and `tp` narrows it. The command's options override both."""
     ep: bool = False
-    chunk: _Amount | None = None
-    others: Annotated[Literal["all", "mixers", "fp8", "none"], _WORD] = "none"
+    chunk: int | None = None
+    others: Annotated[Literal["all", "mixers", "fp8", "none"], ANY_CASE] = "none"
     values: bool = False
     rested: bool = False
     long_run: bool = False
-    mode: Annotated[Literal["prefill", "train"], _WORD] = "prefill"
-    accumulate: _Amount | None = None
-    optimizer_state: Annotated[Name, AfterValidator(_state_name)] | None = None
+    mode: str = "prefill"
+    accumulate: int | None = None
+    optimizer_state: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_option(cls, value: Any, info: ValidationInfo) -> Any:
+        """A key that is also an option of `run` is parsed as that option."""
+        try:
+            if info.field_name == "seqlens" and value is not None:
+                if isinstance(value, list):
+                    way_out = "join one step's sequences with +, or write several workloads"
+                    raise ValueError(f"{shown(value)} is ambiguous; {way_out}")
+                parse_seqlens(value)
+            return parse_option(str(info.field_name), value)
+        except LayersimError as error:
+            raise ValueError(str(error)) from None
 
     @field_validator("backends")
     @classmethod
@@ -78,9 +71,7 @@ class Grid(Spec):
     tp: _Splits = Field((1,), min_length=1, max_length=8)
     preset: str = "vllm"
     workloads: tuple[GridWorkload, ...] = Field(min_length=1, max_length=128)
-    most_tokens: Annotated[dict[str, Annotated[dict[str, Annotated[Count, Field(ge=0)]], _KEYS]], _KEYS] = Field(
-        default_factory=dict
-    )
+    most_tokens: Annotated[dict[str, _TokenLimits], ANY_CASE_KEYS] = Field(default_factory=dict)
 
 
 def load_grid_model(source: ModelSource) -> Config:
@@ -90,7 +81,7 @@ def load_grid_model(source: ModelSource) -> Config:
 
 
 def _config_names(models: tuple[str, ...]) -> dict[str, str]:
-    """By their lower case. A model that does not load is no error yet, as the user's own list may replace this one."""
+    """Maps lower-case names to names. A model that does not load is skipped, since `--model` may replace it."""
     names = []
     for model in models:
         with suppress(LayersimError):
@@ -99,7 +90,7 @@ def _config_names(models: tuple[str, ...]) -> dict[str, str]:
 
 
 def load_grid(path: str | os.PathLike[str] | None = None, mode: str = "prefill") -> Grid:
-    """A workload's models that the grid lists too come back under the names that their configs have."""
+    """Where a workload names one of the grid's models, that name is replaced by the one in the model's config."""
     path = os.path.expanduser(path or shipped("scenarios") / "calibration" / f"{mode}.yaml")
     grid = validated(Grid, read_yaml(path), path)
     with inside(path):

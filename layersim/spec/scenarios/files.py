@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.io.counts import shown
-from layersim.spec.io.fields import Count, Name, Spec, Text, as_list, lower_case_keys
-from layersim.spec.io.files import read_yaml, shipped, validated, yaml_text
-from layersim.spec.request.workload import parse_seqlens
+from layersim.spec.io.fields import ANY_CASE_KEYS, ONE_OR_MORE, Count, Name, Spec, Text
+from layersim.spec.io.files import read_yaml, shipped, validated
 from layersim.spec.scenarios.scenario import Entry, Scenario, check_size
 from layersim.spec.scenarios.settings import GROUPS, MODEL_KEYS, OP_KEYS, Settings, cleaned, text_of
 
@@ -23,17 +22,17 @@ SWITCH_PREFIXES = (
 )
 _SWITCH = re.compile(rf"({'|'.join(SWITCH_PREFIXES)})(_(?!PATH|DIR|HOME|FILE|FOLDER)[A-Z0-9]+)+")
 
-_Axis = Annotated[list[Any], Field(min_length=1), BeforeValidator(as_list)]
+_Axis = Annotated[list[Any], Field(min_length=1), ONE_OR_MORE]
 
 
 class _File(Spec):
     # BaseModel has a method named `schema`.
     version: Count = Field(SCHEMA, alias="schema")
     description: Text = ""
-    notes: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    notes: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     env: dict[str, Any] = Field(default_factory=dict)
     common: dict[str, Any] = Field(default_factory=dict, alias="set")
-    grid: Annotated[dict[str, _Axis], BeforeValidator(lower_case_keys)] = Field(min_length=1, max_length=16)
+    grid: Annotated[dict[str, _Axis], ANY_CASE_KEYS] = Field(min_length=1, max_length=16)
     x: Name | None = None
 
 
@@ -47,7 +46,6 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
     with inside(str(path)):
         if file.version != SCHEMA:
             raise LayersimError(f"schema: this version of layersim reads schema {SCHEMA}, not {shown(file.version)}")
-        _check_commas(path)
         check_size(map(len, file.grid.values()))
         raw = {axis: [_raw_entry(axis, item) for item in items] for axis, items in file.grid.items()}
         keys = {str(key).strip().lower() for entries in raw.values() for _, given in entries for key in given}
@@ -56,7 +54,7 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
 
         def settings(given: Mapping[Any, Any], where: str) -> Settings:
             with inside(where):
-                return _beside(path, _without_code(cleaned(given, valid)))
+                return _with_local_files(path.parent, _without_code(cleaned(given, valid)))
 
         axes = {
             axis: tuple(Entry(label, settings(given, f"grid.{axis}[{at}]")) for at, (label, given) in enumerate(items))
@@ -65,10 +63,9 @@ def load_scenario(source: str | os.PathLike[str]) -> Scenario:
         common, environment = settings(file.common, "set"), _environment(file.env)
         notes = tuple(file.notes)
         scenario = Scenario(path.stem, kind, common, axes, file.x, file.description, notes, environment, str(path))
+        required = ("op", "backend") if kind == "op" else ("model",)
         for point in scenario.points():
-            if missing := [
-                key for key in (("op", "backend") if kind == "op" else ("model",)) if key not in point.settings
-            ]:
+            if missing := [key for key in required if key not in point.settings]:
                 raise LayersimError(f"every point needs {listing(missing, 'and')}; add that under set or grid")
     return scenario
 
@@ -109,15 +106,15 @@ def _without_code(settings: Settings) -> Settings:
     return settings
 
 
-def _beside(path: Path, settings: Settings) -> Settings:
-    """A model or preset file is looked for beside the scenario first."""
+def _with_local_files(folder: Path, settings: Settings) -> Settings:
+    """A model or preset file is looked for in the scenario's folder first."""
     names = {key: str(settings.get(key)) for key in ("model", "preset")}
-    files = {key: path.parent / name for key, name in names.items() if re.search(r"/|\.(ya?ml|json)$", name, re.I)}
+    files = {key: folder / name for key, name in names.items() if re.search(r"/|\.(ya?ml|json)$", name, re.I)}
     return settings | {key: os.path.abspath(file) for key, file in files.items() if os.path.exists(file)}
 
 
 def _environment(given: Mapping[str, Any]) -> dict[str, str]:
-    """Only switches: a variable such as LD_PRELOAD, or one that names a compiler, would run the file's own code."""
+    """Allows only numeric switches, since LD_PRELOAD or a compiler's path would let the file run its own code."""
     found = {}
     for key, value in given.items():
         name, text = key.strip().upper(), str(int(value) if isinstance(value, bool) else value).strip()
@@ -130,21 +127,3 @@ def _environment(given: Mapping[str, Any]) -> dict[str, str]:
             raise LayersimError(f"env: duplicate key {shown(key)}; letter case is ignored")
         found[name] = text
     return found
-
-
-def _check_commas(path: Path) -> None:
-    """YAML reads `[8,192, 16,384]` as four numbers."""
-    text = yaml_text(path) if path.is_file() else ""
-    text = re.sub(r"#.*|\"[^\"\n]*\"|'[^'\n]*'", "", text)
-    for inner in re.finditer(r"\[([^\[\]]*)\]", text):
-        for item in (item.strip() for item in re.split(r",\s", inner[1]) if "," in item):
-            try:
-                parse_seqlens(item)
-            except LayersimError:
-                continue
-            line = text.count("\n", 0, text.index(item, inner.start())) + 1
-            key = re.search(r"([\w.]+: )?$", " ".join(text[: inner.start()].split())[-80:] + " ")
-            raise LayersimError(
-                f"line {line}: {key[0] if key else ''}inside brackets {item} is ambiguous; "
-                f"write {item.replace(',', '')}, or {item.replace(',', ', ')}"
-            )

@@ -1,4 +1,4 @@
-"""A grid over models or bare ops, workloads and backends, and the points that it stands for."""
+"""A scenario is a grid over models or single ops, workloads and backends. Each combination is a point."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -26,14 +26,14 @@ class Entry:
 @dataclass(frozen=True)
 class SweepPoint:
     labels: dict[str, str]
-    """One for each axis."""
+    """The point's label on each axis."""
     settings: Settings
     file: str = ""
     places: dict[str, str] = field(default_factory=dict)
     """For each setting, the entry that gives it: `set`, or one such as `grid.tp[1]`."""
 
     def blame(self, key: str) -> AbstractContextManager[None]:
-        """Puts the file, and where it gives a setting or a group of them, before the message of an error."""
+        """Prefixes an error with the file and the entries that give `key`, which is a setting or a group."""
         places = dict.fromkeys(place for name, place in self.places.items() if key in (name, name.partition(".")[0]))
         named = [place if place.startswith((f"grid.{key}[", f"grid.{key}.")) else f"{place}.{key}" for place in places]
         return inside(f"{self.file}: {listing(named, 'and')}" if named else self.file) if self.file else nullcontext()
@@ -52,7 +52,7 @@ class Scenario:
     """`op` or `model`."""
     common: Settings
     axes: dict[str, tuple[Entry, ...]]
-    """The entries of the last are set side by side."""
+    """Reports compare the entries of the last axis with each other."""
     x: str | None = None
     """The axis that plots run along."""
     description: str = ""
@@ -84,7 +84,7 @@ class Scenario:
             settings = {key: value for key, value in merged.items() if value is not None}
             points.append(SweepPoint(labels, settings, self.file, places))
         for key, wanted in (only or {}).items():
-            points = _kept(points, key.strip().lower(), wanted if isinstance(wanted, list | tuple) else [wanted])
+            points = _filtered(points, key.strip().lower(), wanted if isinstance(wanted, list | tuple) else [wanted])
         return points
 
 
@@ -93,16 +93,16 @@ def check_size(axis_lengths: Iterable[int]) -> None:
         raise LayersimError(f"the grid has {count:,} points and the limit is {MAX_POINTS:,}; split it into several")
 
 
-def _kept(points: list[SweepPoint], key: str, wanted: Iterable[Any]) -> list[SweepPoint]:
-    names = [_names(point) for point in points]
+def _filtered(points: list[SweepPoint], key: str, wanted: Iterable[Any]) -> list[SweepPoint]:
+    names = [_filter_keys(point) for point in points]
     if not any(key in own for own in names):
         raise unknown("--only key", key, dict.fromkeys(name for own in names for name in own if "." not in name))
     texts = dict.fromkeys(text for own in names for text in own.get(key, ()))
-    meanings = {text: _meaning(text) for text in texts}
+    meanings = {text: _normalised(text) for text in texts}
     chosen: set[str] = set()
     values = [text_of(value) for value in wanted]
     for at, value in enumerate(values):
-        meaning = _meaning(value)
+        meaning = _normalised(value)
         if not (matches := {text for text in texts if meanings[text] == meaning}):
             _check_thousands(key, values[max(0, at - 2) : at + 3], meanings.values())
             present = list(dict.fromkeys(own[key][0] for own in names if key in own))
@@ -117,12 +117,12 @@ def _check_thousands(key: str, values: list[str], present: Collection[object]) -
     """The command line reads `8,192` as two values."""
     for start, end in combinations(range(len(values) + 1), 2):
         _, *groups = parts = values[start:end]
-        if groups and all(len(group) == 3 for group in groups) and _meaning(joined := "".join(parts)) in present:
+        if groups and all(len(group) == 3 for group in groups) and _normalised(joined := "".join(parts)) in present:
             raise LayersimError(f"--only {key}={','.join(parts)} is ambiguous, as commas divide a list; write {joined}")
 
 
-def _names(point: SweepPoint) -> dict[str, list[str]]:
-    """What a filter may call the point. `dims.hidden` also answers to `hidden`."""
+def _filter_keys(point: SweepPoint) -> dict[str, list[str]]:
+    """The keys and values by which a filter can select the point. `hidden` is short for `dims.hidden`."""
     names: dict[str, list[str]] = {}
     for key, value in (*point.labels.items(), *point.settings.items(), ("backend", point.backend)):
         for name in {key, key.rpartition(".")[2]}:
@@ -130,8 +130,8 @@ def _names(point: SweepPoint) -> dict[str, list[str]]:
     return names
 
 
-def _meaning(text: str) -> object:
-    """`8k` selects 8192 and 1x8192."""
+def _normalised(text: str) -> object:
+    """Normalises a value, so that the filter `8k` selects both 8192 and 1x8192."""
     with suppress(LayersimError):
         return parse_seqlens(text)
     return text.strip().lower().replace("-", "_")

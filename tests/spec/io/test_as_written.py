@@ -44,7 +44,7 @@ def test_every_shipped_model_reads_the_same_in_capitals_from_windows(write, mode
 
 
 def test_a_preset_in_capitals_from_windows_reads_the_same(write):
-    text = (shipped("spec") / "preset_files" / "vllm.yaml").read_text()
+    text = (shipped("spec") / "request" / "preset_files" / "vllm.yaml").read_text()
     assert load_preset(write(from_windows(text.upper()))).backends == load_preset("vllm").backends
 
 

@@ -67,6 +67,8 @@ def test_the_examples_in_the_manual_load(tmp_path):
 
 
 def test_spec_does_not_import_torch():
-    modules = ", ".join(f"layersim.spec.{path.stem}" for path in (ROOT / "layersim/spec").glob("[a-z]*.py"))
+    paths = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / "layersim/spec").rglob("*.py"))
+    modules = ", ".join(".".join(path.parts).removesuffix(".__init__") for path in paths)
+    assert "layersim.spec.models.blocks" in modules
     check = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

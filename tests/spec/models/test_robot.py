@@ -9,7 +9,7 @@ from tests.spec.models.robots import ATTENTION, DIT, EXPERT, GELU, GEMMA, small_
     ("action", "stages", "cause"),
     [
         (DIT | {"time": []}, {}, "adaptive norms and `time` go together"),
-        (EXPERT | {"layers": 3}, {}, "needs the language stage's count of layers"),
+        (EXPERT | {"layers": 3}, {}, "needs the language stage's layer count"),
         (DIT, {"vision": {"merge": 3}}, "merge 3 does not divide its 8 patches"),
         (DIT, {"language": {"blocks": EXPERT["blocks"]}}, "only the action stage can"),
         (DIT, {"refiner": GEMMA | {"hidden": 16}}, "hidden must be the language stage's, 48"),
@@ -32,7 +32,7 @@ def test_a_config_that_cannot_be_built_is_refused_with_the_cause(action, stages,
         ("pi0", {"tp": 2}, "runs on one GPU"),
         ("pi0", {"layers": 4}, "always run"),
         ("pi0", {"views": 0}, "--views: must be from 1"),
-        ("pi0", {"steps": 101}, "--steps must be from 1 to 100"),
+        ("pi0", {"steps": 101}, "--steps: must be from 1 to 100"),
         ("qwen35-4b", {"views": 2}, "--views is for robot models"),
     ],
 )

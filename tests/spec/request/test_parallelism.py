@@ -28,7 +28,6 @@ def test_one_rank_of_122b():
         ("qwen35-27b", {"tp": 6}, "4 KV heads; use 1, 2, 4 or 8"),
         ("tiny", {"tp": 0}, "use 1, 2 or 4"),
         ("tiny", {"tp": True}, "not a whole number"),
-        ("tiny", {"tp": 2, "index": 2}, "has no rank 2"),
         ("qwen35-4b", {"tp": 2, "ep": True}, "qwen35-4b has none"),
     ],
 )
@@ -64,3 +63,8 @@ def test_the_ranks_add_up_to_the_model(sizes, vocab, tp, ep):
     assert (gdn.value_heads * tp, mlp.width * tp, moe.shared_width * tp) == (2 * keys, width, shared)
     for expert in range(experts):
         assert sum(moe.width for rank in ranks if expert in rank.experts(moe)) == routed
+
+
+def test_a_rank_beyond_the_split_is_refused():
+    with pytest.raises(LayersimError, match="has no rank 2"):
+        shard(load_model("tiny"), Parallelism(2), 2)

@@ -51,7 +51,7 @@ def test_a_workload_names_a_model_file_by_its_path_or_its_name(tmp_path):
         (TINY + "workloads: [{seqlens: true}]", "not a whole number"),
         (TINY + "workloads: [{seqlens: 1000000m}]", "to 16,777,216"),
         (TINY + "workloads: [{seqlens: [128, 256]}]", "ambiguous"),
-        (TINY + "workloads: [{seqlens: 8, chunk: -4}]", "chunk: must be at least 1"),
+        (TINY + "workloads: [{seqlens: 8, chunk: -4}]", "chunk: must be from 1"),
         (TINY + "workloads: [{seqlens: 8, dtype: fp9}]", "did you mean fp8"),
         (TINY + "workloads: [{seqlens: 8, optimizer_state: fp23}]", "did you mean fp32"),
         (TINY + "workloads: [{seqlens: 8, models: [tinny]}]", r"workloads\[0\].models: .*did you mean tiny"),

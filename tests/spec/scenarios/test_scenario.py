@@ -169,7 +169,7 @@ def test_a_models_axes_are_the_options_of_simulate():
         (TINY + "grid: {tp: [1, 0]}", r"grid.tp\[1\].*from 1"),
         (TINY + "grid: {tp: [1, 1]}", "'1' twice"),
         (TINY + "grid: {tp: [1], more: [{tp: 2}]}", "both set tp"),
-        (TINY + "grid: {seqlens: [8,192, 16,384]}", "line 2: seqlens: inside brackets 8,192 is ambiguous"),
+        (TINY + "grid: {seqlens: [8,192, 16,384]}", "line 2: inside brackets or braces 8,192 is ambiguous"),
         (TINY + "grid: {inter_node_bandwidth: [.nan]}", "finite"),
         (TINY + "grid: {dtype: [fp9]}", "did you mean fp8"),
         (TINY + "grid: {mode: [prefill, trian]}", r"grid.mode\[1\].*did you mean train"),
