@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Commands import their studies late, so `--help` needs no torch."""
+"""The command line, with one file for each command. Studies are imported late, so `--help` needs no torch."""
 
 import atexit
 import gc
@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from layersim.cli import analyzing, calibrating, catalogue, questions, reporting, steps, sweeping
+from layersim.cli import analyze, backends, bench, calibrate, compare, models, report, run, show, sweep, tune, verify
 from layersim.cli.output import print_error
-from layersim.cli.ranks import run_as_rank
+from layersim.cli.torchrun import run_as_rank
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.torchrun import launch_of
 
@@ -23,18 +23,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _EXAMPLES: dict[Callable[..., None], str] = {
-    steps.run: "qwen35-122b --tp 4 --seqlens 4x8192 --gpu h200",
-    questions.compare: "qwen35-27b --backend gdn=fla,flashinfer --gpu h200",
-    questions.tune: "qwen35-27b --gpu h200 -o fastest.yaml",
-    sweeping.bench: "gdn --model qwen35-27b --backend fla,flashinfer",
-    sweeping.sweep: "qwen35-prefill --only model=qwen35-9b --gpu h200",
-    analyzing.analyze: "trace.json.gz --kernels",
-    reporting.report: "before.json after.json --html report.html",
-    steps.verify: "--op swiglu",
-    calibrating.calibrate: "qwen35-2b --tp 1 --dry-run --gpu h100",
-    catalogue.show: "qwen35-122b --tp 4",
-    catalogue.models: "--json",
-    catalogue.backends: "--json",
+    run.run: "qwen35-122b --tp 4 --seqlens 4x8192 --gpu h200",
+    compare.compare: "qwen35-27b --backend gdn=fla,flashinfer --gpu h200",
+    tune.tune: "qwen35-27b --gpu h200 -o fastest.yaml",
+    bench.bench: "gdn --model qwen35-27b --backend fla,flashinfer",
+    sweep.sweep: "qwen35-prefill --only model=qwen35-9b --gpu h200",
+    analyze.analyze: "trace.json.gz --kernels",
+    report.report: "before.json after.json --html report.html",
+    verify.verify: "--op swiglu",
+    calibrate.calibrate: "qwen35-2b --tp 1 --dry-run --gpu h100",
+    show.show: "qwen35-122b --tp 4",
+    models.models: "--json",
+    backends.backends: "--json",
 }
 for _command, _arguments in _EXAMPLES.items():
     app.command(epilog=f"Example: layersim {_command.__name__} {_arguments}")(_command)

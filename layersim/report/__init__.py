@@ -1,1 +1,1 @@
-"""Ways to show a result."""
+"""Reports of results. `terminal/` and `html/` lay them out, and the files here hold what both share."""

@@ -1,58 +1,119 @@
-"""The reports of `compare` and `tune`."""
+"""The tables and sentences about a comparison that the terminal and the pages share."""
 
-from rich.console import Console
+from collections.abc import Iterator
 
-from layersim.report.facts import describe_origin, describe_versions, left_out, named_warnings, projection_notes
-from layersim.report.tables import print_line, print_table
-from layersim.report.variants import best_layout, host_remarks, ranking_notes, ranking_table, variant_table
-from layersim.spec.results.comparison import Comparison, Tuning
-from layersim.spec.results.descriptions import describe_work
-from layersim.spec.results.side_by_side import describe_host
+from layersim.report import facts
+from layersim.report.text import Number, Table, counted, format_ms, format_speedup, format_whole, grouped, number
+from layersim.spec.errors import listing
+from layersim.spec.results.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.results.step import Result
 
 
-def print_comparison(comparison: Comparison, console: Console) -> None:
-    runs = [(variant.name, result) for variant, result in comparison.ran]
-    results = [result for _, result in runs]
-    _print_headline(comparison, results, console)
-    print_table(console, *variant_table(comparison))
-    console.print()
-    if comparison.of_layouts:
-        print_line(console, best_layout(comparison), "bold")
-    failures = [f"{variant.name} failed: {variant.error}" for variant in comparison.variants if variant.error]
-    for line in (*host_remarks(comparison), *failures, *(f"warning: {text}" for text in named_warnings(runs))):
-        print_line(console, line, "yellow")
-    for note in (*dict.fromkeys(note for result in results for note in result.notes), *projection_notes(results)):
-        print_line(console, f"note: {note}", "dim")
-    versions = {name: version for result in results for name, version in result.versions.items()}
-    print_line(console, f"versions: {describe_versions(sorted(versions.items()))}", "dim")
-    print_line(console, f"left out: {left_out(results[0])}", "dim")
+def compared_ops(comparison: Comparison, many: str = "ops") -> str:
+    return "+".join(comparison.ops) if len(comparison.ops) < 3 else many
 
 
-def _print_headline(comparison: Comparison, results: list[Result], console: Console) -> None:
-    def shared(text: str, field: str) -> list[str]:
-        values = {getattr(result, field) for result in results}
-        return [text.format(*values)] if len(values) == 1 and any(values) else []
+def variant_table(comparison: Comparison, ratio: str = "speedup") -> Table:
+    """Layouts are listed from the best down, and other variants in the order in which they were asked for."""
+    ops, layouts, ran = compared_ops(comparison), comparison.compares_layouts, comparison.ran
 
-    first = results[0]
-    parts = [*shared("TP {}", "tp"), *shared("with EP", "ep"), *shared("{}", "dtype")]
-    parts += [describe_work(first), *shared("chunks of {:,}", "chunk")]
-    # Variants with other mixers are named as `qwen35-9b+kda`.
-    model = first.model if shared("{}", "model") else first.model.partition("+")[0]
-    print_line(console, f"{model}: {', '.join(parts)}", "bold")
-    how = describe_origin(first) + f" in {comparison.rounds} interleaved rounds" * bool(comparison.rounds)
-    parts = [how + (", with communication from link tables" if any(result.comm_ms for result in results) else "")]
-    parts += [*shared("preset {}", "preset"), *shared("gates {}", "gates"), *shared("routing {}", "routing")]
-    hosts = dict.fromkeys(describe_host(result.host) for result in results if result.host and result.gpu != "cpu")
-    print_line(console, "; ".join([*parts, *hosts]))
-    console.print()
+    def cells(variant: Variant, result: Result) -> dict[str, str]:
+        interval = variant.interval
+        return {
+            "variant": variant.name,
+            ">GPUs": number(result.gpus if layouts else None, format_whole),
+            ">tokens/s per GPU": number(result.tokens_per_s_per_gpu if layouts else None, format_whole),
+            ">parameters": number(variant.parameters, format_whole),
+            f">{ops} ms": number(variant.op_ms, format_ms),
+            ">share": number(variant.op_share, "{:.1%}".format),
+            f">{ops} speedup": number(variant.op_speedup, "{:.2f}x".format),
+            ">GPU ms": number(result.total_ms, format_ms),
+            f">GPU {ratio}": number(variant.speedup, format_speedup),
+            ">interval": Number("{:.3f}-{:.3f}".format(*interval), interval[0]) if interval else "",
+            ">step ms": number(result.step_ms if variant.step_speedup else None, format_ms),
+            f">step {ratio}": number(variant.step_speedup, format_speedup),
+            "remarks": _remarks(variant, result, comparison),
+        }
+
+    rows = [cells(*run) for run in (comparison.ranked if layouts else ran)]
+    for failed in (variant for variant in comparison.variants if not variant.result):
+        rows += [{"variant": failed.name, ">parameters": number(failed.parameters, format_whole), "remarks": "failed"}]
+    return list(rows[0]), [[row.get(header, "") for header in rows[0]] for row in rows]
 
 
-def print_tuning(tuning: Tuning, console: Console) -> None:
-    print_table(console, *ranking_table(tuning))
-    for note in ranking_notes(tuning):
-        print_line(console, note, "dim")
-    console.print()
-    print_comparison(tuning.comparison, console)
-    if tuning.path:
-        print_line(console, f"wrote {tuning.path}; use it with --preset {tuning.path}", "bold")
+def is_tie(variant: Variant) -> bool:
+    """Whether both the GPU's time and the step's time tie with the baseline. The host's time can break a GPU tie."""
+    step, gpu = variant.step_speedup or 1, variant.speedup or 1
+    return variant.tie and abs(step - 1) < abs(gpu - 1) + facts.SPEEDUP_EPSILON
+
+
+def _remarks(variant: Variant, result: Result, comparison: Comparison) -> str:
+    """An uncertain source is mentioned only if its row is large or belongs to a compared op."""
+    notable = {
+        row.source for row in result.ops if row.op in comparison.ops or row.ms > facts.NOTABLE_SHARE * result.total_ms
+    }
+    marks = {
+        "baseline": variant is comparison.ran[0][0],
+        "tie" if is_tie(variant) else "GPU tie": variant.tie,
+        "upper bound": result.what_if,
+        **{source: source in notable and not result.what_if for source in facts.UNCERTAIN},
+        "does not fit": result.fits is False,
+    }
+    return ", ".join(mark for mark, applies in marks.items() if applies)
+
+
+def best_layout(comparison: Comparison) -> str:
+    (best, result), *others = comparison.ranked
+    if result.fits is False:
+        return "None of these layouts fits the card."
+    text = (
+        f"Of the layouts that fit, {best.name} gives the most tokens a second for each GPU: "
+        f"{'at best ' * best.upper_bound}{result.tokens_per_s_per_gpu:,.0f} on {counted(result.gpus, 'GPU')}"
+    )
+    second, its = others[0]
+    if its.fits is not False and not second.upper_bound:
+        text += f", against {its.tokens_per_s_per_gpu:,.0f} for {second.name}"
+    return f"{text}, {facts.describe_origin(result)}."
+
+
+def host_remarks(comparison: Comparison) -> Iterator[str]:
+    """Says which gains the host hides, and whether the variants' different launch counts change the step's time."""
+    (_, baseline), *others = ran = comparison.ran
+    if not baseline.host:
+        yield "Only the GPU's times are compared, because a result was saved without the host's."
+    waiting = [(variant, result) for variant, result in others if result.host_bound and not variant.tie]
+    hidden = [(part, v.name, result) for v, result in waiting if (part := facts.hidden_part(v.speedup, v.step_speedup))]
+    if hidden:
+        names = {part: [name for its, name, _ in hidden if its == part] for part in ("all", "part")}
+        parts = "; and ".join(f"{part} of the GPU's gain for {listing(of, 'and')}" for part, of in names.items() if of)
+        remedy = facts.describe_remedy(min(facts.break_even_us(result) for *_, result in hidden))
+        yield f"The host hides {parts}. {remedy}"
+    launches = grouped((round(result.host.launches) if result.host else 0, variant.name) for variant, result in ran)
+    if any(result.host_bound for _, result in ran) and len(launches) > 1:
+        counts = "; ".join(f"{count:,} for {listing(of, 'and')}" for count, of in launches.items())
+        yield f"A step that waits for the host gets longer with each launch, and the launches differ: {counts}."
+    elif baseline.host_bound and not hidden:
+        yield "The baseline's step waits for the host, so its time does not follow the GPU's."
+
+
+def comparison_warnings(comparison: Comparison) -> list[str]:
+    """What the host does to the gains, and which variants failed."""
+    failures = (f"{variant.name} failed: {variant.error}" for variant in comparison.variants if not variant.result)
+    return [*host_remarks(comparison), *failures]
+
+
+def ranking_table(tuning: Tuning) -> Table:
+    def cells(entry: OpRanking) -> list[str]:
+        ms = {
+            time.backend: Number(facts.MARKS.get(time.source, "") + format_ms(time.ms), time.ms) for time in entry.times
+        }
+        others = ", ".join(f"{name} {ms[name]}" for name in ms if name not in (entry.current, entry.fastest))
+        return [entry.op, entry.current, ms.get(entry.current, "-"), entry.fastest, ms[entry.fastest], others]
+
+    rows = [cells(entry) for entry in tuning.ranking if len(entry.times) > 1]
+    return ["op", "in use", ">ms", "fastest", ">ms", "others"], rows
+
+
+def ranking_notes(tuning: Tuning) -> list[str]:
+    sources = {time.source for entry in tuning.ranking if len(entry.times) > 1 for time in entry.times}
+    return [f"{facts.MARKS[source]} {text}" for source, text in facts.UNCERTAIN.items() if source in sources]

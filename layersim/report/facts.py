@@ -2,29 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from layersim.report.text import counted, format_gib, format_ms, gpu_name
-from layersim.spec.results.side_by_side import describe_host
-from layersim.spec.results.step import Load, Ranks, Result, WhatIf
+from layersim.report.modes import Facts, Runs, mode_report
+from layersim.report.text import counted, format_gib, format_ms, gpu_name, grouped
+from layersim.spec.results.step import Host, Load, Ranks, Result, WhatIf
 
 NOTABLE_SHARE = 0.02
-SAME = 0.001
+SPEEDUP_EPSILON = 0.001
 """Speedups that differ by less than this are equal in the digits that a report shows."""
-LEFT_OUT = "decode, scheduling, sampling, trained weights"
-TRAINING_LEFT_OUT = "data loading, gradient clipping, auxiliary losses, the allocator's fragmentation, trained weights"
-ROBOT_LEFT_OUT = "image preprocessing, position embeddings, the sampler's update, trained weights"
 HIDES_ANY = "which would hide the gain of a faster kernel"
-UNSURE = {
+UNCERTAIN = {
     "extrapolated": "extrapolated from other shapes",
     "projected": "projected from the H200's samples, because the H100 has none of its own there",
 }
-"""The sources that every report marks, with their explanations."""
+"""The less certain sources of a time, which every report marks and explains."""
 MARKS = {"extrapolated": "~", "projected": "^"}
-
-
-def left_out(result: Result) -> str:
-    return ROBOT_LEFT_OUT if result.control else TRAINING_LEFT_OUT if result.training else LEFT_OUT
 
 
 def describe_origin(result: Result) -> str:
@@ -34,22 +27,20 @@ def describe_origin(result: Result) -> str:
 def describe_step(result: Result) -> str:
     """The headline: the step's time, the GPU's time, and which side bounds the step."""
     step, busy = format_ms(result.step_ms), format_ms(result.total_ms)
-    noun, device = "call" if result.control else "step", "CPU" if result.gpu == "cpu" else "GPU"
+    noun, device = mode_report(result).noun, "CPU" if result.gpu == "cpu" else "GPU"
     gpu_time = f"{device} is busy for {busy} ms, {describe_origin(result)}"
     if not result.host:
         return f"The {gpu_time}"
     return f"The {noun} takes {step} ms, bound by the {'host' if result.host_bound else device}; the {gpu_time}"
 
 
-def headline_facts(result: Result) -> Iterator[tuple[str, str]]:
+def headline_facts(result: Result) -> Facts:
     if what_if := result.what_if:
         step = f" and {what_if.step_speedup:.3f}x on the step" if what_if.step_speedup else ""
         gpu = f"{what_if.speedup:.3f}x on the GPU's time (from {format_ms(what_if.baseline_total_ms)} ms)"
         yield "what if", f"{describe_gains(what_if)}: upper bound of {gpu}{step}"
-    if not result.control:
-        yield "rate", _rate(result)
-    elif result.control.hz:
-        yield "rate", f"{result.control.hz:,.1f} Hz with CUDA graphs"
+    if rate := mode_report(result).rate():
+        yield "rate", rate
     if not (host := result.host):
         yield "host", "not in this saved result; the step takes longer if it waits for the host"
     elif result.gpu != "cpu" or host.ms:
@@ -60,34 +51,20 @@ def headline_facts(result: Result) -> Iterator[tuple[str, str]]:
     yield "memory", _memory(result)
 
 
-def other_facts(result: Result) -> Iterator[tuple[str, str]]:
+def other_facts(result: Result) -> Facts:
+    mode = mode_report(result)
     yield "compute", _compute(result)
-    if control := result.control:
-        yield "stages", ", ".join(f"{stage} {format_ms(ms)} ms" for stage, ms in control.stages_ms.items())
-        if control.graph_ms:
-            yield "graph", f"{format_ms(control.graph_ms)} ms wall as one CUDA graph"
     if any(row.collective for row in result.ops):
         source = "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
-        traffic_ms = result.training.dp_traffic_ms if result.training else 0
-        hidden = f"; before overlap, the replicas' traffic is {format_ms(traffic_ms)} ms" if traffic_ms else ""
-        yield "comm", f"{format_ms(result.comm_ms)} ms {source}{hidden}"
+        yield "comm", f"{format_ms(result.comm_ms)} ms {source}{mode.comm_remark}"
     if result.ranks:
         yield "ranks", _ranks(result.ranks)
-    if result.training:
-        phases = ", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in result.phases_ms.items())
-        yield "phases", phases if result.mfu is None else f"{phases}; MFU {result.mfu:.1%}"
+    yield from mode.facts()
     if result.wall_ms is not None:
-        rate = f" ({control.eager_hz:,.1f} Hz)" if control and control.eager_hz else ""
         launches = "" if result.gpu == "cpu" else f", {counted(result.launches, 'launch', 'launches')}"
-        yield "eager", f"{format_ms(result.wall_ms)} ms wall{rate} in layersim's own Python{launches}"
+        yield "eager", f"{format_ms(result.wall_ms)} ms wall{mode.eager_remark} in layersim's own Python{launches}"
     setup = {"preset": result.preset, "gates": result.gates, "routing": result.routing}
     yield "setup", ", ".join(f"{name} {value}" for name, value in setup.items() if value)
-
-
-def _rate(result: Result) -> str:
-    each = result.tokens_per_s_per_gpu
-    total = f"{each * result.gpus:,.0f} tokens/s on {counted(result.gpus, 'rank' if result.gpu == 'cpu' else 'GPU')}"
-    return f"{total}, {each:,.0f} for each" if result.gpus > 1 else total
 
 
 def _memory(result: Result) -> str:
@@ -95,10 +72,7 @@ def _memory(result: Result) -> str:
     verdict = {True: ", fits", False: ", DOES NOT FIT", None: ""}[result.fits]
     if result.host and result.budget_gib is not None:
         verdict += f" {result.host.engine}'s budget of {format_gib(result.budget_gib)} GiB"
-    held = {"state": memory.state, "KV": memory.kv}
-    if result.training:
-        held = {"gradients": memory.gradients, "optimizer": memory.optimizer}
-    parts = {"weights": memory.weights, **held, "activations": memory.activations}
+    parts = {"weights": memory.weights, **mode_report(result).memory_gib(), "activations": memory.activations}
     detail = ", ".join(f"{name} {format_gib(gib)}" for name, gib in parts.items())
     return f"{format_gib(memory.peak)} GiB peak per rank{verdict}: {detail}"
 
@@ -127,8 +101,8 @@ def _ranks(ranks: Ranks) -> str:
     )
 
 
-def describe_split(result: Result) -> str:
-    return f"TP {result.tp}" + (" with EP" if result.ep else "")
+def describe_host(host: Host) -> str:
+    return f"{host.engine} at --host-us {host.launch_us:g}"
 
 
 def describe_load(load: Load) -> str:
@@ -145,13 +119,13 @@ def describe_versions(versions: Iterable[tuple[str, str]]) -> str:
 
 
 def hidden_part(speedup: float | None, step_speedup: float | None) -> str | None:
-    """`all` or `part`, if the step gains less than the GPU does."""
-    if not speedup or not step_speedup or speedup < max(1, step_speedup) + SAME:
+    """How much of the GPU's gain the host hides: `all`, `part`, or None if the step gains as much."""
+    if not speedup or not step_speedup or speedup < max(1, step_speedup) + SPEEDUP_EPSILON:
         return None
-    return "all" if step_speedup < 1 + SAME else "part"
+    return "all" if step_speedup < 1 + SPEEDUP_EPSILON else "part"
 
 
-def even_host_us(result: Result) -> float:
+def break_even_us(result: Result) -> float:
     """The time for each launch at which the host of a host-bound step would just keep up with the GPU."""
     assert result.host
     return result.total_ms * 1e3 / result.host.launches
@@ -170,20 +144,17 @@ def host_advice(result: Result) -> list[str]:
         return []
     part = result.what_if and hidden_part(result.what_if.speedup, result.what_if.step_speedup)
     effect = f"which hides {part} of the assumed gain" if part else HIDES_ANY
-    return [f"The step waits for the host, {effect}. {describe_remedy(even_host_us(result))}"]
+    return [f"The step waits for the host, {effect}. {describe_remedy(break_even_us(result))}"]
 
 
 def projection_notes(results: Iterable[Result]) -> list[str]:
     projected = any(row.source == "projected" for result in results for row in result.ops)
-    return [f"some times are {UNSURE['projected']}"] * projected
+    return [f"some times are {UNCERTAIN['projected']}"] * projected
 
 
-def named_warnings(runs: Sequence[tuple[str, Result]]) -> list[str]:
-    """Each warning once, with the names of its runs unless all have it."""
-    owners: dict[str, list[str]] = {}
-    for name, result in runs:
-        for warning in dict.fromkeys(result.warnings):
-            owners.setdefault(warning, []).append(name)
+def named_warnings(runs: Runs) -> list[str]:
+    """Lists each warning once. A warning that only some runs have is followed by their names."""
+    owners = grouped((warning, name) for name, result in runs for warning in dict.fromkeys(result.warnings))
     return [text if len(names) == len(runs) else f"{text} ({', '.join(names)})" for text, names in owners.items()]
 
 
@@ -194,3 +165,16 @@ def op_times(results: Sequence[Result]) -> dict[str, list[float | None]]:
         for row in result.ops:
             times[row.op][index] = (times[row.op][index] or 0) + row.ms
     return dict(sorted(times.items(), key=lambda item: -max(ms or 0 for ms in item[1])))
+
+
+def subject(results: Sequence[Result]) -> str:
+    """A report's title: the models, and the parts of the setup that all the results have in common."""
+    models = ", ".join(dict.fromkeys(result.model for result in results))
+    columns = zip(*map(_subject_parts, results), strict=True)
+    shared = [parts[0] for parts in columns if parts[0] and len(set(parts)) == 1]
+    return f"{models}: {', '.join(shared)}" if shared else models
+
+
+def _subject_parts(result: Result) -> tuple[str, ...]:
+    checkpointed = "checkpointed" * result.training_options.checkpoint
+    return result.parallelism.describe_replica(), result.dtype, result.describe_workload(), checkpointed

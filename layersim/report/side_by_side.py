@@ -1,45 +1,104 @@
-"""Several saved runs in the terminal."""
+"""Saved runs that are reported together, and the differences that would make their speedups misleading."""
 
-from rich.console import Console
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
 
-from layersim.report.facts import describe_origin, left_out, named_warnings, op_times, projection_notes
-from layersim.report.subject import subject
-from layersim.report.tables import print_line, print_table
-from layersim.report.text import format_ms
-from layersim.report.variants import best_layout, host_remarks, variant_table
-from layersim.spec.results.side_by_side import UNCHANGED, SideBySide
+from layersim.report.comparison import host_remarks, variant_table
+from layersim.report.facts import describe_host
+from layersim.report.text import Table, grouped
+from layersim.spec.errors import listing
+from layersim.spec.results.comparison import Comparison, Variant
+from layersim.spec.results.step import Result
+
+_CONDITIONS: dict[str, Callable[[Result], str | None]] = {
+    "model": lambda result: f"{result.model} of {result.layers} layers",
+    "workload": Result.describe_workload,
+    "gates": lambda result: result.gates,
+    "routing": lambda result: result.routing,
+    "card": lambda result: result.gpu,
+    "source": lambda result: result.source,
+}
+"""These must be equal for a ratio of times to be a speedup. TP, dtype and backends are meant to differ."""
+UNCHANGED = "No op has another backend, and no library another version."
 
 
-def print_side_by_side(side_by_side: SideBySide, console: Console) -> None:
-    runs, comparison = side_by_side.runs, side_by_side.comparison
-    results, numbers = list(runs.values()), {name: f"#{number}" for number, name in enumerate(runs, 1)}
-    print_line(console, subject(results), "bold")
-    print_line(console, "; ".join(dict.fromkeys(map(describe_origin, results))))
-    console.print()
-    headers, rows = variant_table(comparison, "time ratio" if side_by_side.differences else "speedup")
-    print_table(console, ("", "run", *headers[1:]), [(numbers[row[0]], *row) for row in rows])
-    console.print()
-    if side_by_side.ranks_layouts:
-        print_line(console, best_layout(comparison), "bold")
-    remarks = [] if side_by_side.differences else list(host_remarks(comparison))
-    for remark in remarks:
-        print_line(console, remark, "yellow")
-    if remarks or side_by_side.ranks_layouts:
-        console.print()
-    print_table(
-        console,
-        ("op", *(f">{number} ms" for number in numbers.values())),
-        [(op, *("-" if ms is None else format_ms(ms) for ms in times)) for op, times in op_times(results).items()],
-    )
-    console.print()
-    if changes := side_by_side.changes:
-        print_table(console, ("differs", *numbers.values()), changes)
-    else:
-        print_line(console, UNCHANGED)
-    console.print()
-    for warning in (*side_by_side.warnings, *named_warnings(list(runs.items()))):
-        print_line(console, f"warning: {warning}", "yellow")
-    for note in projection_notes(results):
-        print_line(console, f"note: {note}", "dim")
-    print_line(console, "The runs were made apart, so small differences may be noise.", "dim")
-    print_line(console, f"left out: {left_out(results[0])}", "dim")
+@dataclass(frozen=True)
+class SideBySide:
+    runs: Mapping[str, Result]
+    """The runs by name. The first is the baseline."""
+
+    @property
+    def comparison(self) -> Comparison:
+        """If a run was saved without the host's time, all are compared by the GPU's time alone."""
+        hosted = all(result.host for result in self.runs.values())
+        runs = {name: result if hosted else replace(result, host=None) for name, result in self.runs.items()}
+        first, baseline = next(iter(runs.items()))
+        variants = (
+            Variant(
+                name,
+                result,
+                speedup=baseline.total_ms / result.total_ms,
+                step_speedup=baseline.step_ms / result.step_ms if hosted else None,
+                upper_bound=result.what_if is not None,
+            )
+            for name, result in runs.items()
+        )
+        return Comparison((), first, 0, tuple(variants))
+
+    @property
+    def ranks_layouts(self) -> bool:
+        """Whether the runs are layouts of one workload. Their replicas may differ, since layouts are ranked by rate."""
+        replicas = SideBySide({name: _one_replica(result) for name, result in self.runs.items()})
+        return self.comparison.compares_layouts and not replicas.differences
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(
+            f"the runs differ in {what}, so a speedup would mislead: {how}" for what, how in self.differences.items()
+        )
+
+    @property
+    def changes(self) -> list[list[str]]:
+        """A row for each backend, library version or setting that differs: its name, then every run's value."""
+        setups = [_software(result) for result in self.runs.values()]
+        rows = ([key, *(setup.get(key, "-") for setup in setups)] for key in dict.fromkeys(chain(*setups)))
+        return [row for row in rows if len(set(row[1:]) - {"-"}) > 1]
+
+    @property
+    def differences(self) -> dict[str, str]:
+        """Each condition in which the runs differ, with its values and the runs that have them."""
+        found = {}
+        for condition, describe in _CONDITIONS.items():
+            owners = grouped((value, name) for name, result in self.runs.items() if (value := describe(result)))
+            if len(owners) > 1:
+                found[condition] = "; ".join(f"{value} ({listing(names, 'and')})" for value, names in owners.items())
+            elif condition == "workload" and len({result.seqlens for result in self.runs.values()}) > 1:
+                # A long list of lengths is described by its range, which two different lists can share.
+                found[condition] = "the lengths of their sequences are not the same"
+        return found
+
+    @property
+    def table(self) -> Table:
+        """The ratio of two runs' times is called a speedup only if they did the same work."""
+        headers, rows = variant_table(self.comparison, "time ratio" if self.differences else "speedup")
+        return ("run", *headers[1:]), rows
+
+    @property
+    def host_remarks(self) -> list[str]:
+        return [] if self.differences else list(host_remarks(self.comparison))
+
+
+def _one_replica(result: Result) -> Result:
+    trained = result.training
+    return replace(result, training=trained and replace(trained, options=replace(trained.options, dp=1, fsdp=False)))
+
+
+def _software(result: Result) -> dict[str, str]:
+    """The settings, backends and versions of a run. An op's blocks are named only if their backends differ."""
+    setup = {"TP": str(result.tp), "dtype": result.dtype, "host": describe_host(result.host) if result.host else "-"}
+    for op, rows in grouped((row.op, row) for row in result.ops).items():
+        backends = grouped(sorted({(row.backend, row.block) for row in rows}))
+        placed = (f"{name} in {listing(blocks, 'and')}" for name, blocks in backends.items())
+        setup[f"{op} backend"] = "; ".join(placed if len(backends) > 1 else backends)
+    return setup | {f"{library} version": version for library, version in sorted(result.versions.items())}

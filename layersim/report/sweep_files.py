@@ -26,7 +26,7 @@ def check_plot_format(name: str) -> str:
 
 
 def check_folder(folder: Path, plot: str) -> None:
-    """Raises if a file of the user's has a name that `write_files` needs."""
+    """Raises an error if `write_files` would overwrite a file that layersim did not write."""
     with inside("--out"):
         SWEEP_JSON.check(folder / "results.json")
         SWEEP_CSV.check(folder / "results.csv")
@@ -40,7 +40,7 @@ def _plots_in(folder: Path, *formats: str) -> list[Path]:
 
 
 def write_files(sweep: Sweep, plot: str) -> Sweep:
-    """Returns the sweep with its files listed. One that cannot be written costs a warning, not the result."""
+    """Returns the sweep with its files listed. A file that cannot be written adds a warning, so the result is kept."""
     if not sweep.folder:
         return sweep
     folder, written = Path(sweep.folder), list[str]()
@@ -52,7 +52,7 @@ def write_files(sweep: Sweep, plot: str) -> Sweep:
     try:
         write(SWEEP_JSON, "results.json", json.dumps(sweep.to_dict(), indent=1).encode())
         write(SWEEP_CSV, "results.csv", csv_text(sweep).encode())
-        # An earlier run's plots would show other points than the tables beside them.
+        # An earlier run's plots are deleted, because they would not match the new tables.
         for stale in _plots_in(folder, *(PLOT_FORMATS if plot == "none" else [plot])):
             SWEEP_PLOT.delete(stale)
         if plot != "none":

@@ -1,6 +1,6 @@
-"""A sweep's times as pictures: a curve for each entry of the last axis, and a panel for each choice of the others.
+"""Plots a sweep's times, with a curve for each entry of the last axis and a panel for each combination of the others.
 
-With no other axis to run along, the last one's entries are bars, or one curve if they are lengths.
+If the sweep has no x axis, the entries of the last axis become bars, or one curve if they are sequence lengths.
 """
 
 import io
@@ -16,12 +16,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from layersim.report.facts import UNSURE
+from layersim.report.facts import UNCERTAIN
 from layersim.report.sweep import ASSUMED, heading
-from layersim.report.text import clip, printable
+from layersim.report.text import clip, grouped, printable
 from layersim.spec.results.sweep import Sweep, SweepRow
 
-PANELS_PER_PAGE, MOST_PAGES, MOST_TICKS, MOST_NAMED_BARS = 18, 8, 24, 48
+PANELS_PER_PAGE, MAX_PAGES, MAX_TICKS, MAX_NAMED_BARS = 18, 8, 24, 48
 MARKERS = "osD^vPX"
 LENGTHS = ("seqlens", "batch")
 # A label is plain text, even with dollar signs in it. The salt gives an SVG the same ids each time.
@@ -29,7 +29,7 @@ _STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "svg.hashsal
 
 
 def inline_svgs(sweep: Sweep) -> Iterator[str]:
-    """The pictures as elements of a page: two panels wide, with their labels as text."""
+    """The plots as SVG elements for an HTML page. They are two panels wide, and their labels stay text."""
     for page in pages(sweep, "svg", inline=True):
         svg = page.decode()
         box = re.findall(r'viewBox="[^"]+"', svg)[0]
@@ -39,12 +39,9 @@ def inline_svgs(sweep: Sweep) -> Iterator[str]:
 def pages(sweep: Sweep, image_format: str, inline: bool = False) -> Iterator[bytes]:
     last = sweep.axes[-1]
     x = sweep.x or last
-    panels: dict[str, list[SweepRow]] = {}
-    for row in sweep.rows:
-        title = ", ".join(_titled(axis, label, row) for axis, label in row.labels.items() if axis not in (x, last))
-        panels.setdefault(title, []).append(row)
+    panels = grouped((_panel_title(row, (x, last)), row) for row in sweep.rows)
     series = list(dict.fromkeys(row.labels[last] for row in sweep.rows if row.ms))
-    items = [item for item in panels.items() if any(row.ms for row in item[1])][: PANELS_PER_PAGE * MOST_PAGES]
+    items = [item for item in panels.items() if any(row.ms for row in item[1])][: PANELS_PER_PAGE * MAX_PAGES]
     signature = {"Software" if image_format == "png" else "Creator": "layersim sweep"}
     for start in range(0, len(items), PANELS_PER_PAGE):
         # The warnings are about letters that the font lacks.
@@ -57,16 +54,20 @@ def pages(sweep: Sweep, image_format: str, inline: bool = False) -> Iterator[byt
         yield image.getvalue()
 
 
-def _titled(axis: str, label: str, row: SweepRow) -> str:
-    """A setting's value is shown with the name of its axis, and a label from the scenario is shown as it is."""
-    return f"{axis.rpartition('.')[2]} {label}" if axis in row.settings and axis != "model" else label
+def _panel_title(row: SweepRow, plotted: tuple[str, str]) -> str:
+    """Names the axes that are not plotted. A setting's value follows its axis; a scenario's own label stands alone."""
+    return ", ".join(
+        f"{axis.rpartition('.')[2]} {label}" if axis in row.settings and axis != "model" else label
+        for axis, label in row.labels.items()
+        if axis not in plotted
+    )
 
 
 def _text(name: str, width: int) -> str:
     return clip(printable(name), width)
 
 
-def _style(index: int) -> dict[str, str]:
+def _style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "marker": MARKERS[index % len(MARKERS)]}
 
 
@@ -76,29 +77,28 @@ def _page(
     columns = min(len(panels), 2 if narrow else 3 if len(panels) in (3, 5, 6, 9) else 4 if len(panels) > 4 else 2)
     lines, last = math.ceil(len(panels) / columns), sweep.axes[-1]
     unit = "ms per call" if sweep.kind == "op" else "ms per step"
-    height = max(3.4, 0.18 * min(len(series), MOST_NAMED_BARS)) if x == last else 3.4
+    height = max(3.4, 0.18 * min(len(series), MAX_NAMED_BARS)) if x == last else 3.4
     figure = Figure(figsize=(max(7.5, 4.4 * columns), height * lines + 0.9), layout="constrained")
     for number, (title, rows) in enumerate(panels, 1):
         axes = figure.add_subplot(lines, columns, number)
         axes.set_title(_text(title, 56))
         if x != last:
             _curves(axes, [[row for row in rows if row.labels[last] == name] for name in series], rows, x, unit)
-        elif _scales(rows, x, rows):
+        elif _only_tokens_vary(rows, x, rows):
             _curves(axes, [rows], rows, x, unit)
         else:
             _bars(axes, [row for row in rows if row.ms], x, unit)
     drawn = [row for _, rows in panels for row in rows]
+    waits = any(row.host_bound for row in drawn)
     keys = {
-        "Solid: the GPU's time. Dashed or pale: the step's time, with the wait for the host": any(
-            row.host_bound for row in drawn
-        ),
-        **{f"Hollow: {text}": any(row.source == source for row in drawn) for source, text in UNSURE.items()},
+        "Solid: the GPU's time. Dashed or pale: the step's time, with the wait for the host": waits,
+        **{f"Hollow: {text}": any(row.source == source for row in drawn) for source, text in UNCERTAIN.items()},
         f"Ringed or hatched: {ASSUMED}": any(row.upper_bound for row in drawn),
     }
     title_lines = [_text(heading(sweep), 100), *(key for key, applies in keys.items() if applies)]
     figure.suptitle("\n".join(title_lines), fontsize=11 if len(title_lines) == 1 else 9)
     if x != last:
-        handles = [Line2D([], [], **_style(index)) for index in range(len(series))]  # type: ignore[arg-type]
+        handles = [Line2D([], [], **_style(index)) for index in range(len(series))]
         names = [_text(name, 32) for name in series[:18]]
         widths = [0.7 + 0.07 * len(name) for name in names]  # inches, with the marker
         across = len(names) if sum(widths) < figure.get_figwidth() else int(figure.get_figwidth() / max(widths))
@@ -106,8 +106,8 @@ def _page(
     return figure
 
 
-def _scales(rows: list[SweepRow], x: str, curve: list[SweepRow]) -> bool:
-    """Whether the entries of `x` are one thing at different token counts, so that a line between them has a meaning."""
+def _only_tokens_vary(rows: list[SweepRow], x: str, curve: list[SweepRow]) -> bool:
+    """Whether the entries of `x` differ only in their token counts, so that a line may join them."""
     tokens = {row.labels[x]: row.tokens for row in rows if row.ms or row.tokens}
     others = [{name: value for name, value in row.settings.items() if name not in LENGTHS} for row in curve]
     distinct = len(set(tokens.values())) == len(tokens) > 1 and all(tokens.values())
@@ -119,13 +119,11 @@ def _spread_ms(rows: list[SweepRow]) -> tuple[list[float], list[float]]:
 
 
 def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
-    places, step = range(len(rows)), math.ceil(len(rows) / MOST_NAMED_BARS)
+    places, step = range(len(rows)), math.ceil(len(rows) / MAX_NAMED_BARS)
     if waiting := {place: row.step_ms or 0 for place, row in enumerate(rows) if row.host_bound}:
         axes.barh(list(waiting), list(waiting.values()), height=0.7, color="C0", alpha=0.25)
-    fills, hatches = (
-        ["none" if row.source in UNSURE else "C0" for row in rows],
-        ["//" * row.upper_bound for row in rows],
-    )
+    fills = ["none" if row.source in UNCERTAIN else "C0" for row in rows]
+    hatches = ["//" * row.upper_bound for row in rows]
     axes.barh(places, [row.ms or 0 for row in rows], height=0.7, color=fills, edgecolor="0.2", hatch=hatches)
     axes.hlines(places, *_spread_ms(rows), color="black", linewidth=1)
     for place, row, end_ms in list(zip(places, rows, _spread_ms(rows)[1], strict=True))[::step]:
@@ -137,25 +135,25 @@ def _bars(axes: Axes, rows: list[SweepRow], x: str, unit: str) -> None:
 
 
 def _curves(axes: Axes, curves: list[list[SweepRow]], rows: list[SweepRow], x: str, unit: str) -> None:
-    """Along the token count where only that changes; otherwise the entries of `x` stand side by side."""
+    """Draws lines over the token count if only that varies. Otherwise it draws separate markers for each entry."""
     tokens = {row.labels[x]: row.tokens or 0 for row in rows if row.ms or row.tokens}
-    scaling = all(tokens.values()) and all(_scales(rows, x, curve) for curve in curves)
+    scaling = all(tokens.values()) and all(_only_tokens_vary(rows, x, curve) for curve in curves)
     places = tokens if scaling else {label: index for index, label in enumerate(tokens)}
     for index, curve in enumerate(curves):
         own = sorted((row for row in curve if row.labels[x] in places), key=lambda row: places[row.labels[x]])
-        # Without lines, a marker would hide another of the same time.
+        # Separate markers are shifted sideways, so that those with equal times do not cover each other.
         aside = 0 if scaling else 0.5 * ((index + 0.5) / len(curves) - 0.5)
         along, colour = [places[row.labels[x]] + aside for row in own], _style(index)["color"]
 
-        # A point without a time breaks the curve, which would otherwise suggest one.
+        # The curve has a gap at a point without a time, because a line through it would suggest a time.
         times_ms = [row.ms or math.nan for row in own]
-        axes.plot(along, times_ms, linestyle="-" if scaling else "", markersize=4, **_style(index))  # type: ignore[arg-type]
+        axes.plot(along, times_ms, linestyle="-" if scaling else "", markersize=4, **_style(index))
         if any(row.host_bound for row in own):
             steps_ms = [row.step_ms or math.nan for row in own]
             axes.plot(along, steps_ms, "_--" if scaling else "_", color=colour, alpha=0.6, markersize=9)
-        if any(row.source in UNSURE for row in own):
-            hollow = [ms if row.source in UNSURE else math.nan for ms, row in zip(times_ms, own, strict=True)]
-            axes.plot(along, hollow, linestyle="", markersize=5, markerfacecolor="white", **_style(index))  # type: ignore[arg-type]
+        if any(row.source in UNCERTAIN for row in own):
+            hollow = [ms if row.source in UNCERTAIN else math.nan for ms, row in zip(times_ms, own, strict=True)]
+            axes.plot(along, hollow, linestyle="", markersize=5, markerfacecolor="white", **_style(index))
         if any(row.upper_bound for row in own):
             assumed = [ms if row.upper_bound else math.nan for ms, row in zip(times_ms, own, strict=True)]
             axes.scatter(along, assumed, s=110, facecolors="none", edgecolors=colour)
@@ -168,7 +166,7 @@ def _curves(axes: Axes, curves: list[list[SweepRow]], rows: list[SweepRow], x: s
     if scaling:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_minor_formatter(NullFormatter())
-    ticks = list(places)[:: math.ceil(len(places) / MOST_TICKS)]
+    ticks = list(places)[:: math.ceil(len(places) / MAX_TICKS)]
     names = [_text(label, 24) for label in ticks]
     slanted = sum(map(len, names)) > 40
     ticked = [places[tick] for tick in ticks]

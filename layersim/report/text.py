@@ -1,14 +1,17 @@
-"""Numbers and names as every report shows them."""
+"""Formats and groups numbers and names, in the same way for every report."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
 _CUT = ".."
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
-# Launchers and namespaces that many kernels share: the first name that is none of these tells them apart.
+# Launchers and types that occur in many kernels' names. The first identifier that is none of these names the kernel.
 _WRAPPERS = re.compile(
     r"void|Kernel\d?|device_kernel|enable_sm\w+|(\w+_)?elementwise_kernel(_with_index|_manual_unroll)?"
     r"|gpu_(index_)?kernel\w*|[AB]?(Unary|Binary)Functor|reduce_kernel|ReduceOp|func_wrapper_t|multi_tensor_apply_kernel"
@@ -35,8 +38,16 @@ def number(value: float | None, shown: Callable[[float], str]) -> str:
     return "" if value is None else Number(shown(value), value)
 
 
+def grouped(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, list[Value]]:
+    """The values of each key, in the order in which they appear."""
+    groups: dict[Key, list[Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
 def printable(name: str) -> str:
-    """`name` with control characters spelled out, so that a name from a file cannot steer the terminal."""
+    """`name` with control characters spelled out, so that a name from a file cannot send escape codes."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in name)
 
 
@@ -50,7 +61,7 @@ def clip(text: str, width: int) -> str:
 
 
 def format_ms(ms: float) -> str:
-    """At least three digits from 0.1 ms up, without the unit."""
+    """Shows at least three significant digits for 0.1 ms or more. The unit is left out."""
     return f"{ms:,.{1 if ms >= 100 else 2 if ms >= 1 else 3}f}"
 
 
@@ -59,7 +70,7 @@ def format_gib(gib: float) -> str:
 
 
 def format_count(count: float) -> str:
-    """Scaled kernel counts are averages, and need not be whole."""
+    """A kernel's count is an average over steps, so it can have a decimal."""
     return f"{count:,.1f}".removesuffix(".0")
 
 
@@ -89,7 +100,7 @@ def gpu_name(gpu: str) -> str:
 
 
 def kernel_name(name: str) -> str:
-    """The part of a C++ or CuTe DSL kernel name that tells it from others. Other names are short already."""
+    """Shortens a C++ or CuTe DSL kernel name to its distinctive part. Other names are short already."""
     if name.startswith("kernel_cutlass_"):
         # Module and class are run together, and only the class has capitals.
         match = re.search(r"[A-Z][A-Za-z0-9]+", name.partition("_object_at")[0])
@@ -111,7 +122,7 @@ def _outer(bare: str) -> str:
 
 
 def _unmangled(name: str) -> str:
-    """The length-prefixed words of an Itanium-mangled name, with `::` after those that only qualify."""
+    """The length-prefixed words of an Itanium-mangled name, with `::` after each namespace or class."""
     words, rest = [], name
     while length := _MANGLED_LENGTH.search(rest):
         stop = length.end() + int(length[0])

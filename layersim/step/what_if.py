@@ -8,7 +8,8 @@ from layersim.ops import OPS
 from layersim.planning.plan import Plan
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.results.step import Control, OpRow, Result, WhatIf
+from layersim.spec.results.modes import Control
+from layersim.spec.results.step import OpRow, Result, WhatIf
 from layersim.step import replicas
 
 Gains = Mapping[str, float | None]

@@ -12,7 +12,6 @@ from layersim.spec.request.options import parse_what_if
 from layersim.spec.request.training import BACKWARD, RECOMPUTE
 from layersim.spec.request.workload import parse_count
 from layersim.spec.results.analysis import UNKNOWN, Against, Analysis, OpPair
-from layersim.spec.results.descriptions import describe_workload
 from layersim.spec.results.saved import read_result
 from layersim.spec.results.step import KernelRow, OpRow, Result, WhatIf
 from layersim.trace.reading import Recording, read_trace
@@ -156,7 +155,7 @@ def _pair(analysis: Analysis, result: Result) -> Against:
     traced, simulated = _op_ms(analysis.ops), _op_ms(result.ops)
     pairs = [OpPair(*key, traced.get(key), simulated.get(key)) for key in traced | simulated]
     pairs.sort(key=lambda pair: -max(pair.trace_ms or 0, pair.simulated_ms or 0))
-    parts = [result.model, f"TP {result.tp}", result.dtype, describe_workload(result)]
+    parts = [result.model, f"TP {result.tp}", result.dtype, result.describe_workload()]
     parts += [f"{result.source} on {result.gpu}", *(["with a what-if applied"] if result.what_if else [])]
     return Against(", ".join(parts), analysis.total_ms, result.total_ms, tuple(pairs))
 

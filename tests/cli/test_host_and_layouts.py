@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 import layersim
 from layersim.cli import app
-from layersim.report.variants import best_layout, host_remarks, ranking_notes, ranking_table, variant_table
+from layersim.report.comparison import best_layout, host_remarks, ranking_notes, ranking_table, variant_table
+from layersim.report.side_by_side import SideBySide
 from layersim.spec.results.comparison import BackendTime, OpRanking, Tuning
 from layersim.spec.results.saved import read_result
-from layersim.spec.results.side_by_side import SideBySide
 from layersim.spec.results.step import Host
 
 SHORT = "qwen35-122b --tp 4 --seqlens 4x600 --gpu h200"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import layersim
-from layersim.cli import main, pages
+from layersim.cli import main, output
 from layersim.spec.results.saved import read_result
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
@@ -175,8 +175,11 @@ def test_a_full_disk_loses_neither_the_answer_nor_the_old_page(command, monkeypa
 
 
 def test_a_closed_pipe_does_not_lose_the_page(tmp_path):
-    with pytest.raises(BrokenPipeError), pages.with_page(tmp_path / "page.html", read_result(RESULT)):
+    def closed(*_):
         raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        output.print_answer(read_result(RESULT), closed, page=tmp_path / "page.html")
     assert "45.57 ms" in (tmp_path / "page.html").read_text()
 
 

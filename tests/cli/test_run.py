@@ -1,15 +1,15 @@
 import gzip
 import json
 import sys
-from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
-from layersim.cli import main
-from layersim.measure.step.job import Job, Pace
+from layersim.cli import app, main
 from layersim.measure.workers.worker import Worker
 from layersim.trace.attribute import attribute
 
+TRACES = "[traces]"
 NOISY = """
 import os
 from layersim.ops import OPS
@@ -29,12 +29,19 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def printed(shell, folder):
-    """One real command, whose kernel writes to stdout."""
+def done(shell, folder):
+    """One real command, whose kernel writes to stdout and whose trace folder holds an earlier trace."""
+    (folder / TRACES).mkdir()
+    (folder / TRACES / "earlier.0.pt.trace.json.gz").touch()
     (folder / "noisy.py").write_text(NOISY)
-    options = "--tp", 2, "--seqlens", "2x48", "--backend", "swiglu=noisy:swiglu", "--trace", folder / "traces"
+    options = "--tp", 2, "--seqlens", "2x48", "--backend", "swiglu=noisy:swiglu", "--trace", folder / TRACES
     done = shell("run", "tiny", "--device", "cpu", "--json", *options, PYTHONPATH=str(folder))
     assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def printed(done):
     return done.stdout
 
 
@@ -79,27 +86,29 @@ def test_the_figures_add_up(printed):
 
 
 def test_the_trace_has_a_label_for_every_row(printed, folder):
-    (path,) = (folder / "traces").iterdir()
+    (path,) = (folder / TRACES).glob("tiny*")
     step = attribute(json.loads(gzip.decompress(path.read_bytes())), "cpu")[0]
     rows = {(row["block"], row["op"]) for row in json.loads(printed)["ops"] if row["op"] != "unattributed"}
     assert {(span.block, span.op) for span in step.spans} == rows
 
 
-def test_only_the_new_trace_is_named(shell, tmp_path):
-    (traces := tmp_path / "[traces]").mkdir()
-    (traces / "earlier.0.pt.trace.json.gz").touch()
-    done = shell("run", "tiny", "--device", "cpu", "--seqlens", 8, "--trace", traces)
+def test_only_the_new_trace_is_named(done, folder):
     assert [line for line in done.stderr.splitlines() if line.startswith("wrote")] == [
-        f"wrote {traces / 'tiny-tp1.1.pt.trace.json.gz'}"
+        f"wrote {folder / TRACES / 'tiny-tp2.1.pt.trace.json.gz'}"
     ]
 
 
-def test_the_report_fits_100_columns(run, monkeypatch):
-    monkeypatch.setattr("layersim.step.measured.Job", partial(Job, pace=Pace(profile_s=0)))
-    code, out, _ = run("tiny", "--seqlens", 8, "--kernels")
-    assert code == 0
+def test_the_report_fits_100_columns(printed, tmp_path):
+    (saved := tmp_path / "run.json").write_text(printed)
+    out = CliRunner().invoke(app, ["report", str(saved), "--kernels"], catch_exceptions=False).stdout
     assert all(word in out for word in ("tiny", "tokens/s", "measured", "gdn", "attention", "swiglu"))
     assert max(map(len, out.splitlines())) <= 100
+
+
+def test_kernels_are_listed_on_request():
+    command = ["run", "qwen35-2b", "--gpu", "h200"]
+    without, listed = (CliRunner().invoke(app, command + more).stdout.splitlines() for more in ([], ["--kernels"]))
+    assert len(listed) > len(without) > 0
 
 
 @pytest.mark.parametrize(

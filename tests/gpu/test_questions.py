@@ -2,7 +2,7 @@ import pytest
 from rich.console import Console
 
 import layersim
-from layersim.report.comparison import print_comparison, print_tuning
+from layersim.report.terminal.comparison import print_comparison, print_tuning
 
 pytestmark = pytest.mark.gpu
 

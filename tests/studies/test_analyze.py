@@ -11,7 +11,7 @@ from pytest import approx
 from rich.console import Console
 
 from layersim import LayersimError, analyze, simulate
-from layersim.report.analysis import print_analysis
+from layersim.report.terminal.analysis import print_analysis
 from layersim.report.text import kernel_name
 
 DATA = Path(__file__).parents[1] / "data"

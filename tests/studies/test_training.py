@@ -14,7 +14,7 @@ from layersim import LayersimError
 from layersim.estimate import links, store, store_format
 from layersim.measure.training.checking import check_training, training_trials
 from layersim.ops import OPS
-from layersim.report.terminal import print_result
+from layersim.report.terminal.step import print_result
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.request.options import make_request

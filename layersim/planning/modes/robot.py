@@ -14,7 +14,8 @@ from layersim.spec.models.config import Layer
 from layersim.spec.models.precision import Precision
 from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.presets import Preset
-from layersim.spec.results.step import Control, Result
+from layersim.spec.results.modes import Control
+from layersim.spec.results.step import Result
 
 
 class RobotCall(Mode):

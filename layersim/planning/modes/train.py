@@ -31,7 +31,8 @@ from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.presets import Preset
 from layersim.spec.request.training import OPTIMIZER, STATE_BYTES, Training
 from layersim.spec.request.values import Values
-from layersim.spec.results.step import Memory, Result, Trained, TrainingOptions
+from layersim.spec.results.modes import Trained, TrainingOptions
+from layersim.spec.results.step import Memory, Result
 
 NO_BACKWARD = "it has no backward pass"
 HEAVY_LOSS = (

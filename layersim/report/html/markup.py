@@ -1,8 +1,11 @@
-"""Elements whose text and attributes are always escaped, so that no name can become markup."""
+"""Builds HTML elements and the frame of every page. Text is always escaped, so that no name can become markup."""
 
-from collections.abc import Iterable
+import base64
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Union
 
 from layersim.report.text import printable
@@ -10,7 +13,7 @@ from layersim.report.text import printable
 
 @dataclass(frozen=True)
 class Markup:
-    """Finished HTML. It is no `str`, so text cannot be mistaken for it."""
+    """Finished HTML. It is not a `str`, so that unescaped text cannot be mistaken for it."""
 
     source: str
 
@@ -44,3 +47,50 @@ def _source(content: Content) -> str:
 
 def _text(text: str) -> str:
     return escape("\n".join(map(printable, text.split("\n"))))
+
+
+def document(subject: str, headline: str, warnings: Iterable[str], *sections: Content) -> str:
+    style, script = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # With this policy, the browser blocks all network requests and all scripts except ours.
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{subject} | layersim"),
+        # Without an icon, a browser asks the server for one.
+        tag("link", rel="icon", href="data:,"),
+        tag("style", Markup(style)),
+    )
+    items = [tag("li", tag("b", "Warning: "), warning) for warning in warnings]
+    header = tag(
+        "header",
+        tag("p", tag("b", "layersim"), " ", subject, class_="subject"),
+        tag("h1", headline),
+        tag("ul", items, class_="warnings", aria_label="Warnings") if items else None,
+    )
+    body = tag("body", tag("main", header, sections), tag("script", Markup(script)))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en').source}\n"
+
+
+def section(key: str, title: str, *content: Content) -> Markup:
+    return tag("section", tag("h2", title), content, class_=key)
+
+
+def note(text: str) -> Markup:
+    return tag("p", text, class_="note")
+
+
+def tabs(panels: Sequence[tuple[str, Content]], chosen: int = 0) -> Markup:
+    """Shows one panel at a time. Without JavaScript, and in print, all panels are shown in order."""
+    buttons = (
+        tag("button", name, type="button", aria_pressed=str(index == chosen).lower())
+        for index, (name, _) in enumerate(panels)
+    )
+    bodies = (
+        tag("div", tag("h3", name, class_="panel-name"), content, class_="panel" + " chosen" * (index == chosen))
+        for index, (name, content) in enumerate(panels)
+    )
+    return tag("div", tag("div", buttons, class_="choices"), bodies, class_="tabs")

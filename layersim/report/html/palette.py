@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from layersim.report.html.markup import Markup, tag
 
 COLOURS = 10
-"""The style sheet's `c0` to `c9`. Any more could not be told apart, so later names are grey."""
+"""The style sheet has the colours `c0` to `c9`. More would be hard to tell apart, so further names are grey."""
 REST = "rest"
 
 
 class Palette:
     def __init__(self, names: Iterable[str]) -> None:
-        """`names` in order of importance."""
+        """`names` must start with the most important, because only the first ones get colours."""
         self.names = list(dict.fromkeys(names))
 
     def style(self, name: str) -> str:

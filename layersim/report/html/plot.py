@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from layersim.report.html.markup import Content, Markup, percent, tag
 
-MOST_TICKS = 6
+MAX_TICKS = 6
 LETTER_PX = 8
 NARROW_PX = 270
-"""The width of a plot on a phone. Labels that do not collide there collide nowhere."""
+"""The width of a plot on a phone. Labels that do not overlap at this width also fit any wider plot."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Axis:
 
 
 def plottable(value: float | None) -> bool:
-    """Whether a logarithmic axis has a place for it."""
+    """Whether the value can be drawn on a logarithmic axis."""
     return value is not None and 1e-30 < value < 1e30
 
 
@@ -34,9 +34,9 @@ def log_axis(title: str, values: Sequence[float], margin: float) -> Axis:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for leads in ((1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
         ticks = [tick for power in powers for lead in leads if low <= (tick := lead * 10.0**power) <= high]
-        if len(ticks) <= MOST_TICKS:
+        if len(ticks) <= MAX_TICKS:
             break
-    stride = math.ceil(len(ticks) / MOST_TICKS) or 1
+    stride = math.ceil(len(ticks) / MAX_TICKS) or 1
     return Axis(title, low, high, [(tick, tick_label(tick)) for tick in ticks[::stride]])
 
 

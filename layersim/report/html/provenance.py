@@ -1,34 +1,35 @@
 """Where the figures came from, and what they leave out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
+from itertools import starmap
 from typing import get_args
 
-from layersim.report.facts import describe_load, headline_facts, left_out, other_facts, projection_notes
-from layersim.report.html.document import section
-from layersim.report.html.markup import Content, Markup, tag
-from layersim.report.text import format_share, gpu_name
+from layersim.report.facts import describe_load, headline_facts, other_facts, projection_notes
+from layersim.report.html.markup import Content, Markup, section, tag
+from layersim.report.modes import Facts, Runs, mode_report
+from layersim.report.text import format_share, gpu_name, grouped
 from layersim.spec.cards import CARDS
 from layersim.spec.results.step import Result, RowSource
 
 
-def provenance(runs: Sequence[tuple[str, Result]], method: str | None = None) -> Markup:
+def provenance(runs: Runs, method: str | None = None) -> Markup:
     """A fact that all runs share is given once; otherwise each value names its runs.
 
     Only a comparison has a `method`. A single run's page has the headline's facts at its top instead.
     """
-    owners: dict[str, dict[str, list[str]]] = {}
-    for name, result in runs:
-        for key, value in (*(headline_facts(result) if method else ()), *_facts(result)):
-            if value:
-                owners.setdefault(key, {}).setdefault(value, []).append(name)
+    facts = grouped(
+        (key, (value, name))
+        for name, result in runs
+        for key, value in (*(headline_facts(result) if method else ()), *_facts(result))
+        if value
+    )
 
-    def lines(values: dict[str, list[str]]) -> Iterator[Markup]:
-        for value, names in values.items():
-            whose = None if len(names) == len(runs) else tag("span", f" ({', '.join(names)})", class_="whose")
-            yield tag("p", value, whose)
+    def line(value: str, names: list[str]) -> Markup:
+        whose = None if len(names) == len(runs) else tag("span", f" ({', '.join(names)})", class_="whose")
+        return tag("p", value, whose)
 
-    entries = [(key, lines(values)) for key, values in owners.items()]
-    return fact_section([("method", method), *entries, ("left out", left_out(runs[0][1]))])
+    entries = [(key, starmap(line, grouped(values).items())) for key, values in facts.items()]
+    return fact_section([("method", method), *entries, ("left out", mode_report(runs[0][1]).left_out)])
 
 
 def fact_list(facts: Iterable[tuple[str, Content]]) -> Markup:
@@ -43,14 +44,14 @@ def gpu_title(gpu: str) -> str:
     return CARDS[gpu].name if gpu in CARDS else gpu_name(gpu)
 
 
-def _facts(result: Result) -> Iterator[tuple[str, str]]:
+def _facts(result: Result) -> Facts:
     yield "device", gpu_title(result.gpu)
     yield from other_facts(result)
     if result.source == "estimated":
         yield "expected load", describe_load(result.load)
     yield "share of the time", _shares(result)
-    if result.training:
-        yield "training", ", ".join(result.training.options.describe())
+    mode = mode_report(result)
+    yield mode.options_title, ", ".join(mode.options)
     for library, version in sorted(result.versions.items()):
         yield "versions", f"{library} {version}"
     for text in (*dict.fromkeys(result.notes), *projection_notes([result])):

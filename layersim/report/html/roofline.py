@@ -1,15 +1,13 @@
-"""Each op's speed against its arithmetic intensity, under what the card allows."""
+"""Plots each op's FLOP/s against its arithmetic intensity. Ops without FLOPs get bars of their bandwidth instead."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from layersim.report.html.bandwidth import bandwidth, only_moves_memory
-from layersim.report.html.document import note
-from layersim.report.html.markup import Content, Markup, tag
+from layersim.report.html.markup import Content, Markup, note, percent, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.plot import LETTER_PX, NARROW_PX, Plot, log_axis, plottable
-from layersim.report.text import format_ms, format_share, gpu_name
+from layersim.report.text import format_ms, format_share, gpu_name, grouped
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.errors import listing
 from layersim.spec.results.step import OpRow, Result
@@ -18,7 +16,7 @@ TERA = 1e12
 FP8_GAIN = 2
 _HEIGHT_PX, _LINE_PX = 340, 13
 _WIDTHS_PX = {"narrow": NARROW_PX, "wide": 620}
-"""The least width of the plot on each side of the style sheet's break, for which labels are placed."""
+"""Labels are placed for two widths: the plot's smallest below the style sheet's breakpoint, and above it."""
 
 Box = tuple[float, float, float, float]
 
@@ -34,15 +32,15 @@ class _Point:
 def roofline(result: Result, palette: Palette) -> Content:
     rows = sorted((row for row in result.ops if not row.collective), key=lambda row: -row.ms)
     points = [point for row in rows if (point := _point(row, result.total_ms))]
-    movers = [row for row in rows if only_moves_memory(row)]
-    if not points and not movers:
+    memory_bound = [row for row in rows if _only_moves_memory(row)]
+    if not points and not memory_bound:
         why = "a CPU has no roofline" if result.gpu == "cpu" else "this result does not hold its ops' FLOPs and bytes"
         return note(f"No plot: {why}.")
     card = CARDS.get(result.gpu)
-    left_off = dict.fromkeys(row.op for row in rows if row not in movers and not _point(row, result.total_ms))
+    left_off = dict.fromkeys(row.op for row in rows if row not in memory_bound and not _point(row, result.total_ms))
     return (
         _scatter(points, result, card, palette) if points else None,
-        bandwidth(movers, card, palette),
+        _bandwidth_bars(memory_bound, card, palette) if memory_bound else None,
         note(f"Left off, for want of FLOPs, bytes or time: {listing(left_off, 'and')}.") if left_off else None,
     )
 
@@ -62,7 +60,7 @@ def _scatter(points: Sequence[_Point], result: Result, card: Card | None, palett
         for p in points
     )
     labels = (_labels(plot, points, style, width_px) for style, width_px in _WIDTHS_PX.items())
-    roofs = _roofs(plot, card, peaks) if card else None
+    roofs = _roof_lines(plot, card, peaks) if card else None
     reading = "A larger dot takes more of the step. " + (
         f"The roof is the {gpu_name(card.key)}'s datasheet: the lower a dot lies under it, the more a kernel can gain."
         if card
@@ -88,7 +86,7 @@ def _title(point: _Point, total_ms: float) -> str:
     )
 
 
-def _roofs(plot: Plot, card: Card, peaks: dict[str, float]) -> Iterator[Markup]:
+def _roof_lines(plot: Plot, card: Card, peaks: dict[str, float]) -> Iterator[Markup]:
     bandwidth = card.peak_bytes / TERA
     start, end = max(plot.x.low, plot.y.low / bandwidth), max(peaks.values()) / card.peak_bytes
     yield plot.line((start, start * bandwidth), (end, end * bandwidth), "roof")
@@ -100,7 +98,7 @@ def _roofs(plot: Plot, card: Card, peaks: dict[str, float]) -> Iterator[Markup]:
 
 
 def _labels(plot: Plot, points: Sequence[_Point], style: str, width_px: int) -> Iterator[Markup]:
-    """Each op's name once, by its largest dot, wherever that covers no other name or dot."""
+    """Names each op once, beside its largest dot that has room for a label without covering another label or dot."""
     centres = [(plot.x.place(p.flops_per_byte) * width_px, (1 - plot.y.place(p.tflops)) * _HEIGHT_PX) for p in points]
     dots = [(x - p.radius, y - p.radius, x + p.radius, y + p.radius) for p, (x, y) in zip(points, centres, strict=True)]
     named: dict[str, Box] = {}
@@ -118,3 +116,30 @@ def _labels(plot: Plot, points: Sequence[_Point], style: str, width_px: int) -> 
 
 def _overlap(first: Box, second: Box) -> bool:
     return first[0] < second[2] and second[0] < first[2] and first[1] < second[3] and second[1] < first[3]
+
+
+def _only_moves_memory(row: OpRow) -> bool:
+    return row.flops == 0 and row.ms > 0 and (row.moved_bytes or 0) > 0
+
+
+def _bandwidth_bars(rows: Sequence[OpRow], card: Card | None, palette: Palette) -> Content:
+    """Draws one bar for each op, with the op's bandwidth over all of its blocks."""
+    by_op = grouped((row.op, row) for row in rows)
+    times = {op: sum(row.ms for row in own) for op, own in by_op.items()}
+    rates = {op: sum(row.moved_bytes or 0 for row in own) / times[op] * 1e3 for op, own in by_op.items()}
+    full = card.peak_bytes if card else max(rates.values())
+    lines = (
+        (
+            tag("span", op),
+            tag("span", f"{format_ms(times[op])} ms", class_="number whose"),
+            tag("div", tag("div", class_=palette.style(op), style=f"width:{percent(min(rates[op] / full, 1))}")),
+            tag("span", f"{rates[op] / 1e9:,.0f} GB/s", class_="number"),
+        )
+        for op in sorted(times, key=lambda op: -times[op])
+    )
+    scale = f" A full bar is the card's {card.peak_bytes / 1e9:,.0f} GB/s." if card else ""
+    return (
+        tag("h3", "Ops that only memory bounds"),
+        tag("figure", lines, class_="bandwidth"),
+        note(f"The bytes that each op must move, over its time.{scale}"),
+    )

@@ -1,28 +1,22 @@
-"""A step's time as one bar, cut into blocks and within them into ops."""
+"""Draws a step's time as a stacked bar, divided into blocks and then into ops."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from layersim.report.html.markup import Markup, percent, tag
 from layersim.report.html.palette import Palette
-from layersim.report.text import format_ms, format_share
+from layersim.report.modes import Runs
+from layersim.report.text import format_ms, format_share, grouped
 from layersim.spec.results.step import Result
 
-Times = dict[str, dict[str, float]]
-"""Milliseconds by block and op."""
 
-
-def stacks(runs: Sequence[tuple[str, Result]], palette: Palette) -> Markup:
-    """All bars have one scale and one order, so that a difference shows as a shift."""
+def stacks(runs: Runs, palette: Palette) -> Markup:
+    """All bars use the same scale and order of blocks, so that runs can be compared by eye."""
     times = [_times(result) for _, result in runs]
-    overall: dict[str, float] = defaultdict(float)
-    for blocks in times:
-        for block, ops in blocks.items():
-            overall[block] += sum(ops.values())
+    overall = grouped((block, sum(ops.values())) for blocks in times for block, ops in blocks.items())
     longest_ms = max(result.total_ms for _, result in runs)
     bars = []
     for (name, result), blocks in zip(runs, times, strict=True):
-        ordered = sorted(blocks, key=lambda block: -overall[block])
+        ordered = sorted(blocks, key=lambda block: -sum(overall[block]))
         parts = (_block(block, blocks[block], result.total_ms, palette) for block in ordered)
         bars += [
             tag("p", tag("b", name), f" {format_ms(result.total_ms)} ms", class_="bar-name"),
@@ -31,8 +25,9 @@ def stacks(runs: Sequence[tuple[str, Result]], palette: Palette) -> Markup:
     return tag("figure", bars, palette.legend())
 
 
-def _times(result: Result) -> Times:
-    times: Times = defaultdict(lambda: defaultdict(float))
+def _times(result: Result) -> dict[str, dict[str, float]]:
+    """Milliseconds by block and op."""
+    times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in result.ops:
         if row.ms:
             times[row.block][row.op] += row.ms
@@ -44,25 +39,13 @@ def _block(block: str, ops: dict[str, float], total_ms: float, palette: Palette)
         return f"{name}: {format_ms(ms)} ms, {format_share(ms, total_ms)}"
 
     block_ms = sum(ops.values())
-    pieces = (
-        tag(
-            "div",
-            _label(op),
-            class_=f"piece {palette.style(op)}",
-            style=f"width:{percent(ops[op] / block_ms)}",
-            title=title(f"{op} in {block}", ops[op]),
-        )
-        for op in sorted(ops, key=palette.names.index)
-    )
-    return tag(
-        "div",
-        tag("div", pieces, class_="pieces"),
-        tag("div", _label(block), _label(format_ms(block_ms)), class_="block-name", title=title(block, block_ms)),
-        class_="block",
-        style=f"width:{percent(block_ms / total_ms)}",
-    )
 
+    def piece(op: str) -> Markup:
+        width, tip = f"width:{percent(ops[op] / block_ms)}", title(f"{op} in {block}", ops[op])
+        return tag("div", tag("span", op), class_=f"piece {palette.style(op)}", style=width, title=tip)
 
-def _label(text: str) -> Markup:
-    """The style sheet shows a label only where the whole of it fits."""
-    return tag("span", text)
+    # The style sheet shows a label's span only where the whole of it fits.
+    pieces = tag("div", map(piece, sorted(ops, key=palette.names.index)), class_="pieces")
+    labels = tag("span", block), tag("span", format_ms(block_ms))
+    name = tag("div", labels, class_="block-name", title=title(block, block_ms))
+    return tag("div", pieces, name, class_="block", style=f"width:{percent(block_ms / total_ms)}")

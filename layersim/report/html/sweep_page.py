@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
-from layersim.report.facts import LEFT_OUT, ROBOT_LEFT_OUT, TRAINING_LEFT_OUT, UNSURE
-from layersim.report.html.document import document, note, section
-from layersim.report.html.markup import Content, Markup, tag
+from layersim.report import sweep as shared
+from layersim.report.facts import UNCERTAIN
+from layersim.report.html.markup import Content, Markup, document, note, section, tag
 from layersim.report.html.provenance import fact_section, gpu_title
 from layersim.report.html.table import Cell, Row, table
-from layersim.report.sweep import ASSUMED, SPEEDUPS, axis_name, describe_hosts, host_remarks, origin, step_columns
+from layersim.report.modes import sweep_modes
 from layersim.report.text import (
     Number,
     counted,
@@ -21,8 +21,6 @@ from layersim.report.text import (
     number,
 )
 from layersim.spec.errors import listing
-from layersim.spec.models.catalog import load_model, model_names
-from layersim.spec.models.robot import VlaConfig
 from layersim.spec.results.sweep import Sweep, SweepRow
 from layersim.spec.scenarios.settings import group_of, text_of
 
@@ -51,8 +49,8 @@ def sweep_page(sweep: Sweep) -> str:
     hint = note("Click a heading to sort, or a point with an arrow to see its parts.")
     return document(
         ": ".join(filter(None, (sweep.name, sweep.description))),
-        sweep_answer(sweep),
-        [*host_remarks(sweep), *_warnings(sweep)],
+        sweep_headline(sweep),
+        [*shared.host_remarks(sweep), *_warnings(sweep)],
         section("curves", "Scaling", _curves(sweep)),
         section("points", "Points", _point_table(sweep), hint),
         _provenance(sweep),
@@ -61,44 +59,44 @@ def sweep_page(sweep: Sweep) -> str:
 
 def _curves(sweep: Sweep) -> Content:
     # Imported late, because every command loads this module and matplotlib is slow to import.
-    from layersim.report.sweep_plots import MOST_PAGES, PANELS_PER_PAGE, inline_svgs
+    from layersim.report.sweep_plots import MAX_PAGES, PANELS_PER_PAGE, inline_svgs
 
     if not (figures := [tag("figure", Markup(svg), class_="scroll") for svg in inline_svgs(sweep)]):
         return note("No plot: no point has a time.")
-    cut = f" At most {MOST_PAGES * PANELS_PER_PAGE} panels are drawn; the table has all." * (len(figures) == MOST_PAGES)
+    cut = f" At most {MAX_PAGES * PANELS_PER_PAGE} panels are drawn; the table has all." * (len(figures) == MAX_PAGES)
     return note(f"Each panel has its own scale.{cut}"), figures
 
 
-def sweep_answer(sweep: Sweep) -> str:
+def sweep_headline(sweep: Sweep) -> str:
     times, unit, last = [row.step_ms or row.ms for row in sweep.rows if row.ms], _unit(sweep), sweep.axes[-1]
     if not times:
         return "No point of this sweep has a time."
-    where, contests, noun = origin(sweep), _contests(sweep), "call" if sweep.kind == "op" else "step"
-    if not contests:
+    where, rankings, noun = shared.origin(sweep), _rankings(sweep), "call" if sweep.kind == "op" else "step"
+    if not rankings:
         span = " to ".join(dict.fromkeys(map(unit.format, (min(times), max(times)))))
         return f"Over {counted(len(times), 'point')}, a {noun} takes {span} {unit.name}, {where}."
-    winner, wins = Counter(rows[0].labels[last] for rows in contests).most_common(1)[0]
-    lead = median(_cost(second) / _cost(first) for first, second, *_ in contests if first.labels[last] == winner)
-    layouts = any(len({_gpus(row) for row in rows}) > 1 for rows in contests)
+    winner, wins = Counter(rows[0].labels[last] for rows in rankings).most_common(1)[0]
+    lead = median(_gpu_ms(second) / _gpu_ms(first) for first, second, *_ in rankings if first.labels[last] == winner)
+    layouts = any(len({_gpus(row) for row in rows}) > 1 for rows in rankings)
     best = "each GPU gives the most tokens a second" if layouts else f"a {noun} is fastest"
     return (
-        f"With {axis_name(last)} {winner}, {best} in {wins:,} of {counted(len(contests), 'case')}, "
+        f"With {shared.axis_name(last)} {winner}, {best} in {wins:,} of {counted(len(rankings), 'case')}, "
         f"by a median of {lead:.{2 if lead >= 1.1 else 3}f}x over the next, {where}."
     )
 
 
-def _contests(sweep: Sweep) -> list[list[SweepRow]]:
-    """The groups of rivals that fit the card, each with its best point first."""
-    groups = ([row for row in rows if row.fits is not False] for rows in sweep.rivals())
-    return [sorted(rows, key=lambda row: (_cost(row), row.ms)) for rows in groups if len(rows) > 1]
+def _rankings(sweep: Sweep) -> list[list[SweepRow]]:
+    """The groups of comparable points that fit the card, each sorted with its best point first."""
+    groups = ([row for row in rows if row.fits is not False] for rows in sweep.comparable_groups())
+    return [sorted(rows, key=lambda row: (_gpu_ms(row), row.ms)) for rows in groups if len(rows) > 1]
 
 
 def _gpus(row: SweepRow) -> object:
     return row.gpus or (str(row.settings.get("tp", 1)), str(row.settings.get("dp", 1)))
 
 
-def _cost(row: SweepRow) -> float:
-    """The time that one replica's GPUs spend on the point together, which is the inverse of their rate."""
+def _gpu_ms(row: SweepRow) -> float:
+    """The step's time multiplied by the GPUs of one replica. A lower value means more tokens/s for each GPU."""
     tp = row.settings.get("tp")
     return (row.step_ms or row.ms or 0) * (tp if isinstance(tp, int) and tp > 0 else 1)
 
@@ -106,26 +104,19 @@ def _cost(row: SweepRow) -> float:
 def _warnings(sweep: Sweep) -> list[str]:
     missing = Counter(row.status for row in sweep.rows if row.status in ("failed", "skipped"))
     counts = [f"{count:,} {status}" for status, count in missing.items()]
-    of_points = Counter(warning for row in sweep.rows for warning in row.warnings)
     sources = Counter[str | None](row.source for row in sweep.rows)
     assumed = sum(row.upper_bound for row in sweep.rows)
-    total = counted(len(sweep.rows), "point")
-    return [
-        *([f"of {total}, {listing(counts, 'and')}; the table gives the reasons"] if counts else []),
-        *(
-            f"of {total}, {sources[of]:,} {text}; that can change the order"
-            for of, text in UNSURE.items()
-            if sources[of]
-        ),
-        *([f"of {total}, {assumed:,} with {ASSUMED}"] if assumed else []),
-        *sweep.warnings,
-        *(f"{text} ({counted(count, 'point')})" for text, count in of_points.most_common()),
+    remarks = [f"{listing(counts, 'and')}; the table gives the reasons"] if counts else []
+    remarks += [
+        f"{sources[name]:,} {text}; that can change the order" for name, text in UNCERTAIN.items() if sources[name]
     ]
+    remarks += [f"{assumed:,} with {shared.ASSUMED}"] if assumed else []
+    return [*(f"of {counted(len(sweep.rows), 'point')}, {remark}" for remark in remarks), *shared.sweep_warnings(sweep)]
 
 
 def _point_table(sweep: Sweep) -> Markup:
     unit, of_op = _unit(sweep), sweep.kind == "op"
-    fastest_ms = {id(row): rows[0].ms for rows in _contests(sweep) if of_op for row in rows}
+    fastest_ms = {id(row): rows[0].ms for rows in _rankings(sweep) if of_op for row in rows}
 
     def figures(row: SweepRow, step: dict[str, str]) -> dict[str, Cell | str]:
         best_ms, source = fastest_ms.get(id(row)), row.source if row.ms else row.status
@@ -146,7 +137,7 @@ def _point_table(sweep: Sweep) -> Markup:
             ">peak GiB": number(row.peak_gib, format_gib),
         }
 
-    columns = [figures(row, step) for row, step in zip(sweep.rows, step_columns(sweep), strict=True)]
+    columns = [figures(row, step) for row, step in zip(sweep.rows, shared.step_columns(sweep), strict=True)]
 
     def part(name: str, ms: float, title: str | None = None) -> Row:
         label = Cell(name, title=title, span=len(sweep.axes), style="kernel")
@@ -161,7 +152,7 @@ def _point_table(sweep: Sweep) -> Markup:
             [Cell(first, style="op"), *labels, *own.values()], parts, "failed" if row.status == "failed" else None
         )
 
-    return table((*map(axis_name, sweep.axes), *columns[0]), map(point, sweep.rows, columns))
+    return table((*map(shared.axis_name, sweep.axes), *columns[0]), map(point, sweep.rows, columns))
 
 
 def _assumption(row: SweepRow, unit: _Unit) -> str:
@@ -176,24 +167,20 @@ def _provenance(sweep: Sweep) -> Markup:
     rows = sweep.rows
     counts = Counter(map(_source_name, rows))
     dates = sorted(row.measured_at for row in rows if row.measured_at)
-    method = (
-        "the time that a call's kernels keep the device busy"
-        if sweep.kind == "op"
-        else f"the GPU's time for a step; {SPEEDUPS}"
-    )
+    method = f"the GPU's time for a step; {shared.SPEEDUPS}"
+    if sweep.kind == "op":
+        method = "the time that a call's kernels keep the device busy"
+    method += "; estimates come from stored measurements" * ("estimated" in (sweep.source or ""))
     return fact_section(
         [
-            (
-                "Times",
-                method + ("; estimates come from stored measurements" if "estimated" in (sweep.source or "") else ""),
-            ),
+            ("Times", method),
             ("Points", ", ".join(f"{count:,} {source}" for source, count in counts.items())),
-            ("Host", describe_hosts(sweep)),
+            ("Host", shared.describe_hosts(sweep)),
             ("Device", ", ".join(map(gpu_title, sweep.gpus))),
             ("Measured", " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))),
             ("Communication", "estimated from link tables" if any(row.comm_ms for row in rows) else None),
             ("Common settings", ", ".join(f"{key} {text_of(value)}" for key, value in sweep.common.items())),
-            ("Environment", " ".join(f"{name}={value}" for name, value in sweep.environment.items())),
+            ("Environment", shared.describe_environment(sweep)),
             ("Versions", [tag("p", f"{name} {version}") for name, version in sweep.versions.items()]),
             ("Notes", [tag("p", text) for text in sweep.notes]),
             ("Left out", [tag("p", text) for text in _left_out(sweep)]),
@@ -204,11 +191,4 @@ def _provenance(sweep: Sweep) -> Markup:
 def _left_out(sweep: Sweep) -> list[str]:
     if sweep.kind == "op":
         return ["the rest of the model, and the load that it adds"]
-    # A row keeps only its model's name or path, and a saved sweep's files may be gone.
-    named = [str(row.settings.get("model")).lower() for row in sweep.rows]
-    robots = {name for name in model_names() if name in named and isinstance(load_model(name), VlaConfig)}
-    texts = (
-        ROBOT_LEFT_OUT if name in robots else TRAINING_LEFT_OUT if row.settings.get("mode") == "train" else LEFT_OUT
-        for name, row in zip(named, sweep.rows, strict=True)
-    )
-    return list(dict.fromkeys(texts))
+    return list(dict.fromkeys(mode.left_out for mode in sweep_modes(sweep)))

@@ -1,4 +1,4 @@
-"""Tables that sort by any column, and whose rows open."""
+"""Tables that can be sorted by any column, with rows that expand to show their children."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,11 +40,7 @@ def table(headers: Sequence[str], lines: Iterable[Row | Sequence[str]], sorted_b
     )
     # A row and its children share a body, so that sorting moves them together.
     bodies = (
-        tag(
-            "tbody",
-            _row(row, headers, kept, row.style),
-            (_row(child, headers, kept, "child") for child in row.children),
-        )
+        tag("tbody", _row(row, headers, kept, row.style), (_row(each, headers, kept, "child") for each in row.children))
         for row in rows
     )
     return tag("div", tag("table", tag("thead", tag("tr", heads)), bodies, class_="sortable"), class_="scroll")
@@ -62,16 +58,8 @@ def _row(row: Row, headers: Sequence[str], kept: list[int], style: str | None) -
             if row.children and not start:
                 content = tag("button", content, type="button", class_="opener", aria_expanded="false")
             styles = " ".join(filter(None, ["number" * headers[start].startswith(">"), cell.style]))
-            cells.append(
-                tag(
-                    "td",
-                    content,
-                    class_=styles or None,
-                    colspan=span if span > 1 else None,
-                    title=cell.title,
-                    data_column=start,
-                    data_key=f"{cell.content.value:.9g}" if isinstance(cell.content, Number) else None,
-                )
-            )
+            key = f"{cell.content.value:.9g}" if isinstance(cell.content, Number) else None
+            shape: dict[str, str | int | None] = {"class_": styles or None, "colspan": span if span > 1 else None}
+            cells.append(tag("td", content, **shape, title=cell.title, data_column=start, data_key=key))
         start += cell.span
     return tag("tr", cells, class_=style)

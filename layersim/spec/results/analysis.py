@@ -1,16 +1,15 @@
-"""What `analyze` answers."""
+"""What `analyze` returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from layersim.spec.results.step import SCHEMA, OpRow, Totals, WhatIf, plain
+from layersim.spec.results.step import OpRow, Totals, WhatIf
 
 UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
 class OpPair:
-    """None on the side that has no such op."""
+    """An op's time in the trace and in the simulation. A time is None if that side has no such op."""
 
     op: str
     phase: str
@@ -33,9 +32,9 @@ class Analysis(Totals):
     trace: str
     gpu: str | None
     steps: int | None
-    """How many the trace marks; None if it marks none."""
+    """The number of steps that the trace marks; None if it marks none."""
     divided_by: int
-    """Times and counts are the whole trace's, over this."""
+    """Times and counts are those of the whole trace, divided by this number."""
     labelled: bool
     launches: int
     elapsed_ms: float
@@ -50,6 +49,5 @@ class Analysis(Totals):
     def unknown_ms(self) -> float:
         return sum((row.ms for row in self.ops if row.op == UNKNOWN), 0.0)
 
-    def to_dict(self) -> dict[str, Any]:
-        totals = ("compute_ms", "comm_ms", "total_ms", "unknown_ms")
-        return {"schema": SCHEMA, **{name: getattr(self, name) for name in totals}, **plain(self)}
+    def json_keys(self) -> tuple[str, ...]:
+        return "compute_ms", "comm_ms", "total_ms", "unknown_ms"

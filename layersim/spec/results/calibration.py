@@ -1,4 +1,4 @@
-"""What `calibrate` answers."""
+"""What `calibrate` returns."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ class Calibration:
     planned: tuple[str, ...]
     """The points to measure, most useful first."""
     samples: int
-    """The op times that they add."""
+    """The number of op times that these points add to the store."""
     beyond_budget: int
     compile_s: float
-    """Expected, with cold compile caches."""
+    """The expected time to compile, with empty compile caches."""
     timing_s: float
     measured: int = 0
     failures: tuple[str, ...] = ()

@@ -1,9 +1,10 @@
-"""What `compare` and `tune` answer."""
+"""What `compare` and `tune` return."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from layersim.spec.results.step import SCHEMA, Result, RowSource, plain
+from layersim.spec.results.answer import Answer, plain
+from layersim.spec.results.step import Result, RowSource
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Variant:
     result: Result | None = None
     error: str | None = None
     op_ms: float | None = None
-    """The time of the ops being compared; None, like the next two, when whole setups are compared."""
+    """The time of the ops being compared; it and the next two are None when whole setups are compared."""
     op_share: float | None = None
     op_speedup: float | None = None
     speedup: float | None = None
@@ -29,13 +30,13 @@ class Variant:
     """The whole model's parameter count, when mixers are compared. A variant that failed has it too."""
 
     def to_dict(self) -> dict[str, Any]:
-        own = {field.name: plain(getattr(self, field.name)) for field in fields(self) if field.name != "result"}
-        result = self.result
-        return {**own, "total_ms": result and result.total_ms, "result": result and result.to_dict()}
+        """The long `result` comes last, after the figures that a reader looks for."""
+        own = {name: value for name, value in vars(self).items() if name != "result"}
+        return plain(own | {"total_ms": self.result and self.result.total_ms, "result": self.result})
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Answer):
     ops: tuple[str, ...]
     baseline: str
     rounds: int
@@ -48,19 +49,15 @@ class Comparison:
         return [(variant, variant.result) for variant in self.variants if variant.result]
 
     @property
-    def of_layouts(self) -> bool:
+    def compares_layouts(self) -> bool:
         return len({(result.gpus, result.tp) for _, result in self.ran}) > 1
 
     @property
     def ranked(self) -> list[tuple[Variant, Result]]:
-        """By falling rate for each GPU. What is only assumed comes later, and what does not fit comes last."""
+        """Sorted by tokens/s per GPU, best first. What-ifs come after real variants, and those that do not fit last."""
         return sorted(
             self.ran, key=lambda run: (run[1].fits is False, run[0].upper_bound, -run[1].tokens_per_s_per_gpu)
         )
-
-    def to_dict(self) -> dict[str, Any]:
-        head = {"schema": SCHEMA, "ops": list(self.ops), "baseline": self.baseline, "rounds": self.rounds}
-        return {**head, "variants": [variant.to_dict() for variant in self.variants]}
 
 
 @dataclass(frozen=True)
@@ -80,14 +77,13 @@ class OpRanking:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(Answer):
     backends: dict[str, str]
     """The backend of each op in the new preset."""
     ranking: tuple[OpRanking, ...]
     comparison: Comparison
-    """The whole step before and after."""
+    """Compares the whole step with the old backends and with the new ones."""
     path: str | None
 
-    def to_dict(self) -> dict[str, Any]:
-        head = {"schema": SCHEMA, "backends": self.backends, "path": self.path, "ranking": plain(self.ranking)}
-        return {**head, "comparison": self.comparison.to_dict()}
+    def json_keys(self) -> tuple[str, ...]:
+        return "backends", "path"

@@ -1,8 +1,7 @@
-"""Reads back what `--json` printed. The dataclasses are the format, so a new optional field needs nothing here."""
+"""Reads back what `--json` printed. The dataclasses are the format, so a new optional field needs no code here."""
 
 import json
 import os
-from collections.abc import Iterator
 from math import isclose
 from typing import Any
 
@@ -11,9 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.io.counts import shown
 from layersim.spec.io.files import read_json
+from layersim.spec.results.answer import SCHEMA
 from layersim.spec.results.comparison import Comparison, Tuning
-from layersim.spec.results.step import SCHEMA, Result
-from layersim.spec.results.sweep import SCHEMA as SWEEP_SCHEMA
+from layersim.spec.results.step import Result
 from layersim.spec.results.sweep import Sweep
 
 Saved = Result | Comparison | Tuning | Sweep
@@ -24,17 +23,13 @@ _KINDS: dict[str, tuple[str, type[Saved]]] = {
     "tune": ("ranking", Tuning),
     "sweep": ("axes", Sweep),
 }
-"""For each command, a key that only its JSON has, and what the JSON holds."""
+"""For each command, a key that identifies its JSON, and the class that the JSON is read into."""
 _LARGEST_NUMBER = 1e30
 _WAY_OUT = f"save one with --json from {listing(_KINDS)}, as in `layersim run MODEL --json > FILE`"
 
 
-def read_saved(path: str | os.PathLike[str]) -> Saved:
-    """Keys that this version does not know are passed over, as later versions add some without a new schema."""
-    return _read(path, _WAY_OUT)
-
-
-def _read(path: str | os.PathLike[str], way_out: str) -> Saved:
+def read_saved(path: str | os.PathLike[str], way_out: str = _WAY_OUT) -> Saved:
+    """Unknown keys are ignored, because later versions add keys without a new schema."""
     name = os.path.expanduser(path)
     try:
         data = read_json(name)
@@ -45,19 +40,18 @@ def _read(path: str | os.PathLike[str], way_out: str) -> Saved:
         _check_numbers(data)
         # Strict validation takes lists for tuples only from JSON text.
         saved: Saved = TypeAdapter(_KINDS[command][1]).validate_json(json.dumps(data), strict=True)
-        _check_sense(saved, data)
+        _check_consistency(saved, data)
+        return saved
     except ValidationError as failure:
         first = failure.errors()[0]
         cause = f"{_where(first['loc'])}: {first['msg'][0].lower()}{first['msg'][1:]}"
     except (ValueError, RecursionError) as error:
         cause = str(error)
-    else:
-        return saved
     raise LayersimError(f"{name} is damaged ({cause}); write it again with `layersim {command} --json`")
 
 
 def read_result(path: str | os.PathLike[str]) -> Result:
-    saved = _read(path, "save one with `layersim run MODEL --json > FILE`")
+    saved = read_saved(path, "save one with `layersim run MODEL --json > FILE`")
     if not isinstance(saved, Result):
         command = next(command for command, (_, kind) in _KINDS.items() if isinstance(saved, kind))
         raise LayersimError(
@@ -71,7 +65,7 @@ def _command(data: Any, name: str, way_out: str) -> str:
     if "traceEvents" in keys:
         raise LayersimError(f"{name} is a profiler trace, not a result; read it with `layersim analyze`")
     command = next((command for command, (key, _) in _KINDS.items() if key in keys), None)
-    schema, newest = keys.get("schema"), SWEEP_SCHEMA if command == "sweep" else SCHEMA
+    schema, newest = keys.get("schema"), Sweep.schema if command == "sweep" else SCHEMA
     if type(schema) is int and schema > newest:
         raise LayersimError(f"{name} has schema {shown(schema)}, and this version reads {newest}; upgrade layersim")
     if command is None or type(schema) is not int or schema < 1:
@@ -79,25 +73,19 @@ def _command(data: Any, name: str, way_out: str) -> str:
     return command
 
 
-def _check_numbers(data: Any) -> None:
-    for place, value in _leaves(data):
-        if isinstance(value, int | float) and not abs(value) < _LARGEST_NUMBER:
-            raise ValueError(f"{_where(place)}: {shown(value)} is out of range")
-
-
-def _leaves(data: Any, place: tuple[int | str, ...] = ()) -> Iterator[tuple[tuple[int | str, ...], Any]]:
+def _check_numbers(data: Any, place: tuple[int | str, ...] = ()) -> None:
     if isinstance(data, dict | list):
         for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _leaves(item, (*place, key))
-    else:
-        yield place, data
+            _check_numbers(item, (*place, key))
+    elif isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER:
+        raise ValueError(f"{_where(place)}: {shown(data)} is out of range")
 
 
 def _where(place: tuple[int | str, ...]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".") or "the file"
 
 
-def _check_sense(saved: Saved, data: Any) -> None:
+def _check_consistency(saved: Saved, data: Any) -> None:
     """Checks the rules that the reports rely on and that the types cannot express."""
     if isinstance(saved, Result):
         _check_result(saved, data)
@@ -110,7 +98,7 @@ def _check_sense(saved: Saved, data: Any) -> None:
                 if not variant.speedup or variant.speedup < 0:
                     raise ValueError(f"variant {shown(variant.name)} has no speedup")
     elif isinstance(saved, Tuning):
-        _check_sense(saved.comparison, data["comparison"])
+        _check_consistency(saved.comparison, data["comparison"])
         for ranking in saved.ranking:
             if len(ranking.times) > 1 and ranking.fastest not in (time.backend for time in ranking.times):
                 raise ValueError(f"the fastest backend of {shown(ranking.op)} has no time")

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from layersim.spec.request.parallelism import Parallelism
-from layersim.spec.request.training import PHASES, Training
+from layersim.spec.request.training import PHASES
+from layersim.spec.results.answer import Answer
+from layersim.spec.results.modes import Control, ModeRecord, Trained, TrainingOptions
 
-SCHEMA = 1
 UNATTRIBUTED = "unattributed"
 
 RowSource = Literal["measured", "interpolated", "projected", "extrapolated"]
-"""From the surest to the least sure."""
+"""Where a row's time comes from, ordered from the most certain source to the least certain."""
 
 
 def least_sure(sources: Iterable[RowSource]) -> RowSource:
@@ -44,15 +45,15 @@ class OpRow:
     error_ms: float | None = None
     """For an estimate, the root mean square of the leave-one-out error near these calls."""
     dtype: str = "bf16"
-    """A block of an FP8 model can have a row of one op in FP8, and another for what stays in bf16."""
+    """In an FP8 model, an op of one block can have two rows: one for its FP8 calls and one for its bf16 calls."""
     flops: float | None = None
     moved_bytes: float | None = None
-    """With `flops`, what the roofline is made of, for all the calls."""
+    """`flops` and `moved_bytes` are totals over all the calls. `roofline_ms` is computed from them."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One rank of the whole model, in GiB. `peak` is the sum of the others."""
+    """The memory of one rank of the whole model, in GiB. `peak` is the sum of the others."""
 
     weights: float
     state: float
@@ -60,13 +61,13 @@ class Memory:
     activations: float
     peak: float
     gradients: float = 0.0
-    """In training, those that exist at the moment of the peak."""
+    """In training, the gradients that exist when memory peaks."""
     optimizer: float = 0.0
 
 
 @dataclass(frozen=True)
 class Load:
-    """How hard the card ran: a step that reaches the power limit lowers the clock for every kernel."""
+    """The card's clock and power. A step that reaches the power limit lowers the clock for every kernel."""
 
     clock_mhz: float | None = None
     power_w: float | None = None
@@ -74,54 +75,14 @@ class Load:
 
 @dataclass(frozen=True)
 class WhatIf:
-    """The rows of `ops` hold assumed times. All else is as it was, so the gain is an upper bound."""
+    """The result assumes faster times for `ops`. Nothing else is changed, so the gain is an upper bound."""
 
     ops: dict[str, str]
     baseline_total_ms: float
     speedup: float
     upper_bound: bool = True
     step_speedup: float | None = None
-    """By `step_ms`, where `speedup` is by `total_ms`."""
-
-
-@dataclass(frozen=True)
-class Control:
-    """One call of a robot model, from images to a chunk of actions."""
-
-    views: int
-    steps: int
-    stages_ms: dict[str, float]
-    """Each stage's part of `compute_ms`."""
-    graph_ms: float | None
-    """Wall time as one CUDA graph; None on a CPU."""
-    hz: float | None
-    """Calls a second under CUDA graphs."""
-    eager_hz: float | None
-    """Calls a second at `wall_ms`; None when estimated."""
-
-
-@dataclass(frozen=True)
-class TrainingOptions(Training):
-    """As results state them, with the replicas."""
-
-    dp: int = 1
-    fsdp: bool = False
-
-    def describe(self) -> list[str]:
-        return [*super().describe(), *Parallelism(dp=self.dp, fsdp=self.fsdp).describe_replicas()]
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A training step, whose `seqlens` are those of one micro-batch of one replica."""
-
-    options: TrainingOptions
-    model_flops: float
-    """One rank's: three times the forward pass of every micro-batch. Recomputing does not count."""
-    peak_flops: float | None
-    """The card's, per second; None on a CPU."""
-    dp_traffic_ms: float = 0.0
-    """All the time on the links between replicas. The rows hold only what compute does not hide."""
+    """The speedup of `step_ms`. `speedup` is that of `total_ms`."""
 
 
 @dataclass(frozen=True)
@@ -129,29 +90,29 @@ class Ranks:
     """A step that ran on all its ranks, under torchrun."""
 
     compute_ms: tuple[float, ...]
-    """Each rank's."""
+    """The compute time of each rank."""
     slowest: int
     """The rank whose rows, memory and load the result holds."""
     waiting_ms: float
-    """What that rank spent in collectives before the last rank had arrived. It is in no row."""
+    """The time that this rank waited in collectives for the other ranks. No row includes it."""
 
 
 @dataclass(frozen=True)
 class Host:
-    """The engine's side of the step, which has nothing to do with the machine that measured it."""
+    """The engine's CPU time for launching the step. It is modelled, and not measured on the local machine."""
 
     engine: str
     launch_us: float
     launches: float
-    """Those outside CUDA graphs, with the engine's own. A launch from compiled code can count for less than one."""
+    """The launches outside CUDA graphs, including the engine's own. One from compiled code can count as a fraction."""
 
     @property
     def ms(self) -> float:
         return self.launches * self.launch_us / 1e3
 
 
-class Totals:
-    """The sums of a report's rows, which therefore always add up."""
+class Totals(Answer):
+    """Totals that are computed from the rows, so that the two always agree."""
 
     ops: tuple[OpRow, ...]
 
@@ -203,10 +164,10 @@ class Result(Totals):
     """The most GPU memory that the measurement itself held; `memory_gib` is the whole rank's need."""
     what_if: WhatIf | None = None
     notes: tuple[str, ...] = ()
-    """What backends say about the settings that they ran with."""
+    """The backends' remarks on the settings that they ran with."""
     warnings: tuple[str, ...] = ()
     control: Control | None = None
-    """For a robot model, whose `seqlens` is its prefix of image and text tokens."""
+    """Set for a robot model. `seqlens` is then the length of its prefix of image and text tokens."""
     training: Trained | None = None
     ranks: Ranks | None = None
     host: Host | None = None
@@ -215,13 +176,17 @@ class Result(Totals):
     """The most that `memory_gib.peak` may be under the engine; None on a CPU."""
 
     @property
+    def mode_record(self) -> ModeRecord:
+        return self.control or self.training or ModeRecord()
+
+    @property
     def host_ms(self) -> float:
         return self.host.ms if self.host else 0.0
 
     @property
     def step_ms(self) -> float:
-        """The longer of the GPU's time and the host's. A robot model's graph adds the gaps between its kernels."""
-        return max(self.total_ms, self.host_ms, (self.control and self.control.graph_ms) or 0)
+        """The longer of the GPU's time and the host's."""
+        return max(self.total_ms, self.host_ms, self.mode_record.least_step_ms())
 
     @property
     def host_bound(self) -> bool:
@@ -229,7 +194,7 @@ class Result(Totals):
 
     @property
     def training_options(self) -> TrainingOptions:
-        """Outside training, the defaults: one micro-batch on one replica."""
+        """Other modes get the defaults, which are one micro-batch on one replica."""
         return self.training.options if self.training else TrainingOptions()
 
     @property
@@ -242,43 +207,36 @@ class Result(Totals):
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
-        """By `step_ms`."""
+        """Unlike `tokens_per_s`, this uses `step_ms`, so it includes any wait for the host."""
         return self.tokens_per_s * self.total_ms / self.step_ms / self.gpus
 
     @property
     def tokens_per_s(self) -> float:
-        """In training, of all micro-batches and replicas."""
+        """The rate by `total_ms`. In training, it counts the tokens of all micro-batches and replicas."""
         batches = self.training_options.accumulate * self.parallelism.dp
         return batches * sum(self.seqlens) / self.total_ms * 1e3
 
     @property
     def mfu(self) -> float | None:
         """The share of the card's peak arithmetic that a training step's model FLOPs use."""
-        if not self.training or not self.training.peak_flops:
-            return None
-        return self.training.model_flops / self.training.peak_flops / self.total_ms * 1e3
+        return self.mode_record.mfu(self.total_ms)
 
     @property
     def phases_ms(self) -> dict[str, float]:
-        """They add up to `total_ms`."""
+        """The time of each phase. The times add up to `total_ms`."""
         present = (phase for phase in PHASES if any(row.phase == phase for row in self.ops))
         return {phase: math.fsum(row.ms for row in self.ops if row.phase == phase) for phase in present}
 
     def stages_ms(self, stages: Iterable[str]) -> dict[str, float]:
         return {stage: sum(row.ms for row in self.ops if row.block.startswith(f"{stage}.")) for stage in stages}
 
-    def to_dict(self) -> dict[str, Any]:
-        totals = ["compute_ms", "comm_ms", "total_ms", "host_ms", "step_ms", "tokens_per_s", "gpus"]
-        totals += ["tokens_per_s_per_gpu", *(("mfu", "phases_ms") if self.training else ())]
-        return {"schema": SCHEMA, **{name: getattr(self, name) for name in totals}, **plain(self)}
+    def describe_workload(self) -> str:
+        """Two steps did the same work if this text is the same for both."""
+        parts = [self.mode_record.describe_inputs(self.mode, self.seqlens)]
+        parts += [f" in chunks of {self.chunk:,}"] if self.chunk else []
+        counts = {"micro-batches": self.training_options.accumulate, "replicas": self.parallelism.dp}
+        return "".join(parts + [f", {count:,} {noun}" for noun, count in counts.items() if count > 1])
 
-
-def plain(value: Any) -> Any:
-    """A dataclass as the dictionaries and lists that JSON gives back."""
-    if hasattr(value, "__dataclass_fields__"):
-        value = asdict(value)
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [plain(item) for item in value]
-    return value
+    def json_keys(self) -> tuple[str, ...]:
+        times = "compute_ms", "comm_ms", "total_ms", "host_ms", "step_ms"
+        return *times, "tokens_per_s", "gpus", "tokens_per_s_per_gpu", *self.mode_record.json_keys

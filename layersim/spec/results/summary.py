@@ -1,9 +1,9 @@
-"""What `show` and `backends` answer."""
+"""What `show` and `backends` return."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from layersim.spec.results.step import SCHEMA, plain
+from layersim.spec.results.answer import Answer
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class BlockSummary:
 
 
 @dataclass(frozen=True)
-class ModelSummary:
+class ModelSummary(Answer):
     model: str
     description: str
     dtype: str
@@ -33,10 +33,7 @@ class ModelSummary:
     memory_gib: dict[str, float]
     """One rank's weights, state and KV cache."""
     stage_parameters: dict[str, int] = field(default_factory=dict)
-    """For a robot model: each stage's network, without the adapters and the embedding around it."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **plain(self)}
+    """For a robot model, the parameters of each stage's network, without its adapters and embedding."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from layersim.spec.results.step import KernelRow, RowSource, plain
+from layersim.spec.results.answer import Answer
+from layersim.spec.results.step import KernelRow, RowSource
 from layersim.spec.scenarios.settings import Settings, group_of
 
 SCHEMA = 1
@@ -11,7 +12,7 @@ SCHEMA = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """What was found for one point. What does not apply to it is None."""
+    """The measured or estimated figures of one point. A figure that does not apply is None."""
 
     gpu: str | None = None
     source: RowSource | None = None
@@ -27,9 +28,9 @@ class Figures:
     roofline_ms: float | None = None
     over_roofline: float | None = None
     gb_per_s: float | None = None
-    """The bytes that the op cannot avoid moving, over `ms`."""
+    """The bytes that the op must move, divided by `ms`."""
     copy_ms: float | None = None
-    """A plain copy that moves as many bytes, timed the same way."""
+    """The time of a plain copy of as many bytes, measured in the same way."""
     share_of_copy: float | None = None
     error: float | None = None
     """The largest relative difference from the reference in the checks that preceded the timing."""
@@ -45,7 +46,7 @@ class Figures:
     measured_at: str | None = None
     kernels: tuple[KernelRow, ...] = ()
     ops_ms: dict[str, float] = field(default_factory=dict)
-    """A model's step by op."""
+    """For a model, the time of each op in the step."""
     versions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
@@ -60,10 +61,10 @@ class SweepRow(Figures):
     reason: str | None = None
     tokens: int | None = None
     launch_us: float | None = None
-    """For a model, the `--host-us` that `host_ms` rests on."""
+    """For a model, the `--host-us` that `host_ms` was computed with."""
     resumed: bool = False
     upper_bound: bool = False
-    """Whether `ms` rests on a what-if. It follows from the settings, so it holds for files that lack the key too."""
+    """Whether `ms` assumes a what-if. It is derived from the settings, because older files lack the key."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "upper_bound", self.ms is not None and bool(group_of(self.settings, "what_if")))
@@ -74,15 +75,17 @@ class SweepRow(Figures):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(Answer):
+    schema = SCHEMA
+
     name: str
     kind: str
     """`op` or `model`."""
     description: str
     axes: tuple[str, ...]
-    """The last is the one whose entries are set side by side."""
+    """Reports compare the entries of the last axis with each other."""
     x: str | None
-    """The axis that plots run along."""
+    """The axis that plots use as their x axis."""
     rows: tuple[SweepRow, ...]
     environment: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
@@ -111,8 +114,8 @@ class Sweep:
         first = self.rows[0].settings if self.rows else {}
         return {key: value for key, value in first.items() if all(row.settings.get(key) == value for row in self.rows)}
 
-    def rivals(self) -> list[list[SweepRow]]:
-        """Groups of timed points that differ only in the last axis, and whose tokens cost the same work."""
+    def comparable_groups(self) -> list[list[SweepRow]]:
+        """Groups of timed points that differ only in the last axis, and that do the same amount of work."""
         last, groups = self.axes[-1], dict[object, list[SweepRow]]()
         for index, row in enumerate(row for row in self.rows if row.ms):
             work = row.tokens, *(str(row.settings.get(key)) for key in ("mode", "accumulate"))
@@ -123,9 +126,9 @@ class Sweep:
     def speedups(self) -> list[tuple[float | None, float | None]]:
         """Each row's speedup of the GPU's time and of the step, for a sweep of models.
 
-        A what-if is set against its own time before the gain, and any other point against the first of its rivals.
+        A what-if is compared with its own time before the gain, and any other point with the first of its group.
         """
-        firsts = {id(row): rows[0] for rows in self.rivals() if len(rows) > 1 for row in rows}
+        firsts = {id(row): rows[0] for rows in self.comparable_groups() if len(rows) > 1 for row in rows}
 
         def of(row: SweepRow) -> tuple[float | None, float | None]:
             if not (row.ms and self.kind == "model"):
@@ -141,5 +144,5 @@ class Sweep:
 
         return [of(row) for row in self.rows]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, "gpus": self.gpus, "source": self.source, "versions": self.versions, **plain(self)}
+    def json_keys(self) -> tuple[str, ...]:
+        return "gpus", "source", "versions"

@@ -4,7 +4,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Verdict:
-    """How one backend fared against its op's reference."""
+    """The outcome of checking one backend against its op's reference."""
 
     op: str
     backend: str
@@ -13,4 +13,4 @@ class Verdict:
     """The largest relative error of any result, if it passed."""
     reason: str = ""
     on_cpu: bool = field(default=False, compare=False)
-    """Then it says nothing of what the backend does on a GPU."""
+    """Whether the check ran on the CPU, where it says nothing about the backend's GPU kernels."""

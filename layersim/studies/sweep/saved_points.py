@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from layersim.spec.io.counts import shown
 from layersim.spec.io.folders import write_whole
-from layersim.spec.results.step import plain
+from layersim.spec.results.answer import plain
 from layersim.spec.results.sweep import SCHEMA, Figures
 from layersim.spec.scenarios.files import SWITCH_PREFIXES
 

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from layersim.report.side_by_side import SideBySide
 from layersim.spec.errors import LayersimError
 from layersim.spec.results.comparison import Comparison, Tuning
+from layersim.spec.results.modes import Control
 from layersim.spec.results.saved import read_result, read_saved
-from layersim.spec.results.side_by_side import SideBySide
-from layersim.spec.results.step import Control, Result
+from layersim.spec.results.step import Result
 
 FORMATS = Path(__file__).parents[2] / "data" / "formats"
 RESULT, COMPARISON, TUNING = (FORMATS / f"{kind}-schema-1.json" for kind in ("result", "comparison", "tuning"))

@@ -1,13 +1,12 @@
 """The report that `layersim analyze` prints."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import Console
 
 from layersim.report.facts import describe_gains
-from layersim.report.tables import print_line, print_table
-from layersim.report.text import clip, counted, format_count, format_ms, format_share, kernel_name, printable
+from layersim.report.terminal.tables import print_line, print_lines, print_table
+from layersim.report.text import clip, counted, format_count, format_ms, format_share, grouped, kernel_name, printable
 from layersim.spec.results.analysis import UNKNOWN, Against, Analysis
 from layersim.spec.results.step import KernelRow, OpRow
 
@@ -18,8 +17,7 @@ _NAME_WIDTH = 48
 def print_analysis(analysis: Analysis, console: Console, kernels: bool = False) -> None:
     """The largest unknown kernels are listed even without `kernels`."""
     print_line(console, analysis.trace, "bold")
-    for line in _facts(analysis):
-        print_line(console, line)
+    print_lines(console, _facts(analysis))
     console.print()
     print_table(console, ("op", "block", "phase", ">launches", ">ms", ">share"), _rows(analysis, kernels))
     if analysis.against:
@@ -27,8 +25,7 @@ def print_analysis(analysis: Analysis, console: Console, kernels: bool = False) 
         _print_against(analysis.against, console)
     if analysis.warnings:
         console.print()
-    for warning in analysis.warnings:
-        print_line(console, f"warning: {warning}", "yellow")
+        print_lines(console, analysis.warnings, "yellow", "warning: ")
 
 
 def _facts(analysis: Analysis) -> Iterator[str]:
@@ -72,9 +69,7 @@ def _rows(analysis: Analysis, kernels: bool) -> Iterator[tuple[str, ...]]:
 
 
 def _by_short_name(row: OpRow) -> list[KernelRow]:
-    groups = defaultdict(list)
-    for kernel in row.kernels:
-        groups[kernel_name(kernel.name)].append(kernel)
+    groups = grouped((kernel_name(kernel.name), kernel) for kernel in row.kernels)
     merged = (KernelRow(name, sum(k.calls for k in same), sum(k.ms for k in same)) for name, same in groups.items())
     return sorted(merged, key=lambda kernel: -kernel.ms)
 

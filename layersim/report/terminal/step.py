@@ -6,66 +6,45 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from layersim.report.facts import (
-    UNSURE,
-    describe_split,
-    describe_step,
-    describe_versions,
-    headline_facts,
-    host_advice,
-    left_out,
-    other_facts,
-    projection_notes,
-)
-from layersim.report.phases import by_op
-from layersim.report.tables import MAX_WIDTH
+from layersim.report import facts
+from layersim.report.modes import Facts, mode_report
+from layersim.report.terminal.tables import MAX_WIDTH, print_texts
 from layersim.report.text import clip, format_count, format_ms, format_ratio, format_share, kernel_name, printable
-from layersim.spec.request.training import PHASES
-from layersim.spec.results.descriptions import describe_work
 from layersim.spec.results.step import OpRow, Result
 
 _KEY_WIDTH = 10
 _MIN_NAME_WIDTH = 7
-_NUMBERS = ("calls", "ms", "share", "roofline")
 
 
 def print_result(result: Result, console: Console, kernels: bool = False) -> None:
-    """Print the headline, the ops by share (with `kernels`, each op's kernels too) and the small print."""
+    """Print the headline, the ops by share (with `kernels`, each op's kernels too) and the footnotes."""
     width = min(console.width, MAX_WIDTH)
-    lines = [line for text in _headline(result) for line in text.wrap(console, width)]
-    lines += [line for text in host_advice(result) for line in Text(text, "yellow").wrap(console, width)]
-    for key, value in (*headline_facts(result), *other_facts(result)):
+    headline = [
+        Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(mode_report(result).headline()))),
+        Text(facts.describe_step(result), "bold"),
+        *(Text(advice, "yellow") for advice in facts.host_advice(result)),
+    ]
+    lines = [line for text in headline for line in text.wrap(console, width)]
+    for key, value in (*facts.headline_facts(result), *facts.other_facts(result)):
         lines += _keyed(key, value, console, width)
     lines += [Text(), *_table(result, kernels, width), Text()]
-    for key, value in _small_print(result):
+    for key, value in _footnotes(result):
         lines += _keyed(key, value, console, width, "yellow" if key == "warning" else "dim")
-    for line in lines:
-        line.rstrip()
-        # Soft wrapping never crops, so a very narrow terminal folds a row rather than losing digits.
-        console.print(line, soft_wrap=True)
+    print_texts(console, lines)
 
 
-def _headline(result: Result) -> Iterator[Text]:
-    parts = [result.dtype, describe_work(result)]
-    if not result.control:
-        chunks = f"chunks of {result.chunk:,}" if result.chunk else "unchunked"
-        parts = [describe_split(result), *parts, *([] if result.training else [chunks])]
-    yield Text.assemble((printable(result.model), "bold"), ": ", printable(", ".join(parts)))
-    yield Text(describe_step(result), style="bold")
-
-
-def _small_print(result: Result) -> Iterator[tuple[str, str]]:
+def _footnotes(result: Result) -> Facts:
     if result.versions:
-        yield "versions", describe_versions(result.versions.items())
-    for note in (*result.notes, *projection_notes([result])):
+        yield "versions", facts.describe_versions(result.versions.items())
+    for note in (*result.notes, *facts.projection_notes([result])):
         yield "note", note
     for warning in result.warnings:
         yield "warning", warning
-    yield "left out", left_out(result)
+    yield "left out", mode_report(result).left_out
 
 
 def _keyed(key: str, value: str, console: Console, width: int, style: str = "") -> list[Text]:
-    """`key  value`, with long values wrapped under themselves."""
+    """Formats `key  value`. A long value wraps, with its further lines indented past the key."""
     text = Text(printable(value), style=style)
     text.highlight_words(["DOES NOT FIT", "upper bound"], "bold yellow")
     return [
@@ -76,16 +55,10 @@ def _keyed(key: str, value: str, console: Console, width: int, style: str = "") 
 
 def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
     """Rich's tables are not used, because a kernel's name must span several columns."""
-    lines = by_op(result.ops) if result.training else [(row, {}) for row in result.ops]
-    lines.sort(key=lambda line: -line[0].ms)
-    ops = [row for row, _ in lines]
-    names = ["op", "block", "backend"]
-    figures = list(_NUMBERS if any(row.roofline_ms for row in ops) else _NUMBERS[:-1])
-    if result.training:
-        figures = [*(["calls"] if kernels else []), *result.phases_ms, "ms", "share"]
-    elif len({row.phase for row in ops}) > 1:
-        names.append("phase")
-    if len(sources := {row.source for row in ops}) > 1 or sources & UNSURE.keys():
+    mode = mode_report(result)
+    lines = sorted(mode.op_rows(), key=lambda line: -line[0].ms)
+    names, figures = mode.columns(kernels)
+    if len(sources := {row.source for row, _ in lines}) > 1 or sources & facts.UNCERTAIN.keys():
         figures.append("source")
 
     total_ms = result.total_ms
@@ -114,7 +87,7 @@ def _table(result: Result, kernels: bool, width: int) -> Iterator[Text]:
         else:
             left = gap.join(set_cell_size(clip(cells[name], widths[name]), widths[name]) for name in names)
         right = (
-            (str.rjust if column in (*_NUMBERS, *PHASES) else str.ljust)(cells.get(column, ""), widths[column])
+            (str.ljust if column == "source" else str.rjust)(cells.get(column, ""), widths[column])
             for column in figures
         )
         yield Text(gap.join([set_cell_size(left, left_width), *right]), style=style)

@@ -9,7 +9,7 @@ from layersim.cli.output import print_error
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.torchrun import Launch
 
-TOGETHER = ("run", "sweep", "calibrate")
+MULTI_RANK_COMMANDS = ("run", "sweep", "calibrate")
 
 
 def run_as_rank(launch: Launch, app: Callable[[], object], commands: Collection[str]) -> None:
@@ -18,10 +18,10 @@ def run_as_rank(launch: Launch, app: Callable[[], object], commands: Collection[
     arguments, stderr, code = sys.argv[1:], sys.stderr, None
     command = next((argument for argument in arguments if not argument.startswith("-")), None)
     with joined(launch, lambda reason: print_error(reason, stderr)) as team, ExitStack() as silence:
-        if launch.size > 1 and command in commands and command not in TOGETHER:
+        if launch.size > 1 and command in commands and command not in MULTI_RANK_COMMANDS:
             raise LayersimError(
                 f"`{command}` does not use several ranks, and would run {launch.size} times; run it without torchrun, "
-                f"which is for {listing(TOGETHER, 'and')}"
+                f"which is for {listing(MULTI_RANK_COMMANDS, 'and')}"
             )
         if (leaders := team.gather(arguments)[0]) != arguments:
             raise LayersimError(f"its arguments differ from rank 0's ({' '.join(leaders)}); give every node the same")

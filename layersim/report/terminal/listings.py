@@ -1,15 +1,17 @@
 """The smaller terminal reports: models, backends, one rank's shapes, and verdicts."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from layersim.report.tables import print_line, print_table
-from layersim.report.text import format_gib, gpu_name
+from layersim.report.terminal.tables import print_line, print_lines, print_table
+from layersim.report.text import format_gib, gpu_name, grouped
 from layersim.spec.models.catalog import Config
+from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.calibration import Calibration
-from layersim.spec.results.summary import BackendSummary, ModelSummary
+from layersim.spec.results.summary import BackendSummary, BlockSummary, ModelSummary
 from layersim.spec.results.verdict import Verdict
 
 
@@ -20,9 +22,7 @@ def print_models(configs: Iterable[Config], console: Console) -> None:
 
 
 def print_backends(backends: Sequence[BackendSummary], console: Console) -> None:
-    groups: dict[tuple[str, str, str], list[str]] = {}
-    for entry in backends:
-        groups.setdefault((entry.backend, entry.version, entry.reason), []).append(entry.op)
+    groups = grouped(((entry.backend, entry.version, entry.reason), entry.op) for entry in backends)
     rows = [
         (name, version or "-", ", ".join(ops), f"no: {reason}" if reason else "yes")
         for (name, version, reason), ops in sorted(groups.items(), key=lambda group: (bool(group[0][2]), group[0]))
@@ -31,30 +31,21 @@ def print_backends(backends: Sequence[BackendSummary], console: Console) -> None
 
 
 def print_summary(summary: ModelSummary, console: Console) -> None:
-    print_line(
-        console,
-        f"{summary.model}: {summary.parameters:,} parameters, {summary.layers} layers, hidden {summary.hidden}",
-        "bold",
-    )
-    print_line(
-        console,
-        f"one rank of TP {summary.tp}{' with EP' if summary.ep else ''}: {summary.rank_parameters:,} parameters",
-    )
+    sizes = f"{summary.parameters:,} parameters, {summary.layers} layers, hidden {summary.hidden}"
+    print_line(console, f"{summary.model}: {sizes}", "bold")
+    split = Parallelism(summary.tp, summary.ep).describe_replica()
+    print_line(console, f"one rank of {split}: {summary.rank_parameters:,} parameters")
     memory = ", ".join(f"{name.replace('kv', 'KV')} {format_gib(gib)}" for name, gib in summary.memory_gib.items())
     print_line(console, f"GiB in {summary.dtype} for {describe_seqlens(summary.seqlens)}: {memory}")
     if stages := summary.stage_parameters:
         print_line(console, "parameters without adapters: " + ", ".join(f"{of} {n:,}" for of, n in stages.items()))
     console.print()
-    rows = [
-        (
-            block.name,
-            str(block.count),
-            f"{block.parameters:,}",
-            " ".join(_size(*size) for size in block.sizes.items() if size[1] and size[1] != "none"),
-        )
-        for block in summary.blocks
-    ]
+    rows = [(block.name, str(block.count), f"{block.parameters:,}", _sizes(block)) for block in summary.blocks]
     print_table(console, ("block", ">count", ">parameters", "sizes on this rank"), rows)
+
+
+def _sizes(block: BlockSummary) -> str:
+    return " ".join(_size(name, value) for name, value in block.sizes.items() if value and value != "none")
 
 
 def _size(name: str, value: object) -> str:
@@ -62,39 +53,24 @@ def _size(name: str, value: object) -> str:
 
 
 def print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
-    rows = [
-        (
-            v.op,
-            v.backend,
-            "FAILED" if v.status == "failed" else "passed",
-            "-" if v.error is None else f"{v.error:.1e}",
-            v.reason,
-        )
-        for v in verdicts
-        if v.status != "skipped"
-    ]
-    print_table(console, ("op", "backend", "result", ">error", "reason"), rows)
-    skipped: dict[str, list[str]] = {}
-    for verdict in verdicts:
-        if verdict.status == "skipped":
-            skipped.setdefault(verdict.reason, []).append(f"{verdict.op}={verdict.backend}")
+    def row(verdict: Verdict) -> list[str]:
+        error = "-" if verdict.error is None else f"{verdict.error:.1e}"
+        return [verdict.op, verdict.backend, verdict.status.replace("failed", "FAILED"), error, verdict.reason]
+
+    checked = (verdict for verdict in verdicts if verdict.status != "skipped")
+    print_table(console, ("op", "backend", "result", ">error", "reason"), map(row, checked))
+    skipped = grouped((each.reason, f"{each.op}={each.backend}") for each in verdicts if each.status == "skipped")
     for reason, names in skipped.items():
         print_line(console, f"skipped, as {reason}: {', '.join(names)}", "dim")
     if any(verdict.on_cpu for verdict in verdicts):
         print_line(console, "checked on the CPU: no GPU kernel ran", "yellow")
-    statuses = [verdict.status for verdict in verdicts]
-    print_line(
-        console,
-        "backends: " + ", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")),
-        "bold",
-    )
+    counts = Counter[str](verdict.status for verdict in verdicts)
+    print_line(console, "backends: " + ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")), "bold")
 
 
 def print_calibration_plan(plan: Calibration, console: Console, every_point: bool = False) -> None:
-    for subject in plan.planned if every_point else ():
-        print_line(console, subject)
-    for warning in plan.warnings:
-        print_line(console, f"warning: {warning}", "yellow")
+    print_lines(console, plan.planned if every_point else ())
+    print_lines(console, plan.warnings, "yellow", "warning: ")
     if not plan.planned:
         extent = ", apart from what the warnings name" if plan.warnings else ""
         print_line(console, f"{gpu_name(plan.gpu)}: nothing to measure; the store is up to date{extent}", "bold")
@@ -107,8 +83,7 @@ def print_calibration_plan(plan: Calibration, console: Console, every_point: boo
 
 
 def print_calibration_end(done: Calibration, console: Console) -> None:
-    for failure in done.failures:
-        print_line(console, f"failed: {failure}", "yellow")
+    print_lines(console, done.failures, "yellow", "failed: ")
     if done.planned:
         print_line(console, f"{done.measured:,} of {len(done.planned):,} points saved in {done.store}", "bold")
     if done.links:

@@ -1,13 +1,14 @@
 """The `analyze` command."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
 
 import layersim
 from layersim.cli import options as o
-from layersim.cli.output import print_json, progress, stdout
-from layersim.report.analysis import print_analysis
+from layersim.cli.output import print_answer, progress
+from layersim.report.terminal.analysis import print_analysis
 
 
 def analyze(
@@ -18,7 +19,7 @@ def analyze(
     what_if: Annotated[
         list[str] | None, Option(metavar="OP=GAIN", help="Assume an op is faster, as gdn=2.5x. Repeatable.")
     ] = None,
-    kernels: Annotated[bool, Option("--kernels", help="List each op's kernels.")] = False,
+    kernels: o.Kernels = False,
     json: o.Json = False,
 ) -> None:
     """Say where the time of a profiler trace went, op by op."""
@@ -26,7 +27,4 @@ def analyze(
     with progress() as update:
         update(f"reading {trace}")
         analysis = layersim.analyze(trace, steps=steps, gpu_index=gpu_index, what_if=gains, against=against)
-    if json:
-        print_json(analysis.to_dict())
-    else:
-        print_analysis(analysis, stdout(), kernels)
+    print_answer(analysis, partial(print_analysis, kernels=kernels), json)

@@ -13,10 +13,20 @@ MAX_WIDTH = 100
 GAP = 2
 
 
-def print_line(console: Console, text: str, style: str = "") -> None:
-    for line in Text(printable(text), style=style).wrap(console, min(console.width, MAX_WIDTH)):
+def print_texts(console: Console, lines: Iterable[Text]) -> None:
+    for line in lines:
         line.rstrip()
+        # Soft wrapping never crops, so a very narrow terminal folds a row instead of losing digits.
         console.print(line, soft_wrap=True)
+
+
+def print_line(console: Console, text: str, style: str = "") -> None:
+    print_texts(console, Text(printable(text), style=style).wrap(console, min(console.width, MAX_WIDTH)))
+
+
+def print_lines(console: Console, texts: Iterable[str], style: str = "", prefix: str = "") -> None:
+    for text in texts:
+        print_line(console, prefix + text, style)
 
 
 def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -30,7 +40,7 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
         widths = (max(map(cell_len, [*head, *(row[at] for row in body)])) for head, at in zip(heads, kept, strict=True))
         return sum(widths) + GAP * (len(kept) - 1) <= options.max_width
 
-    # To keep the names in the rows whole, the headers of numbers break first, and then the columns move closer.
+    # To avoid folding names, a table that is too wide first wraps its numeric headers and then narrows its gaps.
     space, gap = " " if fits(" ") else "\n", GAP if fits("\n") else 1
     columns = (
         Column(Text(space.join(header[1:].split(" ", 1))), justify="right", no_wrap=True)
@@ -41,7 +51,5 @@ def print_table(console: Console, headers: Sequence[str], rows: Iterable[Sequenc
     table = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="bold")
     for row in body:
         table.add_row(*(Text(row[index]) for index in kept))
-    for segments in console.render_lines(table, options, pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-        line.rstrip()
-        console.print(line, soft_wrap=True)
+    lines = console.render_lines(table, options, pad=False)
+    print_texts(console, (Text.assemble(*((part.text, part.style or "") for part in line)) for line in lines))

@@ -5,8 +5,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from layersim.report.tables import print_table
-from layersim.report.terminal import print_result
+from layersim.report.terminal.step import print_result
+from layersim.report.terminal.tables import print_table
 from layersim.report.text import kernel_name
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.step import Host, KernelRow, Load, Memory, OpRow, Result, WhatIf

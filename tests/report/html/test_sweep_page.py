@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from layersim.report.html.sweep_page import sweep_answer
+from layersim.report.html.sweep_page import sweep_headline
 from layersim.report.text import clip
 from layersim.spec.errors import LayersimError
 from layersim.spec.results.saved import read_saved
 from layersim.spec.results.step import KernelRow
 from layersim.spec.results.sweep import Sweep, SweepRow
-from tests.report.browser import HOSTILE
+from tests.report.html.browser import HOSTILE
 
 GAINS = {"slow": 1, "fast": 2}
 
@@ -50,7 +50,7 @@ def test_the_curves_are_in_the_page_which_still_fits_a_phone(show):
     [({"model": "tiny"}, "decode"), ({"model": "tiny", "mode": "train"}, "data loading"), ({"model": "pi0"}, "image")],
 )
 def test_what_is_left_out_suits_the_kind_of_step(show, settings, first):
-    page = show(replace(SWEEP, kind="model", rows=tuple(replace(row, settings=settings) for row in ROWS)))
+    page = show(replace(SWEEP, kind="model", rows=(replace(ROWS[0], settings=settings),)))
     assert page.texts("dd")[-1].startswith(first)
 
 
@@ -78,15 +78,15 @@ def test_the_table_sorts_opens_and_keeps_a_failed_point(show):
     ids=["contest", "one backend", "lengths last", "one point", "all failed"],
 )
 def test_the_answer(show, sweep, answer):
-    assert sweep_answer(sweep).startswith(answer)
-    assert show(sweep).texts("h1") == [sweep_answer(sweep)]
+    assert sweep_headline(sweep).startswith(answer)
+    assert show(sweep).texts("h1") == [sweep_headline(sweep)]
 
 
 @pytest.mark.parametrize("source", ["extrapolated", "projected"])
 def test_an_unsure_point_is_explained_and_warned_of(show, source):
-    page = show(replace(SWEEP, rows=(replace(ROWS[0], source=source), *ROWS[1:])))
+    page = show(replace(SWEEP, rows=(replace(ROWS[0], source=source), *ROWS[1:4])))
     assert any(text.startswith(f"Hollow: {source} from") for text in page.texts(".curves text"))
-    assert f"of 12 points, 1 {source} from" in page.texts(".warnings")[0]
+    assert f"of 4 points, 1 {source} from" in page.texts(".warnings")[0]
 
 
 def test_names_stay_text(show):

@@ -4,7 +4,7 @@ import pytest
 
 from layersim.report.html import render_page
 from scripts.report_screenshot import browser_command
-from tests.report.browser import Browser
+from tests.report.html.browser import Browser
 
 
 @pytest.fixture(scope="session")

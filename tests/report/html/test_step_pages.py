@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from layersim.report.html.answers import comparison_answer, result_answer
+from layersim.report.html.headlines import comparison_headline, result_headline
+from layersim.report.side_by_side import SideBySide
 from layersim.spec.results.comparison import Comparison, Variant
+from layersim.spec.results.modes import Control, TrainingOptions
 from layersim.spec.results.saved import read_saved
-from layersim.spec.results.side_by_side import SideBySide
-from layersim.spec.results.step import Control, Host, KernelRow, OpRow, TrainingOptions
-from tests.report.browser import HOSTILE
+from layersim.spec.results.step import Host, KernelRow, OpRow
+from tests.report.html.browser import HOSTILE
 
-FORMATS = Path(__file__).parents[1] / "data" / "formats"
+FORMATS = Path(__file__).parents[2] / "data" / "formats"
 OLD, COMPARISON, TUNING = (read_saved(FORMATS / f"{k}-schema-1.json") for k in ("result", "comparison", "tuning"))
 
 KERNELS = KernelRow("slow_gemm", 2, 800.0), KernelRow("a_memset", 10, 400.0)
@@ -201,11 +202,11 @@ def test_names_stay_text(show):
 
 
 def test_the_answer_for_a_run():
-    assert result_answer(RESULT) == (
+    assert result_headline(RESULT) == (
         "The step takes 1,300.0 ms, bound by the GPU; the GPU is busy for 1,300.0 ms, measured on H100. "
         "The largest part is linear, with 92.3%."
     )
-    assert result_answer(COMPARISON.variants[-1].result).startswith("With gdn at 2x, the GPU would be at best 1.039x")
+    assert result_headline(COMPARISON.variants[-1].result).startswith("With gdn at 2x, the GPU would be at best 1.039x")
 
 
 @pytest.mark.parametrize(
@@ -227,4 +228,4 @@ def test_the_answer_for_a_run():
     ],
 )
 def test_the_answer_for_a_comparison(rivals, words):
-    assert words in comparison_answer(Comparison(("gdn",), "a", 3, (Variant("a", RESULT, speedup=1.0), *rivals)))
+    assert words in comparison_headline(Comparison(("gdn",), "a", 3, (Variant("a", RESULT, speedup=1.0), *rivals)))

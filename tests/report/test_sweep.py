@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 from rich.console import Console
 
-from layersim.report.html.sweep_page import sweep_answer, sweep_page
-from layersim.report.sweep import print_sweep
+from layersim.report.html.sweep_page import sweep_headline, sweep_page
 from layersim.report.sweep_files import csv_text, write_files
+from layersim.report.terminal.sweep import print_sweep
 from layersim.spec.results.saved import read_saved
 from layersim.spec.results.sweep import Sweep, SweepRow
 
@@ -73,7 +73,7 @@ def test_a_what_if_is_marked_in_every_report_even_from_a_file_without_the_key(tm
     assert "upper bound" in text.splitlines()[0] and "2 points: 1 assumed from measured times, 1 measured" in text
     sources = [record["source"] for record in csv.DictReader(io.StringIO(csv_text(sweep)))]
     assert sources == ["assumed upper bound, from measured", "measured"]
-    assert "upper bound" in sweep_answer(sweep) and "1 upper bound, 1 measured" in page
+    assert "upper bound" in sweep_headline(sweep) and "1 upper bound, 1 measured" in page
     assert (page.count(">upper bound<"), page.count(">Ringed or hatched"), page.count("assumes linear=100x")) == (
         1,
         1,

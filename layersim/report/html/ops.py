@@ -1,4 +1,4 @@
-"""The tables of ops: one step down to its kernels, and several steps side by side."""
+"""The tables of ops: one step's ops with their kernels, and the ops' times in several steps."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from layersim.report.facts import op_times
 from layersim.report.html.markup import Markup, tag
 from layersim.report.html.palette import Palette
 from layersim.report.html.table import Cell, Row, table
+from layersim.report.modes import Runs
 from layersim.report.text import Number, format_count, format_ms, format_ratio, format_share, kernel_name, number
 from layersim.spec.results.step import KernelRow, OpRow, Result
 
@@ -40,7 +41,7 @@ def op_table(result: Result, palette: Palette) -> Markup:
     return table(_HEADERS, [op_row(row) for row in sorted(result.ops, key=lambda row: -row.ms)], sorted_by=">ms")
 
 
-def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette, compared: Sequence[str]) -> Markup | None:
+def difference_table(runs: Runs, palette: Palette, compared: Sequence[str]) -> Markup | None:
     """The ops whose times differ, largest difference first. Returns None if only the compared op differs."""
     times = op_times([result for _, result in runs])
     spreads = {op: max(ms or 0 for ms in each) - min(ms or 0 for ms in each) for op, each in times.items()}
@@ -48,13 +49,7 @@ def op_by_op(runs: Sequence[tuple[str, Result]], palette: Palette, compared: Seq
     if differing in ([], list(compared[:1])):
         return None
     rows = [
-        Row(
-            [
-                Cell((palette.swatch(op), op)),
-                *(number(ms, format_ms) for ms in times[op]),
-                number(spreads[op], format_ms),
-            ]
-        )
+        Row([Cell((palette.swatch(op), op)), *(number(ms, format_ms) for ms in (*times[op], spreads[op]))])
         for op in sorted(differing, key=lambda op: -spreads[op])
     ]
     return table(("op", *(f">{name}" for name, _ in runs), ">spread"), rows, sorted_by=">spread")

@@ -1,15 +1,15 @@
 """The sentence at the top of a page."""
 
-from layersim.report.facts import SAME, describe_origin, describe_step, op_times
+from layersim.report.comparison import best_layout, compared_ops, is_tie
+from layersim.report.facts import SPEEDUP_EPSILON, describe_origin, describe_step, op_times
+from layersim.report.side_by_side import SideBySide
 from layersim.report.text import format_ms, format_share
-from layersim.report.variants import best_layout, compared_ops, is_tie
 from layersim.spec.errors import listing
 from layersim.spec.results.comparison import Comparison, Variant
-from layersim.spec.results.side_by_side import SideBySide
 from layersim.spec.results.step import Result
 
 
-def result_answer(result: Result) -> str:
+def result_headline(result: Result) -> str:
     if what_if := result.what_if:
         assumed = listing((f"{op} at {gain}" for op, gain in what_if.ops.items()), "and")
         step = f", and the step {what_if.step_speedup:.3f}x" if what_if.step_speedup else ""
@@ -20,12 +20,12 @@ def result_answer(result: Result) -> str:
     return f"{describe_step(result)}. The largest part is {op}, with {format_share(op_ms or 0, result.total_ms)}."
 
 
-def best_rival(comparison: Comparison) -> tuple[Variant, Result]:
+def best_variant(comparison: Comparison) -> tuple[Variant, Result]:
     """The best layout, or else the variant with the shortest step apart from the baseline, if there is another.
 
-    One that does not fit the card, or is only assumed, comes last.
+    A variant that does not fit the card, or that is a what-if, is chosen only if there is no other.
     """
-    if comparison.of_layouts:
+    if comparison.compares_layouts:
         return comparison.ranked[0]
     return min(
         comparison.ran[1:] or comparison.ran,
@@ -34,15 +34,15 @@ def best_rival(comparison: Comparison) -> tuple[Variant, Result]:
 
 
 def _speedups(variant: Variant) -> tuple[float, float]:
-    """The step's speedup decides, and the GPU's decides between equal steps."""
+    """A sort key: the step's speedup, and then the GPU's speedup to break ties."""
     gpu = variant.speedup or 1
-    return round((variant.step_speedup or gpu) / SAME) * SAME, gpu
+    return round((variant.step_speedup or gpu) / SPEEDUP_EPSILON) * SPEEDUP_EPSILON, gpu
 
 
-def comparison_answer(comparison: Comparison) -> str:
-    if comparison.of_layouts:
+def comparison_headline(comparison: Comparison) -> str:
+    if comparison.compares_layouts:
         return best_layout(comparison)
-    (baseline, before), (best, after) = comparison.ran[0], best_rival(comparison)
+    (baseline, before), (best, after) = comparison.ran[0], best_variant(comparison)
     if best is baseline:
         return f"Only {baseline.name} could run. {describe_step(before)}."
 
@@ -65,9 +65,9 @@ def comparison_answer(comparison: Comparison) -> str:
     return f"Against {baseline.name}, {best.name} makes {ending}"
 
 
-def side_by_side_answer(side_by_side: SideBySide) -> str:
+def side_by_side_headline(side_by_side: SideBySide) -> str:
     if side_by_side.ranks_layouts or not side_by_side.differences:
-        return comparison_answer(side_by_side.comparison)
+        return comparison_headline(side_by_side.comparison)
     times = sorted(result.total_ms for result in side_by_side.runs.values())
     return (
         f"These runs keep the GPU busy for {format_ms(times[0])} to {format_ms(times[-1])} ms, but differ in "

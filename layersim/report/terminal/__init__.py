@@ -1,0 +1,1 @@
+"""The reports that the commands print in a terminal."""
