@@ -29,7 +29,7 @@ def synchronize(device: torch.device) -> None:
 
 @cache
 def local_card() -> Card | None:
-    """Runs in a worker. The peaks of a card that is not listed are measured."""
+    """Runs in a worker. A card that is not in `CARDS` has its peak FLOPs and bandwidth measured."""
     if not torch.cuda.is_available() or torch.version.cuda is None:
         return None
     found = torch.cuda.get_device_properties(0)
@@ -55,19 +55,19 @@ def _peaks() -> tuple[float, float]:
 
 
 def flush_l2(device: torch.device) -> None:
-    """By reading, since written lines would have to be written back during the next kernel."""
+    """Evicts by reading, because written cache lines would have to be written back during the next kernel."""
     if device.type == "cuda":
         torch.empty(FLUSH_BYTES // 4, dtype=torch.float32, device=device).sum()
 
 
 def launch_clock_probe() -> None:
-    """Two kernels that spin for known numbers of cycles. They read the clock that the neighbouring kernels had."""
+    """Launches two kernels that spin for known numbers of cycles, so their times give the clock at that moment."""
     for cycles in PROBE_CYCLES:
         torch.cuda._sleep(cycles)
 
 
 def probed_clocks_mhz(probe_ms: list[float]) -> list[float]:
-    """The difference within each pair cancels the cost of a launch."""
+    """One clock for each probe. Taking the difference between its two kernels cancels the cost of a launch."""
     cycles = PROBE_CYCLES[1] - PROBE_CYCLES[0]
     return [cycles / (long - short) / 1e3 for short, long in zip(probe_ms[::2], probe_ms[1::2], strict=False)]
 
@@ -78,10 +78,6 @@ def release_memory(before: Callable[[], object] = lambda: None) -> None:
         gc.collect()
     before()
     torch.cuda.empty_cache()
-
-
-def allocated_bytes(device: torch.device) -> int:
-    return torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from layersim.measure.op.checking import check, trial_shapes
-from layersim.measure.ranks.stepper import RankStepper, TrainingRankStepper
+from layersim.measure.ranks.runner import RankRunner, TrainingRankRunner
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.training.checking import check_training, training_trials
 from layersim.measure.training.stepper import TrainingStepper
@@ -17,11 +17,11 @@ from layersim.spec.results.verdict import Verdict
 @dataclass(frozen=True)
 class Measuring:
     stepper: type[Stepper] = Stepper
-    rank_stepper: type[RankStepper] = RankStepper
+    rank_runner: type[RankRunner] = RankRunner
     trials: Callable[[Op, Shape], list[Shape]] = trial_shapes
     check: Callable[[str, str, list[Shape], Card], Verdict] = check
     check_bytes: Callable[[int], int] = int
-    """The GPU memory of a check, from that of checking the forward pass alone."""
+    """Gives the GPU memory that a check needs, from what checking the forward pass alone needs."""
     calibration_cost: int = 1
     """The time that a step takes to calibrate, relative to its forward pass."""
 
@@ -30,6 +30,6 @@ MEASURING = {
     "prefill": Measuring(),
     # The further 3 GiB are for what a reference saves for its backward pass.
     "train": Measuring(
-        TrainingStepper, TrainingRankStepper, training_trials, check_training, lambda size: 2 * size + 3 * GIB, 3
+        TrainingStepper, TrainingRankRunner, training_trials, check_training, lambda size: 2 * size + 3 * GIB, 3
     ),
 }

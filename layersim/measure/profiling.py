@@ -1,10 +1,12 @@
-"""Recording a trace without letting the GPU fall idle, and proving from it which kernels ran."""
+"""Records a profiler trace without letting the GPU fall idle, and reads from it which kernels ran."""
 
+import gc
 import json
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,8 @@ from layersim.backends import Backend
 from layersim.measure.device import synchronize
 from layersim.measure.workers.faults import WorkerFault
 from layersim.spec.errors import listing
-from layersim.trace.attribute import IncompleteTrace
+from layersim.spec.results.step import KernelRow
+from layersim.trace.attribute import Event, IncompleteTrace
 
 T = TypeVar("T")
 Action = Callable[[], object]
@@ -36,9 +39,27 @@ def record(device: torch.device, lead_in: Action, work: Action, when_idle: Actio
         return json.loads(path.read_bytes().decode(errors="replace"))
 
 
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """A collection stalls the host for long enough to cool the GPU, and one that frees a graph ends a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def mean_kernels(runs: Sequence[Iterable[Event]]) -> tuple[KernelRow, ...]:
+    """Each kernel's launches and time, averaged over several runs of the same work."""
+    times: dict[str, list[float]] = {}
+    for event in chain(*runs):
+        times.setdefault(event.name, []).append(event.ms)
+    return tuple(KernelRow(name, len(ms) / len(runs), sum(ms) / len(runs)) for name, ms in times.items())
+
+
 @cache
 def attach(device: torch.device) -> None:
-    """The profiler's first start in a process takes a second or more."""
+    """Starts the profiler once in advance, because its first start in a process takes a second or more."""
     record(device, lambda: None, lambda: None)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from layersim.backends import find_backend, plugins
-from layersim.estimate.estimator import REFERENCE_CARD, Estimator, StepEstimate
+from layersim.estimate.estimator import Estimator, StepEstimate
 from layersim.ops import OPS
+from layersim.spec.cards import REFERENCE_CARD
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import Load, Result

@@ -6,7 +6,7 @@ from statistics import fmean
 from layersim.backends import Backend, backends_for
 from layersim.backends.selection import Obstacle, checked_names, named_backend, why_not
 from layersim.estimate.estimator import Estimator
-from layersim.measure.step.job import Extra, Job
+from layersim.measure.step.job import Job, StepSettings
 from layersim.measure.workers.pool import Pool
 from layersim.measure.workers.worker import Progress
 from layersim.ops import OPS
@@ -108,7 +108,7 @@ def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tu
         # In training, a candidate's backward pass is timed right after its forward pass.
         if counts[call.timed_as] <= MOST_REPEATS and call.phase in ("", FORWARD):
             alternatives[at] = tuple(backend.name for backend in candidates if backend.op == call.op)
-    found, unkept = run_job(setup, progress, (Extra(request.values, alternatives),) * STEPS)
+    found, unkept = run_job(setup, progress, (StepSettings(request.values, alternatives),) * STEPS)
     each: dict[tuple[str, str], dict[Call, list[float]]] = {}
     for timing in found.alternatives:
         call = plan.calls[timing.position]

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from layersim.backends import find_backend, pytorch
 from layersim.estimate import store
-from layersim.measure.step.job import Extra, Job, Measurement
+from layersim.measure.step.job import Job, Measurement, StepSettings
 from layersim.measure.step.timing import measure
 from layersim.measure.workers.faults import LESS_MEMORY, NotCapturable, NotReplayable
 from layersim.measure.workers.worker import SHARED, Progress, Worker
-from layersim.spec.calls import Footprint
 from layersim.spec.cards import GIB
 from layersim.spec.errors import LayersimError
 from layersim.spec.results.step import OpRow, Result
@@ -27,7 +26,7 @@ _why_no_graph: dict[frozenset[tuple[tuple[str, str], str]], str] = {}
 
 
 def check_before_measuring(
-    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = ()
+    setup: Setup, progress: Progress, extras: tuple[StepSettings, ...] = ()
 ) -> dict[tuple[str, str], str]:
     """Returns each plug-in's source digest."""
     request, plan, card = setup.request, setup.plan, setup.card
@@ -42,7 +41,7 @@ def check_before_measuring(
 
 
 def run_job(
-    setup: Setup, progress: Progress, extras: tuple[Extra, ...] = (), worker: Worker = SHARED
+    setup: Setup, progress: Progress, extras: tuple[StepSettings, ...] = (), worker: Worker = SHARED
 ) -> tuple[Measurement, list[str]]:
     """Measures, and keeps a GPU's op times in the store. Returns warnings too."""
     request, plan, card = setup.request, setup.plan, setup.card
@@ -106,7 +105,7 @@ def result_of(setup: Setup, found: Measurement, warnings: list[str], collectives
         warnings=warnings,
         notes=found.notes,
         graph_ms=found.graph_ms,
-        footprints={plan.calls[t.position]: Footprint(t.scratch_bytes, t.saved_bytes, t.keeps) for t in found.calls},
+        footprints={plan.calls[timing.position]: timing.footprint for timing in found.calls},
     )
     return replace(result, allocated_gib=found.allocated_bytes and found.allocated_bytes / GIB)
 

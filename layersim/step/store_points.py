@@ -1,4 +1,4 @@
-"""Turns a measurement into a point of the store."""
+"""GpuLock a measurement into a point of the store."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -53,12 +53,12 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
             shape,
             ms=fmean(timing.ms for timing in alike),
             kernels=merged_kernels((kernel for timing in alike for kernel in timing.kernels), 1 / len(alike)),
-            scratch_bytes=min(timing.scratch_bytes for timing in alike),
+            scratch_bytes=min(timing.footprint.scratch_bytes for timing in alike),
             clock_mhz=fmean(timing.clock_mhz or 0 for timing in alike),
             calls=calls,
             rested_ms=fmean(timing.ms for timing in rested) if rested else None,
-            saved_bytes=min(timing.saved_bytes for timing in alike),
-            keeps=alike[0].keeps,
+            saved_bytes=min(timing.footprint.saved_bytes for timing in alike),
+            keeps=alike[0].footprint.keeps,
         )
 
     rested = grouped(found.rested)
@@ -73,6 +73,6 @@ def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str]
         rested_clock_mhz=found.rested[0].clock_mhz if found.rested else None,
         samples=tuple(sample for sample in samples if sample.ms > 0),
         graph_ms=found.graph_ms,
-        by_turns=job.turns is not None,
+        by_turns=job.lock_file is not None,
         usual_clock_mhz=found.usual_clock_mhz,
     )

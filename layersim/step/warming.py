@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from layersim.backends import Backend, find_backend
-from layersim.measure.step.job import Extra, Job
+from layersim.measure.step.job import Job, StepSettings
 from layersim.measure.step.timing import warm
 from layersim.measure.workers.pool import Task
 from layersim.spec.models.precision import BF16_PRECISION
@@ -18,19 +18,19 @@ def warm_task(job: Job, family: Hashable) -> Task:
     def may_tune(op: str, name: str) -> bool:
         return not find_backend(op, name).tunes_alone
 
-    def lighter(extra: Extra) -> Extra:
+    def lighter(extra: StepSettings) -> StepSettings:
         kept = (
             (at, tuple(name for name in names if may_tune(calls[at].op, name)))
             for at, names in extra.alternatives.items()
         )
-        return Extra(extra.values, {places[calls[at]]: names for at, names in kept if calls[at] in places})
+        return StepSettings(extra.values, {places[calls[at]]: names for at, names in kept if calls[at] in places})
 
     choice = {(block, op): name if may_tune(op, name) else "torch" for (block, op), name in job.choice.items()}
     # With fewer layers, a norm can feed another kind of block.
     choice = {
         (call.block, call.op): next(name for (_, op), name in choice.items() if op == call.op) for call in plan.calls
     } | choice
-    lighter_job = replace(job, plan=plan, choice=choice, extras=tuple(map(lighter, job.extras)))
+    lighter_job = replace(job, plan=plan, choice=choice, extra_steps=tuple(map(lighter, job.extra_steps)))
     return Task(warm, (lighter_job,), plan.mode.ample_bytes(plan), family)
 
 

@@ -20,16 +20,19 @@ from layersim.trace.attribute import attribute
 from layersim.trace.labels import op_label, step_label
 
 
-def collectives(card, meeting):
+def collectives(card, rendezvous):
     """A step at TP 1 makes none. Returns whether each gave its input back, and the gather's GPU events."""
     x = torch.randn(64, 128, device="cuda", dtype=torch.bfloat16)
 
     def step():
         with record_function(step_label("prefill")), record_function(op_label("head", "all_gather")):
-            group.side_by_side(x)
+            group.all_gather_columns(x)
 
-    with group.process_group(meeting, card):
-        same = [torch.equal(how(x.clone()), x) for how in (group.summed, group.largest, group.side_by_side)]
+    with group.process_group(rendezvous, card):
+        same = [
+            torch.equal(how(x.clone()), x)
+            for how in (group.all_reduce_sum, group.all_reduce_max, group.all_gather_columns)
+        ]
         (found,) = attribute(record(x.device, step, step), "cuda")
     return same, [event.name for event in found.spans[0].events]
 
@@ -41,8 +44,8 @@ def main(folder):
         found["prefill"] = layersim.simulate("tiny", trace=folder / "traces", **options)
         found["train"] = layersim.simulate("tiny", mode="train", **options)
         for job in (collectives, measure_links):
-            meeting = group.Meeting(launch, team.new_name(), 120)
-            found[job.__name__] = SHARED.call(job, local_gpu(quiet), meeting, timeout_s=120)
+            rendezvous = group.Rendezvous(launch, team.new_name(), 120)
+            found[job.__name__] = SHARED.call(job, local_gpu(quiet), rendezvous, timeout_s=120)
     (folder / "found.pickle").write_bytes(pickle.dumps(found))
 
 

@@ -5,6 +5,7 @@ import pytest
 from layersim.measure.step.job import Measurement, Timing
 from layersim.planning.modes import plan_of
 from layersim.planning.modes.train import HEAVY_LOSS
+from layersim.spec.calls import Footprint
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.request.options import make_request
 from layersim.spec.results.step import KernelRow, Load
@@ -33,8 +34,8 @@ def deepest(plan, card):
 def test_only_a_throttled_period_of_training_that_was_asked_for_warns(mode, layers, card, clock_mhz, warns):
     setup = make_setup(make_request("tiny", device="cpu", seqlens=16, mode=mode, layers=layers), CPU)
     kernels, values = (KernelRow("kernel", 1, 0.1),), setup.request.values
-    calls = tuple(Timing(at, "torch", values, kernels, 0, clock_mhz) for at in range(len(setup.plan.calls)))
-    found = Measurement(calls, (), (), (), Load(clock_mhz, 700), 1.0, None, None, (), (), ())
+    calls = tuple(Timing(at, "torch", values, kernels, Footprint(), clock_mhz) for at in range(len(setup.plan.calls)))
+    found = Measurement(calls, (), Load(clock_mhz, 700), 1.0)
     result = result_of(replace(setup, card=card), found, [])
     assert (HEAVY_LOSS in result.warnings) == warns
 

@@ -8,7 +8,7 @@ import pytest
 
 from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
-from layersim.measure.op import timing as op_timing
+from layersim.measure.op import timing
 from layersim.measure.workers.worker import quiet
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS
@@ -62,8 +62,8 @@ def test_an_estimate_passes_over_such_points():
 
 
 def test_a_benchmark_gets_no_time(monkeypatch):
-    case = op_timing.Case("swiglu", "torch", Shape.of(8, width=64), Values(), "forward", False, H200)
-    monkeypatch.setattr(op_timing, "timed_inputs", lambda *args: ())
-    monkeypatch.setattr(op_timing, "_time", lambda *args: op_timing.OpTiming(1, 1, 1, 1, (), 0, 345.5))
+    case = timing.OpCase("swiglu", "torch", Shape.of(8, width=64), Values(), "forward", False, H200)
+    monkeypatch.setattr(timing, "timed_inputs", lambda *args: ())
+    monkeypatch.setattr(timing, "_time", lambda *args: timing.OpTiming(1, 1, 1, 1, (), 0, 345.5))
     with pytest.raises(LayersimError, match="346 MHz"):
-        op_timing.time_case(case)
+        timing.time_case(case)

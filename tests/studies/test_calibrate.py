@@ -42,7 +42,9 @@ def test_only_what_has_changed_is_measured_again(change):
     stale = {(replace(s, **change) if (s.op, s.backend) == ("norm", "liger") else s, shape) for s, shape in everything}
     (point,), _ = planned(("qwen35-2b", 1), known=stale)
     assert {(series.op, series.backend) for series, _ in point.new} == {("norm", "liger")}
-    assert {name for extra in point.job.extras for names in extra.alternatives.values() for name in names} == {"liger"}
+    assert {name for extra in point.job.extra_steps for names in extra.alternatives.values() for name in names} == {
+        "liger"
+    }
 
 
 def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():

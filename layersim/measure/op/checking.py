@@ -1,4 +1,4 @@
-"""Holds a backend against its op's reference, computed in fp32 from the same inputs. Runs in a worker."""
+"""Checks a backend against its op's reference, computed in fp32 from the same inputs. Runs in a worker."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from layersim.backends import Backend, find_backend
 from layersim.measure.device import synchronize, torch_device
 from layersim.measure.profiling import record, require_kernels, until_complete
+from layersim.measure.tensors import Arguments, tensors_in
 from layersim.measure.workers.status import announce
 from layersim.ops import OPS, Op
 from layersim.ops.base import Sampler
@@ -26,11 +27,11 @@ PREFIXES = (130, 0, 1, 17, 200)
 LONG = 4100
 """One long sequence takes other kernels: flashinfer and flash_qla split it over the GPU."""
 ROW_SLACK = 4
-"""How many times the op's tolerance one token or state may be off, so that a fault there is not lost in the whole."""
+"""One token or state may be off by this many times the op's tolerance. The total alone would hide a fault there."""
 
 
 def trial_shapes(op: Op, like: Shape) -> list[Shape]:
-    """`like`'s fixed sizes with lengths around the kernels' tile edges, fresh and continued."""
+    """Shapes with `like`'s fixed sizes and lengths around the kernels' tile edges, with and without a prefix."""
     workloads: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(RAGGED, (0,) * len(RAGGED))]
     if op.sequential:
         workloads += [(RAGGED, PREFIXES), ((LONG,), (0,)), ((LONG,), (300,))]
@@ -63,7 +64,7 @@ def check(op_name: str, name: str, shapes: list[Shape], card: Card, run: Callabl
         if fault:
             return Verdict(op_name, name, "failed", reason=f"{fault}, at {shape}")
     if backend.kernels and not card.is_cpu:
-        _prove(backend, args, device)
+        _require_own_kernels(backend, args, device)
     return Verdict(op_name, name, "passed", error=worst)
 
 
@@ -78,15 +79,12 @@ def _wrong_form(result: Any, expected: Any) -> str | None:
     return None if form(result) == form(expected) else f"it returned {form(result)}, not {form(expected)}"
 
 
-def _overwritten(op: Op, args: tuple[Any, ...], untouched: tuple[Any, ...]) -> str | None:
-    for position, (arg, before) in enumerate(zip(args, untouched, strict=True)):
-        if not isinstance(arg, Tensor) or position in op.updates + op.consumes:
-            continue
-        if not (
-            torch.equal(arg.view(torch.uint8), before.view(torch.uint8))
-            if arg.dtype == E4M3
-            else torch.equal(arg, before)
-        ):
+def _overwritten(op: Op, args: Arguments, untouched: Arguments) -> str | None:
+    def comparable(tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8) if tensor.dtype == E4M3 else tensor
+
+    for position, arg in tensors_in(args).items():
+        if position not in op.updates + op.consumes and not comparable(arg).equal(comparable(untouched[position])):
             return f"it overwrote argument {position}"
     return None
 
@@ -100,7 +98,7 @@ def _errors(ours: Tensor, expected: Tensor) -> tuple[float, float, int]:
     return float(misses.norm() / whole), float(row_error), int(row)
 
 
-def _prove(backend: Backend, args: tuple[Any, ...], device: torch.device) -> None:
+def _require_own_kernels(backend: Backend, args: Arguments, device: torch.device) -> None:
     def work() -> None:
         with record_function(step_label("check")), record_function(op_label("check", backend.op)):
             backend.run(*args)

@@ -1,4 +1,4 @@
-"""One op's backward pass, by autograd through the backend. Runs in a worker."""
+"""Runs and checks one op's backward pass, by autograd through the backend. Runs in a worker."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layersim.backends import find_backend
 from layersim.measure.device import torch_device
-from layersim.measure.op.inputs import Arguments
+from layersim.measure.tensors import Arguments, tensors_in
 from layersim.measure.workers.faults import WorkerFault
 from layersim.measure.workers.status import announce
 from layersim.ops import OPS, Op
@@ -17,7 +17,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 
 TOLERANCE = 0.05
-"""Of a gradient's norm. A gate's gradient is a long sum of bf16 terms that nearly cancel."""
+"""The error allowed, relative to a gradient's norm. A gate's is a long sum of bf16 terms that nearly cancel."""
 NO_GRADIENT = (
     "it gives no gradient{}, so only its forward pass can be timed; to train with a kernel of your own, wrap it in a "
     "torch.autograd.Function whose backward returns every gradient (see docs/own-kernels.md)"
@@ -25,11 +25,13 @@ NO_GRADIENT = (
 
 
 def differentiable(op: Op, args: Arguments) -> list[int]:
-    """Positions of the arguments that get a gradient: no caches, tables or 8-bit floats."""
-    return [position for position, arg in enumerate(args) if _is_real(arg) and position not in op.updates + op.tables]
+    """The positions of the arguments that get a gradient. Caches, tables and 8-bit floats get none."""
+    return [
+        position for position, arg in enumerate(args) if _is_wide_float(arg) and position not in op.updates + op.tables
+    ]
 
 
-def _is_real(arg: Any) -> bool:
+def _is_wide_float(arg: Any) -> bool:
     return isinstance(arg, Tensor) and arg.is_floating_point() and arg.element_size() > 1
 
 
@@ -38,14 +40,10 @@ def as_leaves(args: Arguments, positions: Sequence[int]) -> Arguments:
 
 
 def forward(run: Callable[..., Any], args: Arguments) -> dict[int, Tensor]:
-    """The results that lead back to the arguments, by position. An argument that is only handed on is none."""
+    """Returns the differentiable results by position. An argument that is returned unchanged is not among them."""
     with torch.enable_grad():
         result = run(*args)
-    return {
-        position: out
-        for position, out in enumerate(result if isinstance(result, tuple | list) else (result,))
-        if isinstance(out, Tensor) and out.grad_fn is not None
-    }
+    return {position: out for position, out in tensors_in(result).items() if out.grad_fn is not None}
 
 
 def backward(outs: dict[int, Tensor], leaves: list[Tensor], incoming: dict[int, Tensor]) -> Sequence[Tensor | None]:
@@ -74,7 +72,7 @@ def check_gradients(
         args = op.sample(shape, Sampler(device, torch.bfloat16))
         args = redraw(args) if redraw else args
         positions = differentiable(op, args)
-        args = as_leaves(tuple(arg.float() if wide and _is_real(arg) else arg for arg in args), positions)
+        args = as_leaves(tuple(arg.float() if wide and _is_wide_float(arg) else arg for arg in args), positions)
         outs = forward(run, args)
         incoming = incoming_gradients(outs, Sampler(device, torch.bfloat16, seed=1))
         return set(outs), dict(zip(positions, backward(outs, [args[at] for at in positions], incoming), strict=True))

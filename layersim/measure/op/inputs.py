@@ -1,25 +1,23 @@
-"""One op alone: the shape that given sizes stand for, and the inputs that it is timed on."""
+"""GpuLock the sizes that a user gives into an op's shape, and draws the inputs that the op is timed on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layersim.measure.tensors import Arguments
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError, listing, unknown
 from layersim.spec.request.values import Values
 
-Arguments = tuple[Any, ...]
 
-
-class _Outline(Sampler):
-    """Sizes without memory. The meta device has no generator."""
+class _MetaSampler(Sampler):
+    """Makes meta tensors. It keeps the CPU's generator, because the meta device has none."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.bfloat16)
@@ -27,8 +25,8 @@ class _Outline(Sampler):
 
 
 @dataclass(frozen=True)
-class _Lenient(Shape):
-    """Answers for a size that was not given, so that one message can name them all."""
+class _PartialShape(Shape):
+    """Notes each size that is read but was not given, so that one error can name them all."""
 
     missing: dict[str, None] = field(default_factory=dict)
 
@@ -41,13 +39,13 @@ class _Lenient(Shape):
 
 @lru_cache(maxsize=1024)
 def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int, ...], prefix: int = 0) -> Shape:
-    """As the op itself describes such a call, so that it equals the shapes of a model's calls and of the store."""
+    """Asks the op itself for the shape, so that it equals the shapes of a model's calls and of the store."""
     if op_name == "open_attention" and "keys" not in dict(dims):  # the rows then attend to themselves
         dims += (("keys", sum(lengths)),)
-    op, asked = OPS[op_name], _Lenient(dims, sum(lengths), lengths, (prefix,) * len(lengths))
+    op, asked = OPS[op_name], _PartialShape(dims, sum(lengths), lengths, (prefix,) * len(lengths))
     sizes, shape, problem = " ".join(f"{name}={size}" for name, size in dims), None, ""
     try:
-        args = op.sample(asked, _Outline())
+        args = op.sample(asked, _MetaSampler())
         shape = op.shape(*args)
         if any(isinstance(arg, Tensor) and not arg.numel() for arg in args):
             problem = "an input would be empty"

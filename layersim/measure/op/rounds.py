@@ -1,13 +1,13 @@
-"""A round of calls of one function, each on inputs of its own that are as they were drawn and not in the cache."""
+"""A round of calls of one function. Each call has its own copy of the inputs, restored and evicted from the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layersim.measure.op import gradients
-from layersim.measure.op.inputs import Arguments
+from layersim.measure.tensors import Arguments, copy_arguments, tensors_in
 from layersim.ops import Op
 from layersim.ops.base import Sampler
 from layersim.spec.scenarios.settings import BACKWARD, FORWARD
@@ -22,11 +22,11 @@ class Round:
     def __init__(self, op: Op, run: Callable[..., Any], args: Arguments, passes: str, calls: int) -> None:
         self.calls, self._run, self._passes, self._drawn = calls, run, passes, args
         self.device = next(arg.device for arg in args if isinstance(arg, Tensor))
-        tensors = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)]
+        tensors = tensors_in(args)
         self._written = [at for at in tensors if at in op.consumes + op.updates]
         # The tables and the batch stay the same objects, because libraries cache by their identity.
         rotated = [at for at in tensors if at not in op.tables]
-        self._sets = [_copied(args, rotated if index else self._written) for index in range(calls)]
+        self._sets = [copy_arguments(args, rotated if index else self._written) for index in range(calls)]
         self._flush = torch.zeros(FLUSH_BYTES // 4 if self.device.type == "cuda" else 0, device=self.device)
         self._leaves = [] if passes == FORWARD else gradients.differentiable(op, args)
         self._incoming: dict[int, Tensor] = {}
@@ -47,7 +47,7 @@ class Round:
             # Some backward kernels overwrite the gradient that they are given.
             for position, gradient in incoming.items():
                 gradient.copy_(self._incoming[position])
-        # New leaves each time: autograd ties a leaf to the stream of its first use, which would break a capture.
+        # The leaves are new each time, because autograd ties a leaf to its first stream, which breaks a capture.
         self._args = [gradients.as_leaves(args, self._leaves) for args in self._sets]
         if self._passes == BACKWARD:
             self._outs = [gradients.forward(self._run, args) for args in self._args]
@@ -65,10 +65,3 @@ class Round:
     def call_all(self) -> None:
         for index in range(self.calls):
             self.call(index)
-
-
-def _copied(args: Arguments, positions: Sequence[int]) -> Arguments:
-    return tuple(
-        arg.new_empty_strided(arg.shape, arg.stride()).copy_(arg) if position in positions else arg
-        for position, arg in enumerate(args)
-    )

@@ -1,6 +1,5 @@
 """Checks and times one op alone. Runs in a worker."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,17 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.profiler import record_function
 
 from layersim.backends import find_backend
 from layersim.measure import device as gpu
 from layersim.measure.op.checking import check
 from layersim.measure.op.gradients import check_gradients
-from layersim.measure.op.inputs import Arguments, timed_inputs
+from layersim.measure.op.inputs import timed_inputs
 from layersim.measure.op.rounds import Round
-from layersim.measure.profiling import Action, record, require_kernels, until_complete
-from layersim.measure.step.runners import is_finite
+from layersim.measure.profiling import Action, gc_paused, mean_kernels, record, require_kernels, until_complete
+from layersim.measure.tensors import Arguments, require_finite, tensors_in
 from layersim.measure.workers.faults import NotCapturable, WorkerFault, explain
 from layersim.measure.workers.status import announce
 from layersim.ops import OPS, Op
@@ -33,15 +31,15 @@ from layersim.trace.labels import op_label, step_label
 from layersim.trace.timeline import API, Trace, correlation
 
 MOST_CALLS, ROUND_S, ROUND_BYTES = 32, 0.01, GIB
-"""Bounds on one round."""
+"""The most calls, time and memory of one round."""
 FEWEST_ROUNDS, MOST_ROUNDS, PROFILE_S = 5, 15, 0.05
 LEAD_IN_S = 0.03
 CHECKED_TOKENS = 8192
-"""Up to here a case is held against the reference at its own lengths too. Beyond, that needs too much memory."""
+"""Up to this length a case is also checked at its own shape. Beyond it, the reference needs too much memory."""
 
 
 @dataclass(frozen=True)
-class Case:
+class OpCase:
     op: str
     backend: str
     shape: Shape
@@ -66,33 +64,31 @@ class OpTiming:
     wall_ms: float
     kernels: tuple[KernelRow, ...]
     result_bytes: int
-    """Of the gradients, where there is a backward pass."""
+    """The size of the results or, after a backward pass, of the gradients."""
     clock_mhz: float | None = None
-    """The highest after any round."""
+    """The highest clock after any round."""
 
 
-def check_trials(case: Case, shapes: list[Shape]) -> float:
-    """Returns the largest relative error, or raises. The first shape serves for the gradients."""
+def check_trials(case: OpCase, shapes: list[Shape]) -> float:
+    """Returns the largest relative error, or raises. The gradients are checked at the first shape."""
     error = _checked(case, shapes)
     if case.passes == FORWARD:
         return error
     return max(error, check_gradients(case.op, case.backend, shapes[0], case.card, case.run))
 
 
-def rehearse(case: Case) -> float:
+def check_and_compile(case: OpCase) -> float:
     """Runs the case once as it will be timed, which compiles it. Returns the relative error, or raises."""
     error = _checked(case, [case.shape]) if case.shape.tokens <= CHECKED_TOKENS else 0.0
     announce(f"compiling and running {case}")
     args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
     once = Round(OPS[case.op], case.run, args, case.passes, 1)
     _wall_s(once)
-    for tensor in _tensors(once.results[0]):
-        if not is_finite(tensor):
-            raise WorkerFault(f"{case} gave values that are not finite, so its time would mean nothing")
+    require_finite(once.results[0], str(case))
     return error
 
 
-def time_case(case: Case) -> OpTiming:
+def time_case(case: OpCase) -> OpTiming:
     announce(f"timing {case}")
     backend = find_backend(case.op, case.backend)
     args = timed_inputs(case.op, case.shape, case.values, gpu.torch_device(case.card))
@@ -112,40 +108,32 @@ def time_copy(moved_bytes: int, graphs: bool, card: Card) -> float:
     return _time(Op(), torch.clone, (source,), FORWARD, graphs).ms
 
 
-def _checked(case: Case, shapes: list[Shape]) -> float:
+def _checked(case: OpCase, shapes: list[Shape]) -> float:
     verdict = check(case.op, case.backend, shapes, case.card)
     if verdict.status != "passed":
         raise WorkerFault(f"it does not match the reference: {verdict.reason}")
     return verdict.error or 0.0
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [item for item in (values if isinstance(values, tuple | list) else (values,)) if isinstance(item, Tensor)]
-
-
+@gc_paused()
 def _time(op: Op, run: Callable[..., Any], args: Arguments, passes: str, graphs: bool) -> OpTiming:
-    # A collection would stall the host, and one that frees an earlier graph would end a capture.
-    gc.disable()
-    try:
-        rounds = Round(op, run, args, passes, 1)
-        call_s = min(_wall_s(rounds) for _ in range(2))
-        input_bytes, result_bytes = (sum(t.nbytes for t in _tensors(part)) for part in (args, rounds.results[0]))
-        calls = int(min(MOST_CALLS, ROUND_S / call_s, ROUND_BYTES / (input_bytes + result_bytes)))
-        if calls > 1:
-            rounds = Round(op, run, args, passes, calls)
-            _wall_s(rounds)
-        round_s = statistics.median(_wall_s(rounds) for _ in range(FEWEST_ROUNDS))
-        count = max(FEWEST_ROUNDS, min(MOST_ROUNDS, int(PROFILE_S / round_s)))
-        eager = rounds.prepare, [partial(rounds.call, index) for index in range(rounds.calls)]
-        prepare, parts = _captured(rounds) if graphs else eager
-        each, clock_mhz = until_complete(lambda: _profile(rounds, prepare, parts, count, graphs))
-    finally:
-        gc.enable()
+    rounds = Round(op, run, args, passes, 1)
+    call_s = min(_wall_s(rounds) for _ in range(2))
+    input_bytes, result_bytes = (sum(t.nbytes for t in tensors_in(part).values()) for part in (args, rounds.results[0]))
+    calls = int(min(MOST_CALLS, ROUND_S / call_s, ROUND_BYTES / (input_bytes + result_bytes)))
+    if calls > 1:
+        rounds = Round(op, run, args, passes, calls)
+        _wall_s(rounds)
+    round_s = statistics.median(_wall_s(rounds) for _ in range(FEWEST_ROUNDS))
+    count = max(FEWEST_ROUNDS, min(MOST_ROUNDS, int(PROFILE_S / round_s)))
+    eager = rounds.prepare, [partial(rounds.call, index) for index in range(rounds.calls)]
+    prepare, parts = _captured(rounds) if graphs else eager
+    each, clock_mhz = until_complete(lambda: _profile(rounds, prepare, parts, count, graphs))
     times_ms = [sum(event.ms for event in events) for events in each]
     p20_ms, *_, p80_ms = statistics.quantiles(times_ms, n=5, method="inclusive")
     median_ms = statistics.median(times_ms)
     wall_ms = round_s / rounds.calls * 1e3
-    return OpTiming(median_ms, p20_ms, p80_ms, wall_ms, _kernel_rows(each), result_bytes, clock_mhz)
+    return OpTiming(median_ms, p20_ms, p80_ms, wall_ms, mean_kernels(each), result_bytes, clock_mhz)
 
 
 def _wall_s(rounds: Round) -> float:
@@ -158,7 +146,7 @@ def _wall_s(rounds: Round) -> float:
 
 
 def _captured(rounds: Round) -> tuple[Action, Sequence[Action]]:
-    """Two graphs in one memory pool, since a backward pass reads what `prepare` saved for it."""
+    """Captures two graphs in one memory pool, since a backward pass reads what `prepare` saved for it."""
     before, timed = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     try:
         with torch.cuda.graph(before):
@@ -174,7 +162,7 @@ def _captured(rounds: Round) -> tuple[Action, Sequence[Action]]:
 def _profile(
     rounds: Round, prepare: Action, parts: Sequence[Action], count: int, graphs: bool
 ) -> tuple[list[list[Event]], float | None]:
-    """The device's events in each call, and its clock. `parts` make one round: its calls, or the replay of them all."""
+    """Returns each call's events and the clock. `parts` are the calls of one round, or one replay of them all."""
     on_gpu = rounds.device.type == "cuda"
 
     def one_round() -> None:
@@ -207,7 +195,7 @@ def _profile(
 
 
 def only_replays(trace: Trace) -> Trace:
-    """Before a replay, PyTorch may launch kernels of its own that set the random generator's state."""
+    """Drops the kernels that PyTorch may launch before a replay to set the random generator's state."""
     records = trace["traceEvents"]
     eager = {correlation(r) for r in records if r.get("cat") in API and "LaunchKernel" in r["name"]} - {None}
     return {"traceEvents": [r for r in records if correlation(r) not in eager]}
@@ -221,12 +209,3 @@ def split_calls(rounds: list[list[Event]], calls: int) -> list[list[Event]]:
         raise IncompleteTrace("the profiler did not record the same kernels for every call, or recorded none")
     size = most // calls
     return [events[start : start + size] for events in whole for start in range(0, most, size)]
-
-
-def _kernel_rows(each: list[list[Event]]) -> tuple[KernelRow, ...]:
-    """Means over the calls."""
-    times: dict[str, list[float]] = {}
-    for events in each:
-        for event in events:
-            times.setdefault(event.name, []).append(event.ms)
-    return tuple(KernelRow(name, len(ms) / len(each), sum(ms) / len(each)) for name, ms in times.items())

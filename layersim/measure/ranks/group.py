@@ -1,22 +1,23 @@
-"""A worker's collectives: NCCL on GPUs, gloo on CPUs."""
+"""Connects the ranks through torchrun's store, and runs their collectives: NCCL on GPUs, gloo on CPUs."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from layersim.measure.ranks.store import connect
 from layersim.measure.ranks.team import Team
 from layersim.measure.workers.faults import explain
 from layersim.measure.workers.status import announce
 from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError
 from layersim.spec.request.torchrun import Launch
 
+CONNECT_S = 300.0
 GRACE_S = 10.0
 """How long a rank whose peer has gone waits for the peer's own, better message."""
 
@@ -26,7 +27,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """What a worker needs to find the other ranks' workers for one job."""
 
     launch: Launch
@@ -34,15 +35,27 @@ class Meeting:
     timeout_s: float
 
 
+def connect(launch: Launch, may_host: bool = False) -> dist.Store:
+    """Connects to the key-value store. torchrun's agent hosts it, unless it leaves that to rank 0."""
+    host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+    hosts = may_host and launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        store = dist.TCPStore(host, int(port), None, hosts, timedelta(seconds=CONNECT_S), wait_for_workers=False)
+    except (RuntimeError, ValueError) as error:
+        raise LayersimError(f"rank {launch.rank} cannot reach torchrun at {host}:{port}: {error}") from None
+    # The store outlives a restart of the ranks, and would still hold the failure that caused it.
+    return dist.PrefixStore(f"layersim/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+
+
 def library_for(card: Card) -> str:
     return "gloo" if card.is_cpu else "nccl"
 
 
 @contextmanager
-def process_group(meeting: Meeting, card: Card) -> Iterator[Team]:
-    """A failure inside goes straight to the store: with a collective under way, this worker may never answer."""
-    launch, store = meeting.launch, connect(meeting.launch)
-    team = Team(launch, store, meeting.name)
+def process_group(rendezvous: Rendezvous, card: Card) -> Iterator[Team]:
+    """A failure inside is written straight to the store, because a worker in a collective may never reply."""
+    launch, store = rendezvous.launch, connect(rendezvous.launch)
+    team = Team(launch, store, rendezvous.name)
     try:
         team.gather(None, announce)
         announce(f"connecting the ranks through {library_for(card)}")
@@ -52,7 +65,7 @@ def process_group(meeting: Meeting, card: Card) -> Iterator[Team]:
             rank=launch.rank,
             world_size=launch.size,
             # The worker's own limit comes first, because its message says what was under way.
-            timeout=timedelta(seconds=min(meeting.timeout_s, 1e6) + 2 * GRACE_S),
+            timeout=timedelta(seconds=min(rendezvous.timeout_s, 1e6) + 2 * GRACE_S),
         )
         yield team
         team.gather(None, announce)
@@ -64,24 +77,23 @@ def process_group(meeting: Meeting, card: Card) -> Iterator[Team]:
         raise
 
 
-def summed(x: Tensor) -> Tensor:
-    """In place, as engines do it."""
+def all_reduce_sum(x: Tensor) -> Tensor:
+    """Sums in place, as engines do."""
     dist.all_reduce(x := x.contiguous())
     return x
 
 
-def largest(x: Tensor) -> Tensor:
+def all_reduce_max(x: Tensor) -> Tensor:
     dist.all_reduce(x := x.contiguous(), dist.ReduceOp.MAX)
     return x
 
 
-def side_by_side(x: Tensor) -> Tensor:
+def all_gather_columns(x: Tensor) -> Tensor:
     """Every rank's x [tokens, width] as [tokens, ranks * width]."""
     stacked = x.new_empty(dist.get_world_size() * len(x), x.shape[1])
     all_gather(stacked, x.contiguous())
     return stacked.view(-1, *x.shape).transpose(0, 1).flatten(1)
 
 
-@torch.no_grad()
-def copy_from_leader(x: Tensor) -> None:
-    dist.broadcast(x.detach(), 0)
+FUNCTIONS = {"all_reduce": all_reduce_sum, "all_gather": all_gather_columns}
+"""What runs each of the collective ops."""

@@ -28,10 +28,10 @@ def group_sizes(ranks: int) -> list[int]:
     return [*(2**power for power in range(1, ranks.bit_length()) if 2**power < ranks), ranks]
 
 
-def measure_links(card: Card, meeting: group.Meeting) -> Times:
+def measure_links(card: Card, rendezvous: group.Rendezvous) -> Times:
     """Each group is the first ranks, which torchrun places on as few nodes as it can."""
     device, times = torch_device(card), Times()
-    with group.process_group(meeting, card) as team:
+    with group.process_group(rendezvous, card) as team:
         for ranks in group_sizes(team.size):
             members = dist.new_group(list(range(ranks)))
             for size_bytes in (CPU_BYTES if card.is_cpu else GPU_BYTES) if team.rank < ranks else ():

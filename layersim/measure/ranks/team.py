@@ -25,7 +25,7 @@ _FAILURE, _LEFT, _CLOSED = "failure", "left", "closed"
 class Team:
     """Without a store it is one process outside torchrun, for which sharing changes nothing.
 
-    Every rank must make the same calls in the same order. Waiting has no limit, because a `Watch` ends the process.
+    Every rank must make the same calls in the same order. Waiting has no limit, because a `Watchdog` ends the process.
     """
 
     def __init__(self, launch: Launch | None = None, store: "Store | None" = None, name: str = "commands") -> None:

@@ -13,7 +13,7 @@ SILENT_S = 60.0
 LOST = "lost contact with torchrun's store: its node has ended or cannot be reached"
 
 
-class Watch:
+class Watchdog:
     """Each rank counts up in the store, and checks that the next rank does."""
 
     def __init__(self, team: Team, end: Callable[[str | None], None], silent_s: float = SILENT_S) -> None:

@@ -1,22 +1,26 @@
-"""What a worker is asked to time, and what it answers."""
+"""What a worker is asked to time, and what it returns."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from layersim.backends.selection import Choice
-from layersim.measure.step.runners import AlternativeBackends
 from layersim.ops import OPS
 from layersim.planning.plan import Plan
+from layersim.spec.calls import Footprint
 from layersim.spec.cards import Card
 from layersim.spec.engines import Engine
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import KernelRow, Load
 
+AlternativeBackends = Mapping[int, tuple[str, ...]]
+"""For some calls of a step, by position, the other backends to time on copies of the call's inputs."""
+
 LONG_RUN_S, LONG_RUN_CALLS = 2.0, 20_000
 """At its power limit a card's clock dips about once a second, so a profile this long holds two dips."""
 LIMIT_CALL_MS = 0.035
-"""The mean roofline time of a call from which a step can reach the power limit."""
+"""A step can reach the power limit if the mean roofline time of its calls is above this."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Extra:
-    """An extra step in which other backends are timed on the same inputs."""
+class StepSettings:
+    """The gates and routing of one profiled step, and the alternative backends that are timed in it."""
 
     values: Values
-    alternatives: AlternativeBackends
+    alternatives: AlternativeBackends = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,19 +54,20 @@ class Job:
     values: Values
     card: Card
     choice: Choice
-    extras: tuple[Extra, ...] = ()
+    extra_steps: tuple[StepSettings, ...] = ()
+    """These follow the usual steps, to time alternative backends under the same load."""
     trace: Path | None = None
     pace: Pace = Pace()
-    turns: Path | None = None
-    """The lock file of workers that take turns on the GPU."""
+    lock_file: Path | None = None
+    """The file of the `GpuLock`, if several workers share the GPU."""
     may_replay: bool = False
-    """Whether a CUDA graph may stand in for a slow host. The caller must then expect `NotReplayable`."""
+    """Whether the step may run as a CUDA graph if this host is slow. The caller must then expect `NotReplayable`."""
     engine: Engine | None = None
-    """Its host sets the pause between steps. None runs them as fast as this host can."""
+    """The engine whose host time sets the pause between steps. Without one, they run as fast as this host can."""
 
     @property
     def roofline_ms(self) -> float:
-        """Of the calls that are run, unscaled."""
+        """The roofline time of the built layers, not scaled to the whole model."""
         return sum(OPS[call.op].roofline_ms(call.shape, self.card) for call in self.plan.calls)
 
     @property
@@ -70,7 +75,7 @@ class Job:
         return not self.card.is_cpu and self.roofline_ms / len(self.plan.calls) > LIMIT_CALL_MS
 
     def under_load(self) -> "Job":
-        """For a step that keeps the GPU busy: a long run, if it can reach the power limit."""
+        """Lengthens the profile if the step can reach the power limit. Use it for a step that keeps the GPU busy."""
         long_run = replace(self.pace, profile_s=LONG_RUN_S, most_calls=LONG_RUN_CALLS)
         return replace(self, pace=long_run) if self.can_throttle else self
 
@@ -80,17 +85,14 @@ class Job:
 
 @dataclass(frozen=True)
 class Timing:
-    """One call of the plan, answered by one backend."""
+    """One backend's kernels and memory for the call at `position` in the plan."""
 
     position: int
     backend: str
     values: Values
     kernels: tuple[KernelRow, ...]
-    scratch_bytes: int
+    footprint: Footprint
     clock_mhz: float | None
-    saved_bytes: int = 0
-    keeps: int = 0
-    """With the two sizes, a training call's `Footprint`."""
 
     @property
     def ms(self) -> float:
@@ -100,19 +102,18 @@ class Timing:
 @dataclass(frozen=True)
 class Measurement:
     calls: tuple[Timing, ...]
-    """The chosen backends, in the order of the plan's calls."""
-    rested: tuple[Timing, ...]
-    alternatives: tuple[Timing, ...]
+    """The chosen backends' timings, in the order of the plan's calls."""
     unattributed: tuple[KernelRow, ...]
     load: Load
     wall_ms: float
-    activation_bytes: int | None
-    allocated_bytes: int | None
-    failures: tuple[str, ...]
-    """Why alternatives are missing."""
-    notes: tuple[str, ...]
-    """What backends say about how they ran."""
-    warnings: tuple[str, ...]
+    activation_bytes: int | None = None
+    allocated_bytes: int | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    rested: tuple[Timing, ...] = ()
+    alternatives: tuple[Timing, ...] = ()
+    failures: tuple[str, ...] = ()
+    """The reason for each alternative backend that has no timing."""
     graph_ms: float | None = None
     """The wall time of the step as a CUDA graph, if `calls` were timed in one."""
     shared_gpu: bool = False
@@ -120,4 +121,4 @@ class Measurement:
     period_ms: float | None = None
     """The time between the starts of the profiled steps, where that is not `wall_ms`."""
     usual_clock_mhz: float | None = None
-    """Of a long run: the median of the steps' clocks, where `load` has their mean."""
+    """In a long run, the median of the steps' clocks. `load` has their mean."""

@@ -1,58 +1,42 @@
-"""A plan's layers, built on the device and ready to step."""
+"""Builds a plan's layers on the device, and runs steps through them."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from layersim.blocks.base import BuildContext, Runner
-from layersim.blocks.network import Network
+from layersim.blocks.context import Runner
 from layersim.measure import device as gpu
-from layersim.measure.step.job import Job
-from layersim.measure.step.runners import AlternativeBackends, Answer, Guarded, Labelled, Plain
-from layersim.measure.workers.gpu_sharing import Turns
+from layersim.measure.profiling import Action
+from layersim.measure.step.job import AlternativeBackends, Job
+from layersim.measure.step.runners import CheckingRunner, LabellingRunner, PlainRunner
+from layersim.measure.workers.gpu_sharing import GpuLock
 from layersim.measure.workers.status import announce
-from layersim.ops import Op
-from layersim.spec.calls import Footprint
 from layersim.spec.request.workload import describe_seqlens
-from layersim.trace.attribute import Step, attribute
-from layersim.trace.timeline import Trace
-
-
-class Guard(Protocol):
-    """What a step that waits for each call finds out."""
-
-    footprints: dict[Answer, Footprint]
-    failures: dict[Answer, str]
-    peak_bytes: int
-
-
-class Marking(Protocol):
-    """A runner that labels its calls."""
-
-    answers: list[Answer]
-
-    def __call__(self, block: str, op: Op, args: tuple[Any, ...]) -> Any: ...
 
 
 class Stepper:
+    plain_runner, labelling_runner = PlainRunner, LabellingRunner
     period_s = 0.0
     """The least time between the starts of two steps."""
+    power_w: float | None = None
+    """The card's power when it was last brought under load."""
     _due_s = 0.0
 
-    def __init__(self, job: Job, turns: Turns | None = None) -> None:
-        plan, self.plan, self.turns = job.plan, job.plan, turns or Turns(None)
+    def __init__(self, job: Job, lock: GpuLock | None = None) -> None:
+        self.job, self.lock, plan = job, lock or GpuLock(None), job.plan
         self.subject = f"{len(plan.layers)} layers of {plan.rank.subject} on {describe_seqlens(plan.seqlens)}"
         announce(f"building {self.subject}")
-        self.choice, self.device, self.on_gpu = job.choice, gpu.torch_device(job.card), not job.card.is_cpu
-        self.model = self.build(plan.mode.context(plan.rank, self.device, job.values, plan.precision))
+        self.device, self.on_gpu = gpu.torch_device(job.card), not job.card.is_cpu
+        context = plan.mode.context(plan.rank, self.device, job.values, plan.precision)
+        self.model = plan.mode.build(context, plan.layers).initialise()
         self.passes = self.model.prepare(plan.seqlens, plan.chunk)
-
-    def build(self, context: BuildContext) -> Network:
-        return self.plan.mode.build(context, self.plan.layers).initialise()
+        self.wrap_runner: Callable[[Any], Any] = lambda runner: runner
+        """Real ranks set this, to put a `RankRunner` around each runner."""
 
     def step(self, runner: Runner) -> None:
         """Starts from the tokens each time. Feeding the output back would collapse it and shift the routing."""
@@ -60,31 +44,31 @@ class Stepper:
         for ids, batch in self.passes:
             self.model(ids, batch)
 
-    def guarded_step(self, alternatives: AlternativeBackends) -> Guard:
-        guard = Guarded(self.choice, alternatives, self.device)
-        self.step(guard)
-        return guard
+    def outputs(self) -> list[Tensor]:
+        """Runs the passes, and returns what the model gives for each."""
+        self.model.context.runner = self.plain()
+        return [self.model(ids, batch) for ids, batch in self.passes]
+
+    def checked_step(self, alternatives: AlternativeBackends) -> CheckingRunner:
+        self.step(checked := CheckingRunner(self.job, alternatives))
+        return checked
 
     def plain(self) -> Runner:
-        return Plain(self.choice)
+        return self.wrap_runner(self.plain_runner(self.job.choice))
 
-    def labelled(self, alternatives: AlternativeBackends) -> Marking:
-        return Labelled(self.choice, alternatives, self.device)
-
-    def attributed(self, trace: Trace, runners: Sequence[Marking]) -> list[Step]:
-        """The trace's steps. Those that `runners` served have a span for each of their answers."""
-        return attribute(trace, "cuda" if self.on_gpu else "cpu")
+    def labelled(self, alternatives: AlternativeBackends) -> LabellingRunner:
+        return self.wrap_runner(self.labelling_runner(self.job, alternatives))
 
     def wait_until_due(self) -> None:
         if (early_s := self._due_s - time.perf_counter()) > 0:
             time.sleep(early_s)
         self._due_s = max(self._due_s, time.perf_counter() - self.period_s / 2) + self.period_s
 
-    def loop(self, seconds: float, replay: Callable[[], None] | None = None) -> int:
-        """At least one step. Keeps one queued behind the running one, and returns their number."""
+    def loop(self, seconds: float, replay: Action | None = None, least_steps: int = 1) -> int:
+        """Runs steps for that long, with one queued behind the running one, and returns their number."""
         step, queued = replay or partial(self.step, self.plain()), deque[torch.cuda.Event]()
         steps, end = 0, time.perf_counter() + seconds
-        while not steps or time.perf_counter() < end:
+        while steps < least_steps or time.perf_counter() < end:
             self.wait_until_due()
             step()
             steps += 1
@@ -93,3 +77,14 @@ class Stepper:
                 if len(queued) > 1:
                     queued.popleft().synchronize()
         return steps
+
+    def bring_under_load(self, seconds: float, replay: Action | None = None, least_steps: int = 1) -> None:
+        self.loop(seconds, replay, least_steps)
+        self.power_w = gpu.power_w() if self.on_gpu else None
+
+    def wall_s(self, seconds: float = 0, least_steps: int = 1) -> float:
+        """The mean wall time of the steps in such a loop."""
+        start = time.perf_counter()
+        steps = self.loop(seconds, None, least_steps)
+        gpu.synchronize(self.device)
+        return (time.perf_counter() - start) / steps

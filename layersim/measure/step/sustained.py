@@ -2,23 +2,25 @@
 
 import time
 from dataclasses import dataclass, replace
-from statistics import fmean
+from functools import partial
+from statistics import fmean, median_high
 
 import torch
 
 from layersim.measure import device as gpu
-from layersim.measure.step import graphs
-from layersim.measure.step.job import Extra, Job
-from layersim.measure.step.recording import Recorded, per_step, record_steps
+from layersim.measure.profiling import Action, mean_kernels
+from layersim.measure.step.job import Job, StepSettings
+from layersim.measure.step.recording import RecordedStep, record_steps
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.workers.faults import NotCapturable, NotReplayable
+from layersim.measure.workers.status import announce
 from layersim.spec.errors import LayersimError
 from layersim.trace.labels import step_label
 from layersim.trace.timeline import Trace
 
 REPLAYS = 3
 COOL_PERIOD = 2
-"""A GPU that gets a step only this many times its busy time apart keeps its full clock."""
+"""The GPU keeps its full clock if the time between steps is this many times its busy time."""
 HEADROOM = 2
 """A host that launches a step this much faster than it is due stays ahead under the profiler."""
 LATE = 1.15
@@ -33,19 +35,18 @@ REPLAYED = "timed in a CUDA graph, because this machine may launch the step more
 @dataclass(frozen=True)
 class Profiled:
     trace: Trace
-    steps: list[Recorded]
-    """Those whose mean is the result."""
-    extras: list[Recorded]
-    power_w: float | None
+    steps: list[RecordedStep]
+    """The steps whose mean is the result."""
+    extra_steps: list[RecordedStep]
     period_s: float
-    """From the start of one step to the start of the next."""
+    """The time from the start of one step to the start of the next."""
     long_run: bool = False
     graph_ms: float | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
-def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float) -> Profiled:
+def profile_steps(stepper: Stepper, job: Job, extras: list[StepSettings], wall_s: float) -> Profiled:
     """`wall_s` is the time of an eager step on this machine."""
     if stepper.on_gpu and job.plan.mode.graphed:
         return _graphed(stepper, job, extras, wall_s)
@@ -69,7 +70,7 @@ def profile_steps(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float
     return replace(found, warnings=(UNDERLOADED,) * (late and job.can_throttle))
 
 
-def counted_steps(job: Job, steps: list[Recorded]) -> list[Recorded]:
+def counted_steps(job: Job, steps: list[RecordedStep]) -> list[RecordedStep]:
     """All steps of a long run, so that the clock's dips count in their true proportion. Otherwise the middle third."""
     if job.pace.long_run:
         return steps
@@ -79,8 +80,8 @@ def counted_steps(job: Job, steps: list[Recorded]) -> list[Recorded]:
 def _busy_and_period_s(stepper: Stepper, job: Job) -> tuple[float, float]:
     """The GPU's time for the built layers, and their share of the time between two of the engine's steps."""
     assert job.engine
-    _, (step,) = record_steps(stepper, job, [Extra(job.values, {})], lambda: None)
-    kernels = [per_step([step.events[position, None]]) for position in range(len(job.plan.calls))]
+    _, (step,) = record_steps(stepper, job, [StepSettings(job.values)], lambda: None)
+    kernels = [mean_kernels([step.events[position, None]]) for position in range(len(job.plan.calls))]
     whole_ms = sum(
         job.plan.repeats(call) * k.ms for call, own in zip(job.plan.calls, kernels, strict=True) for k in own
     )
@@ -89,7 +90,7 @@ def _busy_and_period_s(stepper: Stepper, job: Job) -> tuple[float, float]:
 
 
 def _host_is_marginal(stepper: Stepper, due_s: float) -> bool:
-    """False too for a step that waits for the GPU, since no graph can hold that."""
+    """Whether this host could fall behind. It is False for a step that waits for the GPU, which no graph can hold."""
     start = time.perf_counter()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -101,42 +102,49 @@ def _host_is_marginal(stepper: Stepper, due_s: float) -> bool:
     return HEADROOM * (time.perf_counter() - start) > due_s
 
 
-def _eager(stepper: Stepper, job: Job, extras: list[Extra], period_s: float) -> Profiled:
-    power_w = None
-
+def _eager(stepper: Stepper, job: Job, extras: list[StepSettings], period_s: float) -> Profiled:
     def lead_in() -> None:
-        nonlocal power_w
         if stepper.on_gpu and job.pace.settle_s:
-            stepper.loop(job.pace.settle_s * (1 if job.engine else 0.5))
-            power_w = gpu.power_w()
+            stepper.bring_under_load(job.pace.settle_s * (1 if job.engine else 0.5))
 
-    trace, steps = record_steps(stepper, job, [Extra(job.values, {})] * job.profiled_steps(period_s) + extras, lead_in)
+    trace, steps = record_steps(
+        stepper, job, [StepSettings(job.values)] * job.profiled_steps(period_s) + extras, lead_in
+    )
     own = steps[: len(steps) - len(extras)]
-    return Profiled(trace, counted_steps(job, own), steps[len(own) :], power_w, period_s, job.pace.long_run)
+    return Profiled(trace, counted_steps(job, own), steps[len(own) :], period_s, job.pace.long_run)
 
 
-def _graphed(stepper: Stepper, job: Job, extras: list[Extra], wall_s: float) -> Profiled:
-    """A robot model, which is served as a graph."""
-    replay = graphs.capture(stepper)
-    graph_ms, power_w = graphs.replay_ms(replay, job.pace.settle_s), gpu.power_w()
-    trace, steps = record_steps(stepper, job, [Extra(job.values, {}), *extras], replay, (replay,) * REPLAYS)
-    return Profiled(trace, counted_steps(job, steps[:REPLAYS]), steps[REPLAYS + 1 :], power_w, wall_s, False, graph_ms)
+def _graphed(stepper: Stepper, job: Job, extras: list[StepSettings], wall_s: float) -> Profiled:
+    """Profiles a step that is deployed as one CUDA graph, and takes the median wall time of its replays."""
+    replay, times_ms = _capture(stepper), list[float]()
+    torch.cuda.synchronize()
+    while len(times_ms) < 3 or sum(times_ms) < 1e3 * job.pace.settle_s:
+        start = time.perf_counter()
+        replay()
+        torch.cuda.synchronize()
+        times_ms.append(1e3 * (time.perf_counter() - start))
+    graph_ms, stepper.power_w = median_high(times_ms), gpu.power_w()
+    trace, steps = record_steps(stepper, job, [StepSettings(job.values), *extras], replay, (replay,) * REPLAYS)
+    return Profiled(trace, counted_steps(job, steps[:REPLAYS]), steps[REPLAYS + 1 :], wall_s, graph_ms=graph_ms)
 
 
 def _replayed(stepper: Stepper, job: Job, period_s: float) -> Profiled:
-    """The trace keeps only the eager step, which has the labels."""
-    power_w, repeats = None, job.profiled_steps(period_s)
+    """Profiles an eager step by replaying a CUDA graph of it. The trace keeps one eager step, which has the labels."""
+    repeats = job.profiled_steps(period_s)
     try:
-        replay = graphs.capture(stepper)
+        replay = _capture(stepper)
     except Exception as error:
         raise NotCapturable(str(error)) from None
-
-    def lead_in() -> None:
-        nonlocal power_w
-        stepper.loop(job.pace.settle_s, replay)
-        power_w = gpu.power_w()
-
-    trace, steps = record_steps(stepper, job, [Extra(job.values, {})], lead_in, (replay,) * repeats)
+    lead_in = partial(stepper.bring_under_load, job.pace.settle_s, replay)
+    trace, steps = record_steps(stepper, job, [StepSettings(job.values)], lead_in, (replay,) * repeats)
     eager = {**trace, "traceEvents": [each for each in trace["traceEvents"] if each.get("name") != step_label("graph")]}
-    counted = counted_steps(job, steps[:repeats])
-    return Profiled(eager, counted, [], power_w, period_s, job.pace.long_run, notes=(REPLAYED,))
+    return Profiled(eager, counted_steps(job, steps[:repeats]), [], period_s, job.pace.long_run, notes=(REPLAYED,))
+
+
+def _capture(stepper: Stepper) -> Action:
+    """Returns the graph's replay. The step must have run before, so that nothing is compiled or tuned here."""
+    announce(f"capturing a CUDA graph of {stepper.subject}")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        stepper.step(stepper.plain())
+    return graph.replay

@@ -9,7 +9,7 @@ import torch
 from layersim.backends import find_backend
 from layersim.measure.op.checking import LONG, RAGGED, check
 from layersim.measure.op.gradients import as_leaves, check_gradients, differentiable
-from layersim.measure.op.inputs import Arguments
+from layersim.measure.tensors import Arguments
 from layersim.measure.workers.faults import WorkerFault
 from layersim.ops import OPS, Op
 from layersim.ops.dplr import LEAST_LOG_DECAY

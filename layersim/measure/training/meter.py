@@ -1,19 +1,16 @@
-"""The tensor memory that some work takes: from the allocator on a GPU, and by following storages elsewhere."""
+"""Measures tensor memory, from the allocator on a GPU and by following storages elsewhere.
+
+A meter's `read` returns the bytes held now and the most since the last reading. Only differences mean anything.
+"""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-
-class Meter(Protocol):
-    def read(self) -> tuple[int, int]:
-        """The bytes held now, and the most since the last reading. Only differences mean anything."""
 
 
 class _Allocator:
@@ -25,7 +22,7 @@ class _Allocator:
 
 
 class _Storages(TorchDispatchMode):
-    """It sees what ATen operations return, so not their inner buffers or those of compiled code."""
+    """Sees only what ATen operations return, and so misses their inner buffers and those of compiled code."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,10 +52,5 @@ def storages(values: Any) -> set[torch.UntypedStorage]:
     return {value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor)}
 
 
-@contextmanager
-def metering(device: torch.device) -> Iterator[Meter]:
-    if device.type == "cuda":
-        yield _Allocator()
-    else:
-        with _Storages() as meter:
-            yield meter
+def metering(device: torch.device) -> AbstractContextManager[_Allocator | _Storages]:
+    return nullcontext(_Allocator()) if device.type == "cuda" else _Storages()

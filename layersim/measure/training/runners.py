@@ -1,6 +1,6 @@
-"""Ways to answer a training step's calls. Each serves the plan's calls in order, as prefill's runners do."""
+"""The runners of a training step, which also follow each call's backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,142 +8,114 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from layersim.backends import find_backend
-from layersim.backends.selection import Choice
-from layersim.measure.device import flush_l2, launch_clock_probe, synchronize
-from layersim.measure.step.runners import AlternativeBackends, Answer, Plain, is_finite
+from layersim.backends import Backend
+from layersim.measure.device import flush_l2, launch_clock_probe
+from layersim.measure.step.job import AlternativeBackends, Job
+from layersim.measure.step.runners import CallKey, CheckingRunner, LabellingRunner, PlainRunner
+from layersim.measure.tensors import Arguments, require_finite
 from layersim.measure.training.single_call import SingleCall
-from layersim.measure.workers.faults import WorkerFault, explain
 from layersim.measure.workers.status import announce
 from layersim.ops import Op
-from layersim.planning.plan import Plan
-from layersim.spec.calls import Footprint
+from layersim.spec.calls import Call
 from layersim.spec.request.training import BACKWARD, FORWARD
 from layersim.trace.attribute import Event, IncompleteTrace, Span, Step
 from layersim.trace.backward import Cause, causes, is_node
 from layersim.trace.labels import op_label
 
 
-class PlainTraining(Plain):
-    def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        return self.backends[block, op.name].runner(training=True)(*_fenced(args))
-
-
-def _fenced(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Autograd adds gradients in the node that made them. Behind a view, the sums between ops are no op's."""
+def _as_views(args: Arguments) -> Arguments:
+    """Autograd sums gradients in the node that made them. A view keeps the sums between ops out of the ops' nodes."""
     return tuple(arg[...] if isinstance(arg, Tensor) and arg.requires_grad else arg for arg in args)
 
 
-class _Counting(PlainTraining):
-    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
-        super().__init__(choice)
-        self.calls, self.alternatives, self.device, self.position = plan.calls, alternatives, device, -1
-        self.to_backward = next(at for at, call in enumerate(plan.calls) if call.phase == BACKWARD)
-        """From the position of a forward call to that of its backward call."""
-
-    def advance(self, block: str, op: Op) -> int:
-        self.position += 1
-        assert (self.calls[self.position].block, self.calls[self.position].op) == (block, op.name)
-        return self.position
+def _backward_offset(calls: Sequence[Call]) -> int:
+    """The distance in a plan's calls from a forward call to its backward call."""
+    return next(at for at, call in enumerate(calls) if call.phase == BACKWARD)
 
 
-class GuardedTraining(_Counting):
-    """Serves a forward pass. Runs each call's backward pass at once, to pin faults and memory on that call."""
-
-    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
-        super().__init__(plan, choice, alternatives, device)
-        self.footprints: dict[Answer, Footprint] = {}
-        self.failures: dict[Answer, str] = {}
-        self.peak_bytes = 0
-
-    def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        position = self.advance(block, op)
-        for name in self.alternatives.get(position, ()):
-            try:
-                self._both_passes((position, name), name, op, args)
-            except Exception as error:
-                synchronize(self.device)
-                self.failures[position, name] = str(explain(error))
-        return self._both_passes((position, None), self.backends[block, op.name].name, op, args)
-
-    def _both_passes(self, answer: Answer, name: str, op: Op, args: tuple[Any, ...]) -> Any:
-        what = f"{op.name} backend {name} at {op.shape(*args)}"
-        announce(f"compiling and running {what}, forward and backward")
-        call = SingleCall(op, find_backend(op.name, name).runner(training=True), args)
-        behind = answer[0] + self.to_backward, answer[1]
-        self.footprints[answer], self.footprints[behind] = call.footprints(self.device)
-        for kind, tensors in (("values", call.results), ("gradients", call.gradients)):
-            if not all(is_finite(tensor.detach()) for tensor in tensors if tensor is not None):
-                raise WorkerFault(f"{what} gave {kind} that are not finite, so its time would mean nothing")
-        return call.handed_on()
+class TrainingPlainRunner(PlainRunner):
+    def run_op(self, block: str, op: Op, args: Arguments) -> Any:
+        return self.backends[block, op.name].runner(training=True)(*_as_views(args))
 
 
-class LabelledTraining(_Counting):
-    """Marks each call for the profiler, and notes which autograd nodes it makes."""
+class TrainingCheckingRunner(CheckingRunner):
+    """Serves a forward pass, and runs each call's backward pass at once to find that call's faults and memory."""
 
-    def __init__(self, plan: Plan, choice: Choice, alternatives: AlternativeBackends, device: torch.device) -> None:
-        super().__init__(plan, choice, alternatives, device)
-        self.answers: list[Answer] = [(position, None) for position in range(len(self.calls))]
-        """The alternatives come first, in the order of their clock probes."""
-        self._labelled: list[Answer] = []
-        self._made: list[tuple[Answer, range]] = []
+    def run_alternative(self, key: CallKey, backend: Backend, op: Op, args: Arguments) -> None:
+        self.run(key, backend, op, args)  # `SingleCall` copies the inputs
 
-    def answer(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        position = self.advance(block, op)
-        for name in self.alternatives.get(position, ()):
-            self._alternative(
-                position, name, SingleCall(op, find_backend(op.name, name).runner(training=True), args), op
-            )
-        run, args = self.backends[block, op.name].runner(training=True), _fenced(args)
-        return self._marked((position, None), op, lambda: run(*args))
+    def run_checked(self, key: CallKey, backend: Backend, op: Op, args: Arguments, subject: str) -> Any:
+        announce(f"compiling and running {subject}, forward and backward")
+        call = SingleCall(op, backend.runner(training=True), args)
+        backward_key = key[0] + _backward_offset(self.calls), key[1]
+        self.footprints[key], self.footprints[backward_key] = call.footprints(self.device)
+        require_finite(call.results, subject)
+        require_finite(call.gradients, subject, "gradients")
+        return call.detached_result()
 
-    def _alternative(self, position: int, name: str, call: SingleCall, op: Op) -> None:
+
+class TrainingLabellingRunner(LabellingRunner):
+    """Also notes which autograd nodes each call makes, so that the backward pass's kernels can be traced to it."""
+
+    def __init__(self, job: Job, alternatives: AlternativeBackends) -> None:
+        super().__init__(job, alternatives)
+        self.keys = [(position, None) for position in range(len(self.calls))]
+        self._offset = _backward_offset(self.calls)
+        self._labelled: list[CallKey] = []
+        self._nodes: list[tuple[CallKey, range]] = []
+
+    def run(self, key: CallKey, backend: Backend, op: Op, args: Arguments) -> Any:
+        run, args = backend.runner(training=True), _as_views(args)
+        return self._under_label(key, op, lambda: run(*args))
+
+    def run_alternative(self, key: CallKey, backend: Backend, op: Op, args: Arguments) -> None:
+        call = SingleCall(op, backend.runner(training=True), args)
         if op.reads_weights:
             flush_l2(self.device)
-        self._marked((position, name), op, call.forward)
-        self._probe((position, name))
-        # In a step, what a call has saved has long left the cache.
+        self._under_label(key, op, call.forward)
+        self._probe_clock(key)
+        # In a real step, the tensors that a call has saved are no longer in the cache for its backward pass.
         flush_l2(self.device)
         call.draw_gradients()
         call.backward()
-        self._probe((position + self.to_backward, name))
+        self._probe_clock((key[0] + self._offset, key[1]))
 
-    def _probe(self, answer: Answer) -> None:
-        self.answers.insert(len(self.answers) - len(self.calls), answer)
+    def _probe_clock(self, key: CallKey) -> None:
+        self.keys.append(key)
         if self.device.type == "cuda":
             launch_clock_probe()
 
-    def _marked(self, answer: Answer, op: Op, work: Callable[[], Any]) -> Any:
-        call, first = self.calls[answer[0]], torch.autograd._get_sequence_nr()
-        self._labelled.append(answer)
+    def _under_label(self, key: CallKey, op: Op, work: Callable[[], Any]) -> Any:
+        call, first = self.calls[key[0]], torch.autograd._get_sequence_nr()
+        self._labelled.append(key)
         with record_function(op_label(call.block, op.family)):
             result = work()
         if call.phase == FORWARD:
-            self._made.append((answer, range(first, torch.autograd._get_sequence_nr())))
+            self._nodes.append((key, range(first, torch.autograd._get_sequence_nr())))
         return result
 
-    def sorted(self, step: Step) -> Step:
-        """`step`, whose spans are labels and autograd nodes, with one span for each of `answers`."""
+    def in_order(self, step: Step) -> Step:
+        """The trace has a span for each label and for each autograd node. This gives their events to the calls."""
         labels, nodes = ([span for span in step.spans if is_node(span) == kind] for kind in (False, True))
         if len(labels) != len(self._labelled):
             raise IncompleteTrace("the profiler's trace does not hold the calls that were made; run again")
-        events: dict[Answer | None, list[Event]] = {answer: [] for answer in (*self.answers, None)}
-        found = list(causes(nodes, [numbers for _, numbers in self._made]))
+        events: dict[CallKey | None, list[Event]] = {key: [] for key in (*self.keys, None)}
+        found = list(causes(nodes, [numbers for _, numbers in self._nodes]))
         if not any(cause.own for cause in found):
             raise IncompleteTrace("the profiler's trace does not number the nodes of the backward pass; run again")
-        own_work = {(call.block, call.op): at for at, call in enumerate(self.calls) if call.phase == BACKWARD}
-        owners = (self._owner(cause, own_work) for cause in found)
-        for answer, span in zip((*self._labelled, *owners), (*labels, *nodes), strict=True):
-            events[answer] += span.events
-        spans = (Span(self.calls[at].block, self.calls[at].op, tuple(events[at, name])) for at, name in self.answers)
+        positions = {(call.block, call.op): at for at, call in enumerate(self.calls) if call.phase == BACKWARD}
+        owners = (self._owner(cause, positions) for cause in found)
+        for key, span in zip((*self._labelled, *owners), (*labels, *nodes), strict=True):
+            events[key] += span.events
+        spans = (Span(self.calls[at].block, self.calls[at].op, tuple(events[at, name])) for at, name in self.keys)
         return replace(step, spans=tuple(spans), unattributed=(*step.unattributed, *events[None]))
 
-    def _owner(self, cause: Cause, own_work: dict[tuple[str, str], int]) -> Answer | None:
-        (position, name), _ = self._made[cause.call]
+    def _owner(self, cause: Cause, backward_positions: dict[tuple[str, str], int]) -> CallKey | None:
+        (position, name), _ = self._nodes[cause.call]
         if cause.own:
-            return position + self.to_backward, name
+            return position + self._offset, name
         block = self.calls[position].block
         # Where no sum or copy was planned, there are only views, which cost a CPU a little and a GPU nothing.
         sites = [(block, "accumulate")] * cause.into_weight + [(block, "autograd")]
-        sites += [site for site in own_work if site[1] == "autograd"]
-        return next(((own_work[site], None) for site in sites if site in own_work), None)
+        sites += [site for site in backward_positions if site[1] == "autograd"]
+        return next(((backward_positions[site], None) for site in sites if site in backward_positions), None)

@@ -1,4 +1,4 @@
-"""One call of a training step cut off from the others, so that its backward pass can follow at once."""
+"""One call of a training step, detached from the others so that its backward pass can follow at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from layersim.measure.op import gradients as op_gradients
-from layersim.measure.step.runners import copies
+from layersim.measure.op import gradients
+from layersim.measure.tensors import Arguments, copy_activations, tensors_in
 from layersim.measure.training.meter import metering, storages
 from layersim.ops import Op
 from layersim.spec.calls import Footprint
 
 
 class SingleCall:
-    def __init__(self, op: Op, run: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    def __init__(self, op: Op, run: Callable[..., Any], args: Arguments) -> None:
         self._op, self._run = op, run
-        positions = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
+        positions = [at for at, arg in tensors_in(args).items() if arg.requires_grad]
         with torch.no_grad():
-            self.args = op_gradients.as_leaves(copies(op, args), positions)
+            self.args = gradients.as_leaves(copy_activations(op, args), positions)
         self._leaves = [self.args[at] for at in positions]
         self._saved: set[int] = set()
 
@@ -37,7 +37,7 @@ class SingleCall:
         self.results = tuple(self.result) if isinstance(self.result, tuple | list) else (self.result,)
 
     def draw_gradients(self) -> None:
-        """A scan's final state gets none, and a loss gets 1, as in a step."""
+        """Draws the results' gradients. As in a real step, a scan's final state gets none and a loss gets 1."""
         used = self.results[:1] if self._op.sequential else self.results
         self._outs = {at: out for at, out in enumerate(used) if out is not None and out.grad_fn is not None}
         self._incoming = {
@@ -46,26 +46,22 @@ class SingleCall:
         }
 
     def backward(self) -> None:
-        self.gradients = op_gradients.backward(self._outs, self._leaves, self._incoming)
+        self.gradients = gradients.backward(self._outs, self._leaves, self._incoming)
 
     def footprints(self, device: torch.device) -> tuple[Footprint, Footprint]:
-        """Runs both passes, and returns what each took."""
+        """Runs both passes, and returns the memory that each took."""
         with metering(device) as meter:
             before, _ = meter.read()
             self.forward()
             held, peak = meter.read()
             made = sum(storage.nbytes() for storage in storages(self.results) - storages(self.args))
-            keeps = sum(
-                1 << place
-                for place, value in enumerate((*self.args, *self.results))
-                if isinstance(value, Tensor) and value.untyped_storage()._cdata in self._saved
-            )
+            tensors = tensors_in((*self.args, *self.results))
+            keeps = sum(1 << at for at, tensor in tensors.items() if tensor.untyped_storage()._cdata in self._saved)
             self.draw_gradients()
             start, _ = meter.read()
             self.backward()
             return Footprint(peak - held, max(0, held - before - made), keeps), Footprint(meter.read()[1] - start)
 
-    def handed_on(self) -> Any:
-        """The results without their history, for the next call."""
+    def detached_result(self) -> Any:
         cut = tuple(out if out is None else out.detach().requires_grad_(out.requires_grad) for out in self.results)
         return cut if isinstance(self.result, tuple | list) else cut[0]

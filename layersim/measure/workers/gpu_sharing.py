@@ -1,4 +1,4 @@
-"""Sharing the GPU: our own workers take turns on it, and other processes on it are noticed."""
+"""Keeps our own workers from disturbing each other on the GPU, and notices other processes on it."""
 
 import fcntl
 import math
@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
 
 from layersim.measure import device as gpu
 
@@ -14,29 +13,26 @@ TRUSTED_S = 2.0
 """How long a check for other processes stays valid. Each check must wait until our own load has faded."""
 
 
-class Turns:
-    """A lock on a file that the workers share, which ends with a worker that dies. Without a file it does nothing."""
+class GpuLock:
+    """A readers-writer lock on a file, so it is freed even if its holder dies. Without a file it does nothing."""
 
     def __init__(self, path: Path | None) -> None:
         self._file = path.open("ab") if path else None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._file:
             self._file.close()
 
-    def share(self) -> None:
-        """Before GPU work that is not timed. Waits until nobody is being timed."""
+    def shared(self) -> None:
+        """Waits until no worker is being timed. Call it before GPU work that is not timed."""
         self._lock(fcntl.LOCK_SH)
 
-    def take(self) -> None:
+    def exclusive(self) -> None:
         """Waits until no other worker uses the GPU, and keeps them from it."""
         self._lock(fcntl.LOCK_EX)
 
-    def leave(self) -> None:
-        """Before work on the host alone. The GPU must have finished this worker's kernels."""
+    def release(self) -> None:
+        """Call it before work on the host alone, once the GPU has finished this worker's kernels."""
         self._lock(fcntl.LOCK_UN)
 
     def _lock(self, how: int) -> None:
@@ -45,7 +41,7 @@ class Turns:
 
 
 class OtherProcesses:
-    """Their time slices on the GPU would count as our kernels' time."""
+    """Looks for other processes on the GPU, whose time slices would count as our kernels' time."""
 
     def __init__(self) -> None:
         self._alone_until = -math.inf

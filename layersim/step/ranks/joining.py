@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from layersim.measure.ranks.store import connect
+from layersim.measure.ranks.group import connect
 from layersim.measure.ranks.team import CLOSE_S, Team, acting_as
-from layersim.measure.ranks.watch import Watch
+from layersim.measure.ranks.watch import Watchdog
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.torchrun import Launch
 
@@ -34,7 +34,7 @@ def joined(launch: Launch, tell: Callable[[str], None]) -> Iterator[Team]:
     # Workers inherit it, so the one GPU that they and their libraries see is this rank's.
     os.environ["CUDA_VISIBLE_DEVICES"] = launch.own_gpu(os.environ.get("CUDA_VISIBLE_DEVICES"))
     team = Team(launch, connect(launch, may_host=True))
-    with acting_as(team), Watch(team, end) as watch:
+    with acting_as(team), Watchdog(team, end) as watch:
         before = signal.signal(signal.SIGTERM, watch.stopped)
         try:
             # The store may end with rank 0's node, and a rank that connects after that would retry for minutes.

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from layersim.measure.ranks.group import Meeting, library_for
+from layersim.measure.ranks.group import Rendezvous, library_for
 from layersim.measure.ranks.runner import EXACT_LOSS
 from layersim.measure.ranks.team import Team
-from layersim.measure.ranks.timing import Exchanged, RankMeasurement, measure_rank
+from layersim.measure.ranks.timing import CollectiveTiming, RankMeasurement, measure_rank
 from layersim.measure.step.job import Job, Measurement
 from layersim.measure.workers.worker import SHARED, Progress
 from layersim.planning.plan import Plan
@@ -63,22 +63,24 @@ def simulate_together(request: Request, team: Team, progress: Progress) -> Resul
     check_before_measuring(setup, progress)
     plan = replace(setup.plan, rank=replace(setup.plan.rank, index=team.rank))
     job = Job(plan, request.values, card, setup.choice, trace=request.trace)
-    meeting = Meeting(team.launch, team.new_name(), request.timeout_s)
-    own = SHARED.call(measure_rank, job, shard(request.config), meeting, timeout_s=request.timeout_s, progress=progress)
+    rendezvous = Rendezvous(team.launch, team.new_name(), request.timeout_s)
+    own = SHARED.call(
+        measure_rank, job, shard(request.config), rendezvous, timeout_s=request.timeout_s, progress=progress
+    )
     return what_if.apply(combined(setup, team.gather(own, progress)), request.what_if)
 
 
 def combined(setup: Setup, found: Sequence[RankMeasurement]) -> Result:
     plan, card = setup.plan, setup.card
-    compute_ms = tuple(_compute_ms(plan, each.own) for each in found)
+    compute_ms = tuple(_compute_ms(plan, own) for own, _ in found)
     slowest = compute_ms.index(max(compute_ms))
-    own, exchanges = found[slowest].own, found[slowest].collectives
-    costs = [_transfer(seen) for seen in zip(*(each.collectives for each in found), strict=True)]
+    own, exchanges = found[slowest]
+    costs = [_transfer(seen) for seen in zip(*(collectives for _, collectives in found), strict=True)]
     waiting_ms = sum(
         (statistics.median(seen.steps_ms) - cost.ms) * plan.repeats(seen.call)
         for seen, cost in zip(exchanges, costs, strict=True)
     )
-    faults = (card.why_unhealthy(each.own.load.clock_mhz) for each in found)
+    faults = (card.why_unhealthy(each.load.clock_mhz) for each, _ in found)
     fused_loss = len(found) > 1 and any(op == "loss" and name != EXACT_LOSS for (_, op), name in setup.choice.items())
     result = result_of(
         setup,
@@ -94,7 +96,7 @@ def _compute_ms(plan: Plan, found: Measurement) -> float:
     return calls_ms + rows.unattributed_row(plan, found.unattributed).ms
 
 
-def _transfer(by_rank: Sequence[Exchanged]) -> rows.CallCost:
+def _transfer(by_rank: Sequence[CollectiveTiming]) -> rows.CallCost:
     """The rank that arrives last waits for nobody, so in each step the shortest time is the transfer's."""
     ms = statistics.median(map(min, zip(*(seen.steps_ms for seen in by_rank), strict=True)))
     kernels = by_rank[0].kernels

@@ -154,7 +154,9 @@ def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progre
 
 def _slow_tasks(job: Job) -> Iterator[Task]:
     """Kernels that take minutes for each head count get a worker of their own."""
-    wanted = {(job.plan.calls[at], name) for e in job.extras for at, names in e.alternatives.items() for name in names}
+    wanted = {
+        (job.plan.calls[at], name) for e in job.extra_steps for at, names in e.alternatives.items() for name in names
+    }
     wanted |= {(call, job.choice[call.block, call.op]) for call in job.plan.calls if call.phase == BACKWARD}
     for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
@@ -178,8 +180,8 @@ def _time(
     points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, progress: Progress
 ) -> tuple[list[MeasuredStep], list[str]]:
     measured, failures = list[MeasuredStep](), list[str]()
-    with tempfile.NamedTemporaryFile(prefix="layersim-turns-") as lock:
-        jobs = (replace(point.job, turns=Path(lock.name)) for point in points)
+    with tempfile.NamedTemporaryFile(prefix="layersim-lock-") as lock:
+        jobs = (replace(point.job, lock_file=Path(lock.name)) for point in points)
         tasks = [
             Task(measure, (job,), point.gpu_bytes, job.plan.rank.subject)
             for job, point in zip(jobs, points, strict=True)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from layersim.estimate import own_links
-from layersim.measure.ranks.group import Meeting, library_for
+from layersim.measure.ranks.group import Rendezvous, library_for
 from layersim.measure.ranks.links import group_sizes, measure_links
 from layersim.measure.ranks.team import Team
 from layersim.measure.workers.worker import SHARED, Progress
@@ -15,8 +15,8 @@ from layersim.spec.io.own_files import LINK_TABLE
 def calibrate_links(card: Card, team: Team, folder: Path, timeout_s: float, progress: Progress) -> Path:
     """A point's time is its slowest rank's. The table is saved on every node."""
     LINK_TABLE.check(own_links.path_of(card.key, folder))
-    meeting = Meeting(team.launch, team.new_name(), timeout_s)
-    own = SHARED.call(measure_links, card, meeting, timeout_s=timeout_s, progress=progress)
+    rendezvous = Rendezvous(team.launch, team.new_name(), timeout_s)
+    own = SHARED.call(measure_links, card, rendezvous, timeout_s=timeout_s, progress=progress)
     nodes, times = zip(*team.gather((team.launch.node, own), progress), strict=True)
 
     def curve(ranks: int, collective: str) -> list[tuple[float, float]]:

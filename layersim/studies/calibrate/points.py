@@ -8,7 +8,7 @@ from layersim.backends import Backend, backends_for, find_backend
 from layersim.backends.selection import CannotRun, Obstacle, checked_names, select, why_not
 from layersim.estimate.records import MeasuredStep, Series
 from layersim.measure.modes import MEASURING
-from layersim.measure.step.job import Extra, Job, Pace
+from layersim.measure.step.job import Job, Pace, StepSettings
 from layersim.ops import OPS
 from layersim.planning.modes import Mode
 from layersim.spec.calls import Call, Shape
@@ -98,13 +98,13 @@ def plan_points(
                 alternatives: dict[int, tuple[str, ...]] = {}
                 for at, (series, _) in missing:
                     alternatives[at] = (*alternatives.get(at, ()), series.backend)
-                extras += [Extra(values, alternatives)] if alternatives else []
+                extras += [StepSettings(values, alternatives)] if alternatives else []
                 new.update(key for _, key in missing)
                 new.update((replace(series, phase=BACKWARD), shape) for _, (series, shape) in missing if series.phase)
                 known |= new
             # The head's few rows differ with every number of sequences, and are not worth a point.
             if any(shape.tokens > len(plan.seqlens) for _, shape in new):
-                points.append(_paced(replace(job, extras=tuple(extras)), workload, frozenset(new)))
+                points.append(_paced(replace(job, extra_steps=tuple(extras)), workload, frozenset(new)))
     return points, list(warnings)
 
 

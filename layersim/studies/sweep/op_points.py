@@ -9,7 +9,7 @@ from layersim.backends.selection import not_installed, why_not
 from layersim.estimate.estimator import Estimator, estimator_of
 from layersim.measure.op.checking import trial_shapes
 from layersim.measure.op.inputs import shape_of
-from layersim.measure.op.timing import CHECKED_TOKENS, Case, check_trials, rehearse, time_case, time_copy
+from layersim.measure.op.timing import CHECKED_TOKENS, OpCase, check_and_compile, check_trials, time_case, time_copy
 from layersim.measure.workers.faults import NotCapturable
 from layersim.measure.workers.pool import Pool, Task
 from layersim.measure.workers.worker import Progress, Worker
@@ -82,7 +82,7 @@ class OpPoints:
                 f"{card.memory_bytes / GIB:,.0f}; use fewer tokens"
             )
         graphs = settings.get("graphs", False) and not card.is_cpu
-        return _Measured(self, Case(op.name, backend.name, shape, values, passes, graphs, card), backend)
+        return _Measured(self, OpCase(op.name, backend.name, shape, values, passes, graphs, card), backend)
 
     def copy_ms(self, moved_bytes: int, graphs: bool, worker: Worker) -> float:
         """Each size is timed once, and a large one is scaled from the largest that is timed."""
@@ -142,7 +142,7 @@ class _Estimated:
 @dataclass
 class _Measured:
     shared: OpPoints
-    case: Case
+    case: OpCase
     backend: Backend
     errors: list[float] = field(default_factory=list)
 
@@ -177,7 +177,7 @@ class _Measured:
 
         return (
             {(self.family, case.passes == FORWARD, *trials): task(check_trials, (case, trials), check_bytes)},
-            {replace(case, graphs=False): task(rehearse, (case,), own_bytes)},
+            {replace(case, graphs=False): task(check_and_compile, (case,), own_bytes)},
         )
 
     def accept(self, outcome: object) -> None:

@@ -150,7 +150,7 @@ def test_counted_memory_meets_the_reference_runs(run):
         call = SingleCall(op, adapter(op, "transformers", stand_in=True), args)
         phases = (Call(block, op.name, op.shape(*args), phase) for phase in (FORWARD, BACKWARD))
         footprints.update(zip(phases, call.footprints(CPU), strict=True))
-        return call.handed_on()
+        return call.detached_result()
 
     with FakeTensorMode():
         model = TrainedModel(

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from layersim import LayersimError
-from layersim.measure.op import timing as op_timing
+from layersim.measure.op import timing
 from layersim.measure.op.inputs import shape_of, timed_inputs
 from layersim.measure.op.rounds import Round
-from layersim.measure.op.timing import Case, check_trials, only_replays, rehearse, split_calls, time_case
+from layersim.measure.op.timing import OpCase, check_and_compile, check_trials, only_replays, split_calls, time_case
 from layersim.ops import OPS
 from layersim.planning.modes import Prefill
 from layersim.spec.cards import CPU
@@ -24,23 +24,23 @@ SHAPES = {call.op: call.shape for call in Prefill().plan(REQUEST.rank, REQUEST.l
 
 @pytest.fixture(autouse=True)
 def as_in_a_worker(monkeypatch):
-    monkeypatch.setattr(op_timing, "MOST_CALLS", 2)
-    monkeypatch.setattr(op_timing, "MOST_ROUNDS", 5)
+    monkeypatch.setattr(timing, "MOST_CALLS", 2)
+    monkeypatch.setattr(timing, "MOST_ROUNDS", 5)
     with torch.no_grad():
         yield
 
 
 def case(op, backend="torch", passes="forward"):
-    return Case(op, backend, SHAPES[op], Values(), passes, False, CPU)
+    return OpCase(op, backend, SHAPES[op], Values(), passes, False, CPU)
 
 
 @pytest.mark.parametrize("op", SHAPES)
 def test_every_op_is_timed_at_the_shape_that_a_model_calls_it_with(op):
     assert shape_of(op, SHAPES[op].dims[::-1], LENGTHS) == SHAPES[op]
-    assert rehearse(case(op)) < 0.01
-    timing = time_case(case(op))
-    assert 0 < timing.p20_ms <= timing.ms <= timing.p80_ms
-    assert timing.wall_ms > 0
+    assert check_and_compile(case(op)) < 0.01
+    found = time_case(case(op))
+    assert 0 < found.p20_ms <= found.ms <= found.p80_ms
+    assert found.wall_ms > 0
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,5 @@ def test_a_replay_counts_only_the_graphs_own_kernels():
 
 
 def test_a_copy_reads_half_of_its_bytes_and_writes_the_other_half(monkeypatch):
-    monkeypatch.setattr(
-        op_timing, "_time", lambda op, run, args, *_: op_timing.OpTiming(args[0].nbytes, 0, 0, 0, (), 0)
-    )
-    assert op_timing.time_copy(2000, True, CPU) == 1000
+    monkeypatch.setattr(timing, "_time", lambda op, run, args, *_: timing.OpTiming(args[0].nbytes, 0, 0, 0, (), 0))
+    assert timing.time_copy(2000, True, CPU) == 1000

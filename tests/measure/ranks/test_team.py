@@ -13,8 +13,8 @@ from layersim import LayersimError
 from layersim.measure.ranks import timing
 from layersim.measure.ranks.links import group_sizes
 from layersim.measure.ranks.team import PIECE_BYTES, Team
-from layersim.measure.ranks.timing import Exchanged
-from layersim.measure.ranks.watch import LOST, Watch
+from layersim.measure.ranks.timing import CollectiveTiming
+from layersim.measure.ranks.watch import LOST, Watchdog
 from layersim.measure.step.job import Pace
 from layersim.measure.workers.worker import quiet
 from layersim.spec.cards import CARDS
@@ -47,10 +47,10 @@ def test_ranks_that_would_profile_different_numbers_of_steps_take_the_largest(mo
         raise InterruptedError(repeats)
 
     def repeats_of(team):
-        stepper = SimpleNamespace(on_gpu=False, subject="a step", repeat=lambda steps: None)
+        stepper = SimpleNamespace(on_gpu=False, subject="a step", wall_s=lambda least_steps=1: 0.01)
         job = SimpleNamespace(pace=Pace(), plan=SimpleNamespace(calls=()), profiled_steps=lambda s: (25, 55)[team.rank])
         with pytest.raises(InterruptedError) as stopped:
-            timing._measure(stepper, job, None, 0, team)
+            timing._measure(stepper, job, None, team)
         return stopped.value.args[0]
 
     monkeypatch.setattr(timing, "_record", record)
@@ -121,7 +121,7 @@ def test_a_folder_with_traces_is_not_for_real_ranks(tmp_path):
 
 def test_a_collective_takes_as_long_as_for_the_rank_that_came_last():
     def seen(*steps_ms):
-        return Exchanged(None, steps_ms, (KernelRow("nccl", 1, sum(steps_ms) / 3),))
+        return CollectiveTiming(None, steps_ms, (KernelRow("nccl", 1, sum(steps_ms) / 3),))
 
     cost = _transfer([seen(9, 2, 50), seen(1, 7, 40)])
     assert (cost.ms, cost.kernels[0].ms) == pytest.approx((2, 2))
@@ -129,7 +129,7 @@ def test_a_collective_takes_as_long_as_for_the_rank_that_came_last():
 
 def test_the_first_failure_is_told_once_on_a_node():
     (first, second), ends = teams(2), SimpleQueue()
-    with Watch(first, ends.put), Watch(second, ends.put):
+    with Watchdog(first, ends.put), Watchdog(second, ends.put):
         second.fail("rank 1: the cause")
         first.fail("rank 0: its effect")
         assert {ends.get(timeout=10), ends.get(timeout=10)} == {"rank 1: the cause", None}
@@ -138,13 +138,13 @@ def test_the_first_failure_is_told_once_on_a_node():
 def test_a_frozen_rank_is_named():
     (first, second), ends = teams(2), SimpleQueue()
     second.store.add("beats/1", 1)
-    with Watch(first, ends.put, silent_s=1):
+    with Watchdog(first, ends.put, silent_s=1):
         assert "rank 1 has been silent for 1 s" in ends.get(timeout=10)
 
 
 def test_a_rank_that_torchrun_stops_says_so():
     ends = SimpleQueue()
-    with Watch(teams(2)[0], ends.put) as watch:
+    with Watchdog(teams(2)[0], ends.put) as watch:
         watch.stopped()
         assert "torchrun stopped rank 0" in ends.get(timeout=10)
 
@@ -154,7 +154,7 @@ def test_a_store_that_has_gone_ends_the_rank():
         raise RuntimeError("connection reset")
 
     ends = SimpleQueue()
-    with Watch(Team(Launch(1, 2), SimpleNamespace(add=gone, compare_set=gone)), ends.put):
+    with Watchdog(Team(Launch(1, 2), SimpleNamespace(add=gone, compare_set=gone)), ends.put):
         assert ends.get(timeout=10) == LOST
 
 

@@ -14,9 +14,9 @@ import layersim
 from layersim.backends import find_backend
 from layersim.blocks.training.model import directly
 from layersim.measure.ranks import group
-from layersim.measure.ranks.runner import Joined, JoinedTraining, sum_input_gradients
-from layersim.measure.step.runners import Plain
-from layersim.measure.training.runners import PlainTraining
+from layersim.measure.ranks.runner import RankRunner, TrainingRankRunner
+from layersim.measure.step.runners import PlainRunner
+from layersim.measure.training.runners import TrainingPlainRunner
 from layersim.measure.training.stepper import checkpointed
 from layersim.planning.modes import Prefill, Train
 from layersim.spec.cards import CPU
@@ -47,15 +47,16 @@ def plan_of(model):
     return mode.plan(rank, rank.config.layer_list(), tuple(map(len, SEQUENCES)))
 
 
-def join(model, kind):
+def join(model, local_runner, rank_runner):
     choice = {(call.block, call.op): "torch" for call in plan_of(model).block_calls}
-    model.context.runner = Joined(kind(choice), model, labels=True)
+    model.context.runner = rank_runner(local_runner(choice), model)
+    model.context.runner.labels = True
     return model
 
 
 def logit_error(index, ep):
     whole = randomised(build(shard(HYBRID)))
-    part = join(ranks_of(whole, 2, ep)[index], Plain)
+    part = join(ranks_of(whole, 2, ep)[index], PlainRunner, RankRunner)
     return error(prefill(part, SEQUENCES, chunk=48), prefill(whole, SEQUENCES))
 
 
@@ -86,25 +87,26 @@ def sliced(whole, values, rank, slices):
 def trained(config, index, slices, ep=False, checkpoint=False):
     """The errors of the loss and of each gradient, and the collectives that were made and that were planned."""
     whole, rank = randomised(trainee(shard(config))), shard(config, Parallelism(2, ep), index)
-    part = join(trainee(rank, checkpoint=checkpoint), PlainTraining)
+    part = join(trainee(rank, checkpoint=checkpoint), TrainingPlainRunner, TrainingRankRunner)
     part.load_state_dict(whole.state_dict() | sliced(whole, whole.state_dict(), rank, slices))
-    sum_input_gradients(part)
+    TrainingRankRunner.install_hooks(part)
     loss, found = gradients(part, SEQUENCES, checkpointed if checkpoint else directly)
     whole_loss, expected = gradients(whole, SEQUENCES)
     own = sliced(whole, expected, rank, slices)
     for name in found:
         if name.startswith("blocks.") and name not in own:
-            found[name] = group.summed(found[name])
+            found[name] = group.all_reduce_sum(found[name])
     errors = {name: error(found[name], (expected | own)[name]) for name in found}
     return {"loss": error(loss, whole_loss), **errors}, part.context.runner.collectives, plan_of(part).collectives
 
 
 def with_fused_loss(index):
     part = trainee(shard(HYBRID, Parallelism(2), index=index))
-    lone = PlainTraining({(call.block, call.op): "torch" for call in plan_of(part).block_calls})
-    lone.backends["head", "loss"] = replace(find_backend("loss", "torch"), name="fused")
-    part.context.runner = JoinedTraining(lone, part, labels=True)
-    sum_input_gradients(part)
+    local = TrainingPlainRunner({(call.block, call.op): "torch" for call in plan_of(part).block_calls})
+    local.backends["head", "loss"] = replace(find_backend("loss", "torch"), name="fused")
+    part.context.runner = TrainingRankRunner(local, part)
+    part.context.runner.labels = True
+    TrainingRankRunner.install_hooks(part)
     return float(gradients(part, SEQUENCES)[0]), part.context.runner.collectives, plan_of(part).collectives
 
 
@@ -113,7 +115,7 @@ def main(folder):
     own, index = folder / f"node{launch.node}", launch.rank
     os.environ["LAYERSIM_STORE"] = str(own / "store")
     with joined(launch, lambda reason: print(reason, file=sys.stderr)) as team:
-        with group.process_group(group.Meeting(launch, team.new_name(), 120), CPU):
+        with group.process_group(group.Rendezvous(launch, team.new_name(), 120), CPU):
             found["logits"] = [logit_error(index, ep) for ep in (False, True)]
             found["tp"] = trained(HYBRID, index, block_slices)
             found["ep, checkpointed"] = trained(HYBRID, index, block_slices, ep=True, checkpoint=True)

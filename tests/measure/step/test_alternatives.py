@@ -1,11 +1,11 @@
-"""Other backends that answer a call beside the chosen one."""
+"""Other backends that run a call beside the chosen one."""
 
 import pytest
 import torch
 
 from layersim.backends.selection import select
-from layersim.measure.step.job import Extra, Job, Pace
-from layersim.measure.step.runners import Labelled
+from layersim.measure.step.job import Job, Pace, StepSettings
+from layersim.measure.step.runners import LabellingRunner
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.step.timing import measure
 from layersim.planning.modes import Prefill
@@ -36,7 +36,7 @@ def test_alternatives_are_timed_apart_from_the_step_and_a_failing_one_is_only_re
     at = next(position for position, call in enumerate(calls) if call.op == "swiglu")
     right, slow, broken = (KERNELS + name for name in ("right_swiglu", "slow_swiglu", "fails_to_compile"))
     other = Values(routing="balanced")
-    found = measure(job(Extra(Values(), {at: (right, broken)}), Extra(other, {at: (slow,)})))
+    found = measure(job(StepSettings(Values(), {at: (right, broken)}), StepSettings(other, {at: (slow,)})))
     assert [(t.position, t.backend, t.values) for t in found.alternatives] == [(at, right, Values()), (at, slow, other)]
     assert 0 < found.alternatives[0].ms < SLOW_MS <= found.alternatives[1].ms
     assert [(t.position, t.backend) for t in found.calls] == [(position, "torch") for position in range(len(calls))]
@@ -51,14 +51,14 @@ def test_alternatives_that_write_to_their_inputs_change_no_result_of_the_step():
     def results(alternatives):
         kept = []
 
-        class Keeping(Labelled):
-            def answer(self, block, op, args):
-                result = super().answer(block, op, args)
+        class Keeping(LabellingRunner):
+            def run_op(self, block, op, args):
+                result = super().run_op(block, op, args)
                 parts = result if isinstance(result, tuple) else (result,)
                 kept.extend(part.clone() for part in parts if part is not None)
                 return result
 
-        Stepper(plain).step(Keeping(plain.choice, alternatives, torch.device("cpu")))
+        Stepper(plain).step(Keeping(plain, alternatives))
         return kept
 
     # The references of conv, state_store and kv_cache update caches, which the second chunk reads.

@@ -9,7 +9,7 @@ import pytest
 
 from layersim.measure.step import sustained
 from layersim.measure.step.job import LONG_RUN_S, Job
-from layersim.measure.step.recording import Recorded
+from layersim.measure.step.recording import RecordedStep
 from layersim.measure.step.timing import stepper_for
 from layersim.measure.workers.worker import quiet
 from layersim.spec.cards import CPU
@@ -28,7 +28,7 @@ def job_of(model, card=None, **options):
 def step(job, ms, gaps_ms=0.0):
     """With one kernel for each call."""
     calls = len(job.plan.calls)
-    return Recorded({(at, None): (Event("kernel", ms / calls),) for at in range(calls)}, (), ms + gaps_ms, {})
+    return RecordedStep({(at, None): (Event("kernel", ms / calls),) for at in range(calls)}, (), ms + gaps_ms, {})
 
 
 def profiled(monkeypatch, job, times_ms, gaps_ms=0.0):
@@ -91,13 +91,13 @@ def test_a_graph_that_fails_is_tried_once_and_gives_way_to_eager_steps(monkeypat
 
     def call(function, job, **options):
         events.append("replay" if job.may_replay else "eager")
-        return sustained.profile_steps(SimpleNamespace(on_gpu=True), job, [], 0.01)
+        return sustained.profile_steps(SimpleNamespace(on_gpu=True, bring_under_load=print), job, [], 0.01)
 
     monkeypatch.setattr(sustained, "_busy_and_period_s", lambda *args: (0.01, 0))
     monkeypatch.setattr(sustained, "_host_is_marginal", lambda *args: True)
-    monkeypatch.setattr(sustained.graphs, "capture", capture)
+    monkeypatch.setattr(sustained, "_capture", capture)
     monkeypatch.setattr(sustained, "record_steps", other_kernels)
-    monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [step(job, 10, 5)], [], None, 0.01))
+    monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [step(job, 10, 5)], [], 0.01))
     monkeypatch.setattr(measuring, "_why_no_graph", {})
     worker = SimpleNamespace(call=call, stop=lambda: events.append("stop"))
     for _ in range(2):

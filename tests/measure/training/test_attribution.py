@@ -6,7 +6,6 @@ import torch
 from layersim.measure.profiling import record
 from layersim.measure.step.job import Job
 from layersim.measure.training.meter import metering
-from layersim.measure.training.runners import LabelledTraining
 from layersim.measure.training.stepper import TrainingStepper
 from layersim.spec.cards import CPU, GIB
 from layersim.spec.request.options import make_request
@@ -59,7 +58,7 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
     """Some ATen operations are given a kernel each, as they would have on a GPU."""
     stepper = stepper_for("9+4", checkpoint=checkpoint, accumulate=2, preset="transformers")
     stepper.step(stepper.plain())
-    runner = LabelledTraining(stepper.plan, stepper.choice, {}, stepper.device)
+    runner = stepper.labelled({})
 
     def work():
         with torch.profiler.record_function(step_label("train")):
@@ -73,9 +72,9 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
             {**shared, "cat": "cuda_runtime", "name": "launch"},
             {**shared, "cat": "kernel", "name": op["name"][6:]},
         ]
-    step = runner.sorted(*attribute(with_node_labels(trace), "cuda"))
+    step = runner.in_order(*attribute(with_node_labels(trace), "cuda"))
     owners = {}
-    for call, span in zip(stepper.plan.calls, step.spans, strict=True):
+    for call, span in zip(stepper.job.plan.calls, step.spans, strict=True):
         for event in span.events:
             owners.setdefault(event.name, set()).add((call.op, call.phase))
     assert owners["convolution"] == {("row_conv", "forward"), *[("row_conv", "recompute")] * checkpoint}
@@ -91,8 +90,8 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
 @pytest.mark.parametrize("options", [{}, {"checkpoint": True}, {"accumulate": 2, "optimizer_state": "fp32"}], ids=str)
 def test_memory_from_each_calls_footprint_is_that_of_the_real_step(options):
     stepper = stepper_for(192, **options)
-    guard, plan = stepper.guarded_step({}), stepper.plan
-    counted = plan.mode.memory(plan, None, 0, {plan.calls[at]: found for (at, _), found in guard.footprints.items()})
+    checked, plan = stepper.checked_step({}), stepper.job.plan
+    counted = plan.mode.memory(plan, None, 0, {plan.calls[at]: found for (at, _), found in checked.footprints.items()})
     with metering(stepper.device) as meter:
         stepper.step(stepper.plain())
         _, peak_bytes = meter.read()
