@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -98,14 +97,6 @@ def validated(model_class: type[Model], data: Any, origin: str) -> Model:
         error = failure.errors()[0]
     parts = origin, _key_path(data, error["loc"]), _cause(dict(error))
     raise LayersimError(": ".join(filter(None, parts)))
-
-
-def check_spelling(given: Iterable[str], keys: BaseModel) -> None:
-    """For a file that may hold other keys than the model's: a misspelt one would be ignored, and its default used."""
-    known = type(keys).model_fields.keys()
-    for key in given:
-        if key not in known and (close := get_close_matches(key, known - keys.model_fields_set, n=1, cutoff=0.9)):
-            raise LayersimError(f"unknown key {key!r} (did you mean {close[0]}?)")
 
 
 def _read(path: str | os.PathLike[str], max_bytes: int) -> bytes:

@@ -25,18 +25,18 @@ _FP8_MODULE = re.compile(
     r"(^|[.*])((q|k|v|o|qkv|out|gate|up|gate_up|down)_proj|in_proj_(qkv|z|qkvz)"
     r"|in_proj|mixer|self_attn|linear_attn|mlp|experts|shared_experts?|layers(\.[0-9]+)?)(\.weight|\.?\*)?$"
 )
-_LEFT_OUT = re.compile(r"(^|[.*])(visual|mtp)[.*]")
+_NOT_IMPORTED = re.compile(r"(^|[.*])(visual|mtp)[.*]")
 
 
 def number_format(settings: Mapping[str, Any], origin: str, folder: Path | None) -> dict[str, Any]:
-    """The `dtype` and `notes` of a model file, from a config's `settings` and the files in the checkpoint's folder."""
+    """Returns a model file's `dtype` and `notes`, from the config and the files in the checkpoint's folder."""
     key = "dtype" if "dtype" in settings else "torch_dtype"
     if lower_case(settings.get(key, "auto")) not in ("bfloat16", "auto"):
         raise _not_modelled(origin, f"{shown(settings[key])} weights [{key}]")
-    stated = [(f"{origin}: {key}", _object(settings[key], origin)) for key in _KEYS if settings.get(key)]
+    stated = [(f"{origin}: {key}", _flattened(settings[key], origin)) for key in _KEYS if settings.get(key)]
     for name, method in _FILES.items():
         if folder and os.path.lexists(path := folder / name):
-            stated.append((str(path), {"quant_method": method} | _object(read_json(path), str(path))))
+            stated.append((str(path), {"quant_method": method} | _flattened(read_json(path), str(path))))
     dtypes = {_dtype(quantization, where): where for where, quantization in stated}
     if len(dtypes) > 1:
         claims = listing((f"{dtype} ({where})" for dtype, where in dtypes.items()), "and")
@@ -45,7 +45,7 @@ def number_format(settings: Mapping[str, Any], origin: str, folder: Path | None)
     return {"dtype": next(iter(dtypes), "bf16"), "notes": [_KV_NOTE] if kv_cache else []}
 
 
-def _object(quantization: Any, origin: str) -> dict[str, Any]:
+def _flattened(quantization: Any, origin: str) -> dict[str, Any]:
     """ModelOpt nests its settings under `quantization`."""
     inner = quantization.get("quantization", {}) if isinstance(quantization, dict) else None
     if not isinstance(inner, dict):
@@ -58,17 +58,17 @@ def _dtype(quantization: dict[str, Any], origin: str) -> str:
         if (algorithm := lower_case(quantization["quant_algo"])) not in list(_MODELOPT):
             raise _not_modelled(origin, f"quant_algo {shown(quantization['quant_algo'])}")
         dtype = _MODELOPT[algorithm]
-    elif difference := _unlike_block_fp8(quantization):
+    elif difference := _difference_from_block_fp8(quantization):
         raise _not_modelled(origin, difference)
     else:
         dtype = "fp8"
     for module in (str(module) for key in _EXEMPTIONS for module in as_list(quantization.get(key) or [])):
-        if dtype != "bf16" and _FP8_MODULE.search(module) and not _LEFT_OUT.search(module):
+        if dtype != "bf16" and _FP8_MODULE.search(module) and not _NOT_IMPORTED.search(module):
             raise _not_modelled(origin, f"FP8 that leaves {module} in bf16")
     return dtype
 
 
-def _unlike_block_fp8(quantization: dict[str, Any]) -> str | None:
+def _difference_from_block_fp8(quantization: dict[str, Any]) -> str | None:
     given = {"activation_scheme": "dynamic", "fmt": "e4m3"} | quantization
     for key, value in _BLOCK_FP8.items():
         if lower_case(given.get(key)) != value:

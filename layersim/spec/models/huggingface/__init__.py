@@ -1,0 +1,69 @@
+"""Imports a Hugging Face `config.json` as a ModelConfig. A feature that is not modelled is refused by name."""
+
+from pathlib import Path
+from typing import Any
+
+from layersim.spec.errors import LayersimError, inside, listing
+from layersim.spec.io.counts import shown
+from layersim.spec.io.fields import lower_case
+from layersim.spec.io.files import validated
+from layersim.spec.models.config import ModelConfig
+from layersim.spec.models.huggingface import decoders, mamba
+from layersim.spec.models.huggingface.family import Family
+from layersim.spec.models.huggingface.quantization import number_format
+
+FAMILIES: dict[str, type[Family]] = {
+    "qwen3_5": decoders.Qwen35,
+    "qwen3_5_moe": decoders.Qwen35Moe,
+    "qwen3_next": decoders.Qwen3Next,
+    "qwen3": decoders.Qwen3,
+    "qwen3_moe": decoders.Qwen3Moe,
+    "llama": decoders.Llama,
+    "mamba2": mamba.Mamba2,
+    "nemotron_h": mamba.NemotronH,
+    "mamba_ssm": mamba.MambaSsm,
+}
+"""The class that reads each `model_type`."""
+
+
+def import_config(
+    data: Any, name: str, origin: str = "config.json", folder: Path | None = None, dtype_given: bool = False
+) -> ModelConfig:
+    """Returns the text model of a parsed `config.json`, without its vision tower and multi-token prediction.
+
+    `folder` is the checkpoint's. With `dtype_given` the caller chooses the dtype, so no number format is refused.
+    """
+    with inside(origin):
+        settings = _text_settings(data)
+        config = validated(_family(settings), settings, "").model_file()
+    config |= {"name": name, "description": f"Hugging Face config of type {lower_case(settings['model_type'])}"}
+    try:
+        config |= number_format(settings, origin, folder)
+    except LayersimError:
+        if not dtype_given:
+            raise
+    return validated(ModelConfig, config, f"{origin}, once imported")
+
+
+def _text_settings(data: Any) -> dict[str, Any]:
+    """Merges `text_config` with the keys that a multimodal config keeps at the top."""
+    text = (data.get("text_config") or {}) if isinstance(data, dict) else None
+    if not isinstance(text, dict):
+        raise LayersimError("the config and its text_config must be JSON objects")
+    outer, inner = ({lower_case(k): value for k, value in each.items() if value is not None} for each in (data, text))
+    settings = outer | inner
+    if outer.get("tie_word_embeddings") is True:
+        settings["tie_word_embeddings"] = True
+    # The outer type decides, because another multimodal model may wrap a known text model in its own way.
+    # state-spaces/mamba writes no type at all.
+    untyped = "mamba_ssm" if "ssm_cfg" in settings else None
+    return settings | {"model_type": outer.get("model_type") or inner.get("model_type") or untyped}
+
+
+def _family(settings: dict[str, Any]) -> type[Family]:
+    model_type = settings["model_type"]
+    if family := FAMILIES.get(str(lower_case(model_type)).removesuffix("_text")):
+        return family
+    refused = decoders.Llama.unmodelled(settings) + ([f"model_type {shown(model_type)}"] if model_type else [])
+    cause = f"layersim does not model {listing(refused)}" if refused else "model_type: this key is required"
+    raise LayersimError(f"{cause}; the types that can be imported are {listing(FAMILIES, 'and')}")
