@@ -1,1 +1,1 @@
-"""Times that are looked up, not run: stored op measurements and link tables."""
+"""Estimates times from stored op measurements and link tables, without running anything."""

@@ -17,15 +17,12 @@ from layersim.estimate.store import Contents
 from layersim.estimate.surface import Surface
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint, Shape
-from layersim.spec.cards import Card
+from layersim.spec.cards import REFERENCE_CARD, Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.config import DTYPES
 from layersim.spec.request.training import FORWARD
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import KernelRow, RowSource
-
-REFERENCE_CARD, PROJECTED_CARDS = "h200", ("h100",)
-"""These have the same processor and run the same kernels, so one card's samples can fill the other's holes."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class CallEstimate:
     error_ms: float
     source: RowSource
     kernels: tuple[KernelRow, ...]
-    """Those of the nearest sample, in its proportions."""
+    """The nearest sample's kernels, scaled to this call's time."""
     series: Series
     footprint: Footprint
 
@@ -58,7 +55,7 @@ class Estimator:
     ) -> None:
         """The modes draw different power, so each is estimated from its own points.
 
-        `reference` is a card with the same processor. It gives the samples that this card lacks, and all memory.
+        `reference` is a card with the same processor. It supplies the samples that this card lacks, and all footprints.
         """
         self._reference = reference
         self.card, self._mode = card, mode
@@ -100,7 +97,7 @@ class Estimator:
         return "run `layersim calibrate --mode train` on that card"
 
     def surface(self, backend: Backend, values: Values, shapes: Collection[Shape], phase: str = "") -> Surface:
-        """Versions are never mixed: the newest that needs no extrapolation is used, or else the best sampled."""
+        """Uses the newest library version that needs no extrapolation, or else the one with the most shapes."""
         able = [found for found in self._versions(backend, values, phase) if all(map(found.covers, shapes))]
         if not able:
             raise LayersimError(
@@ -118,7 +115,7 @@ class Estimator:
         repeats: Callable[[Call], float] = lambda call: 1,
         period_ms: Callable[[float, Sequence[Sequence[KernelRow]]], float] = lambda busy_ms, kernels: 0,
     ) -> StepEstimate:
-        """`repeats` counts a call in the whole model.
+        """`repeats` gives how often the whole model makes a call.
 
         `period_ms` gives the time between the starts of two steps, from the GPU's time and each call's kernels.
         """
@@ -160,21 +157,21 @@ class Estimator:
         )
 
     def same_surface(self, theirs: Surface, values: Values, shape: Shape) -> Surface | None:
-        """This card's samples of the code that another card's surface is of."""
+        """Finds this card's surface for the same backend and version as another card's surface."""
         own = self._versions(theirs.backend, values, theirs.series.phase)
         return next(
             (found for found in own if _code(found.series) == _code(theirs.series) and found.covers(shape)), None
         )
 
     def _samples_of(self, backend: Backend) -> list[Sample]:
-        """The oldest first. Those that are projected count as older than any that was measured here."""
+        """Returns the samples, oldest first. Projected samples count as older than any that was measured here."""
         own = self._samples.get((backend.op, backend.name), [])
         if not (other := self._reference):
             return own
         known, op = {(sample.series, sample.shape) for sample in own}, OPS[backend.op]
 
         def projected(sample: Sample) -> Sample:
-            # The cards differ in the speed of their memory, which costs what it adds to the roofline.
+            # The cards differ in memory bandwidth, so the difference between their rooflines is added.
             added_ms = op.roofline_ms(sample.shape, self.card) - op.roofline_ms(sample.shape, other.card)
             ms = other._sensitivities.full_clock_ms(sample) + max(0.0, added_ms)
             kernels = tuple(replace(kernel, ms=kernel.ms * ms / sample.ms) for kernel in sample.kernels)
@@ -218,5 +215,5 @@ def _understood(sample: Sample) -> bool:
 @lru_cache(maxsize=8)
 def estimator_of(contents: Contents, mode: str = "prefill") -> Estimator:
     assert contents.card
-    lent = store.read(REFERENCE_CARD, store.SHIPPED, shipped=False) if contents.card.key in PROJECTED_CARDS else None
+    lent = store.read(REFERENCE_CARD, store.SHIPPED, shipped=False) if contents.card.platform.projected else None
     return Estimator(contents.card, contents.points, mode, estimator_of(lent, mode) if lent else None)

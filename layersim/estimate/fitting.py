@@ -41,7 +41,7 @@ def robust_fit(features: Array, target: Array, scale: float) -> Array:
 
 
 def kriging_weights(between: Array, to_query: Array, noise: Array) -> Array:
-    """Weights that sum to 1, for values whose variance of difference is the distance between them.
+    """Ordinary kriging with a linear variogram. The weights sum to 1.
 
     Along one axis and without noise this is linear interpolation, and beyond the last sample it is constant.
     """

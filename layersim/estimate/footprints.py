@@ -10,24 +10,24 @@ from layersim.ops import OPS
 from layersim.spec.calls import Footprint, Shape
 
 SMALL_BYTES = 2**22
-"""Added to every sample before a relative fit, so that calls which take almost nothing do not rule it."""
+"""Added to every sample before a relative fit, so that calls which take almost nothing do not dominate it."""
 
 
 class Footprints:
-    """Sums of the op's `footprint` terms with weights of at least 0, so that memory never falls as the work grows."""
+    """Fits non-negative weights to the op's `footprint` terms, so that memory never falls as the work grows."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._op = OPS[samples[0].series.op]
-        self._kinds: dict[object, list[Sample]] = {}
+        self._by_dims: dict[object, list[Sample]] = {}
         for sample in {sample.shape: sample for sample in reversed(samples)}.values():
-            self._kinds.setdefault(sample.shape.dims, []).append(sample)
+            self._by_dims.setdefault(sample.shape.dims, []).append(sample)
         self._scratch, self._saved = self._fit(lambda s: s.scratch_bytes), self._fit(lambda s: s.saved_bytes)
 
     def at(self, shape: Shape, nearest: Sample) -> Footprint:
         return Footprint(self._scratch(shape), self._saved(shape), nearest.keeps)
 
     def _fit(self, size_of: Callable[[Sample], int]) -> Callable[[Shape], int]:
-        samples = [sample for kind in self._kinds.values() for sample in kind]
+        samples = [sample for alike in self._by_dims.values() for sample in alike]
         sizes = np.array([size_of(sample) for sample in samples], dtype=float)
         terms = np.array([self._op.footprint(sample.shape) for sample in samples], dtype=float)
         weights = nonnegative_relative_fit(terms, sizes, SMALL_BYTES)
@@ -37,7 +37,7 @@ class Footprints:
 
         def size_at(shape: Shape) -> int:
             # Widths that were measured keep their own ratio to the trend.
-            peers = self._kinds.get(shape.dims, ())
+            peers = self._by_dims.get(shape.dims, ())
             ratio = (sum(map(size_of, peers)) + SMALL_BYTES) / (sum(trend(peer.shape) for peer in peers) + SMALL_BYTES)
             return round(ratio * trend(shape))
 

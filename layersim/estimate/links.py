@@ -7,15 +7,16 @@ from functools import cache
 from pathlib import Path
 
 from layersim.estimate import own_links
+from layersim.spec.cards import platform_of
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.step import RowSource
 
 FOLDER = Path(__file__).parent / "data" / "links"
-NODE_RANKS = 8
 CROSSINGS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
+"""How many times each collective sends its data across the network."""
 NCCL = "nccl"
-"""It runs every collective, except that an inference engine has an all-reduce of its own."""
+"""NCCL runs every collective, except that an inference engine has its own all-reduce."""
 
 Curve = list[tuple[float, float]]
 
@@ -32,25 +33,27 @@ def _curves(gpu: str, all_reduce: str = NCCL) -> dict[tuple[str, int], Curve]:
 
 
 def has_links(gpu: str, ranks: int = 2) -> bool:
-    """The user's table alone says nothing about more ranks than it was measured on."""
+    """Whether a table covers this many ranks. The user's table covers only as many as it was measured on."""
     return bool(_curves(gpu)) or any(size >= ranks for size in own_links.groups(gpu))
 
 
 def _table_ranks(gpu: str, ranks: int) -> int:
-    """The group size to look up: the very one, or else the next larger within a node."""
+    """The group size to look up: `ranks` if it was measured, or else the next larger size within a node."""
     if ranks in (own := own_links.groups(gpu)):
         return ranks
-    return min(size for size in (*own, *(n for _, n in _curves(gpu))) if size >= min(ranks, NODE_RANKS))
+    least = min(ranks, platform_of(gpu).node_gpus)
+    return min(size for size in (*own, *(n for _, n in _curves(gpu))) if size >= least)
 
 
 def _own_group(gpu: str, ranks: int) -> own_links.Group | None:
     return own_links.groups(gpu).get(_table_ranks(gpu, ranks))
 
 
-def _together(gpu: str, layout: Parallelism) -> int:
+def _replicas_in_table(gpu: str, layout: Parallelism) -> int:
     """How many replicas a table covers. A node holds as many whole ones as it can."""
-    tp, replicas = layout.tp, layout.dp
-    return replicas if tp == 1 and replicas in own_links.groups(gpu) else max(1, min(replicas, NODE_RANKS // tp))
+    if layout.tp == 1 and layout.dp in own_links.groups(gpu):
+        return layout.dp
+    return max(1, min(layout.dp, platform_of(gpu).node_gpus // layout.tp))
 
 
 def library_of(gpu: str, collective: str, ranks: int, all_reduce: str) -> str:
@@ -59,7 +62,7 @@ def library_of(gpu: str, collective: str, ranks: int, all_reduce: str) -> str:
 
 
 def own_table_notes(gpu: str, layout: Parallelism) -> list[str]:
-    used = (_own_group(gpu, ranks) for ranks in (layout.tp, _together(gpu, layout)) if ranks > 1)
+    used = (_own_group(gpu, ranks) for ranks in (layout.tp, _replicas_in_table(gpu, layout)) if ranks > 1)
     return [
         f"communication is from your own link table ({group.library} among {group.ranks} ranks on {group.nodes} "
         f"node{'s' * (group.nodes > 1)}, measured on {group.measured_at[:10]})"
@@ -69,12 +72,12 @@ def own_table_notes(gpu: str, layout: Parallelism) -> list[str]:
 
 
 def check_group(gpu: str, layout: Parallelism, inter_node_bytes_per_s: float | None) -> None:
-    ranks, replicas, total = layout.tp, layout.dp, layout.gpus
+    ranks, replicas, total, node_gpus = layout.tp, layout.dp, layout.gpus, platform_of(gpu).node_gpus
     measured = total in (ranks, replicas) and total in own_links.groups(gpu)
-    if total > NODE_RANKS and has_links(gpu, total) and not measured and inter_node_bytes_per_s is None:
+    if total > node_gpus and has_links(gpu, total) and not measured and inter_node_bytes_per_s is None:
         asked = f"--tp {ranks}" + (f" with --dp {replicas}" if replicas > 1 else "")
         raise LayersimError(
-            f"{asked} spans more than one node of {NODE_RANKS} GPUs, and the link tables cover one; "
+            f"{asked} spans more than one node of {node_gpus} GPUs, and the link tables cover one; "
             "state each GPU's network rate in GB/s, as --inter-node-bandwidth 50 for 400 Gb/s"
         )
 
@@ -89,30 +92,32 @@ def collective_ms(
 ) -> tuple[float, RowSource]:
     table_ranks, own = _table_ranks(gpu, ranks), _own_group(gpu, ranks)
     curve = sorted(own.curves[collective]) if own else _curves(gpu, all_reduce)[collective, table_ranks]
-    ms = _along(curve, size_bytes)
+    ms = _interpolated_ms(curve, size_bytes)
     if ranks > table_ranks:
-        assert inter_node_bytes_per_s
-        # Within each node, then between nodes with every GPU carrying an eighth over its own network card.
-        nodes = math.ceil(ranks / NODE_RANKS)
-        ms += CROSSINGS[collective] * (nodes - 1) / nodes * size_bytes / NODE_RANKS / inter_node_bytes_per_s * 1e3
+        ms += _network_ms(collective, ranks, platform_of(gpu).node_gpus, size_bytes, inter_node_bytes_per_s)
     return ms, "interpolated" if ranks == table_ranks and size_bytes <= curve[-1][0] else "extrapolated"
 
 
 def replicas_ms(
     gpu: str, collective: str, layout: Parallelism, size_bytes: float, inter_node_bytes_per_s: float | None
 ) -> tuple[float, RowSource]:
-    """Among the same rank of each replica."""
-    replicas, together = layout.dp, _together(gpu, layout)
+    """The time of a collective among the ranks that have the same index in each replica."""
+    replicas, together = layout.dp, _replicas_in_table(gpu, layout)
     inside = collective_ms(gpu, collective, together, size_bytes, all_reduce=NCCL) if together > 1 else None
     if inside and together == replicas:
         return inside
-    assert inter_node_bytes_per_s
-    nodes = math.ceil(replicas / together)
-    between_s = CROSSINGS[collective] * (nodes - 1) / nodes * size_bytes / together / inter_node_bytes_per_s
-    return (inside[0] if inside else 0.0) + between_s * 1e3, "extrapolated"
+    between_ms = _network_ms(collective, replicas, together, size_bytes, inter_node_bytes_per_s)
+    return (inside[0] if inside else 0.0) + between_ms, "extrapolated"
 
 
-def _along(curve: Curve, size_bytes: float) -> float:
+def _network_ms(collective: str, ranks: int, in_node: int, size_bytes: float, bytes_per_s: float | None) -> float:
+    """The time between nodes. Each of a node's `in_node` ranks sends its share over its own network card."""
+    assert bytes_per_s
+    nodes = math.ceil(ranks / in_node)
+    return CROSSINGS[collective] * (nodes - 1) / nodes * size_bytes / in_node / bytes_per_s * 1e3
+
+
+def _interpolated_ms(curve: Curve, size_bytes: float) -> float:
     """Below the table only latency counts, and above it only bandwidth."""
     if size_bytes <= curve[0][0]:
         return curve[0][1]

@@ -20,13 +20,13 @@ CLEAR_THROTTLE = 0.06
 """Below this, a rested and a loaded time differ by too little to give a sensitivity."""
 UNKNOWN_SENSITIVITY = 0.5
 GPU_BOUND = 1.05
-"""A bound on wall time over busy time."""
+"""A step counts as GPU-bound if its wall time over its busy time is below this."""
 FEWEST_POINTS = 8
 
 
 @dataclass(frozen=True)
 class Demand:
-    """A step at the full clock."""
+    """The work that a step asks of the card, and its time at the full clock."""
 
     busy_ms: float
     flops: float
@@ -37,7 +37,7 @@ class Demand:
 
     @staticmethod
     def of(calls: Iterable[tuple[str, Shape, float, float]]) -> "Demand":
-        """From each call's op, shape, time and count."""
+        """Sums the calls, each given as its op, shape, time and count."""
         busy_ms = flops = moved_bytes = total = fp8_flops = 0.0
         for name, shape, ms, count in calls:
             op = OPS[name]
@@ -51,7 +51,7 @@ class Demand:
 
 
 class Sensitivities:
-    """From calls that were timed both after a rest and under load."""
+    """How each op's time follows the clock, fitted to calls that were timed both after a rest and under load."""
 
     def __init__(self, card: Card, points: Sequence[MeasuredStep]) -> None:
         clocks = [sample.clock_mhz for point in points for sample in point.samples[:1] if sample.clock_mhz]
@@ -59,19 +59,13 @@ class Sensitivities:
         self.card, self.full_mhz = card, float(np.quantile(clocks, 0.8)) if clocks else 0.0
         pairs: dict[str, list[tuple[float, float]]] = {}
         for point in points:
-            rested_mhz = point.rested_clock_mhz
-            if (
-                rested_mhz
-                and not self.throttle(rested_mhz)
-                and (drop := self.throttle(point.clock_mhz)) > CLEAR_THROTTLE
-            ):
-                for sample in point.samples:
-                    if sample.rested_ms:
-                        pair = (
-                            self._balance(sample.series.op, sample.shape),
-                            math.log(sample.ms / sample.rested_ms) / drop,
-                        )
-                        pairs.setdefault(sample.series.op, []).append(pair)
+            drop = self.throttle(point.clock_mhz)
+            if not point.rested_clock_mhz or self.throttle(point.rested_clock_mhz) or drop <= CLEAR_THROTTLE:
+                continue
+            for sample in point.samples:
+                if sample.rested_ms:
+                    op, sensitivity = sample.series.op, math.log(sample.ms / sample.rested_ms) / drop
+                    pairs.setdefault(op, []).append((self._balance(op, sample.shape), sensitivity))
         self._curves = {op: _curve(found) for op, found in pairs.items()}
 
     def throttle(self, clock_mhz: float) -> float:
@@ -81,12 +75,8 @@ class Sensitivities:
     def of(self, op: str, shape: Shape) -> float:
         if not (curve := self._curves.get(op) or self._curves.get(OPS[op].family)):
             return UNKNOWN_SENSITIVITY
-        balances, sensitivities = curve
-        return (
-            sensitivities[0]
-            if len(balances) == 1
-            else float(np.interp(self._balance(op, shape), balances, sensitivities))
-        )
+        balances, values = curve
+        return values[0] if len(balances) == 1 else float(np.interp(self._balance(op, shape), balances, values))
 
     def full_clock_ms(self, sample: Sample) -> float:
         throttle = self.throttle(sample.clock_mhz)
@@ -99,14 +89,14 @@ class Sensitivities:
 
 
 def _curve(pairs: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
-    """The median sensitivity in each quarter of the range of balance."""
+    """Splits the balances from 0 to 1 into quarters, and returns each quarter's median balance and sensitivity."""
     quarters = ([pair for pair in pairs if min(int(pair[0] * 4), 3) == quarter] for quarter in range(4))
     medians = [np.median(quarter, axis=0) for quarter in quarters if quarter]
     return [float(median[0]) for median in medians], [float(np.clip(median[1], 0, 1)) for median in medians]
 
 
 class LoadModel:
-    """Fitted to the clocks of the stored points, never to any whole model's time.
+    """Predicts a step's throttle. It is fitted to the stored steps' clocks, never to a whole model's time.
 
     A step that keeps the GPU busy is throttled according to its use of the tensor cores and of memory. One that
     waits for the host draws less power in proportion, and is throttled less or not at all. A throttled card's clock
@@ -120,7 +110,7 @@ class LoadModel:
         throttles = np.array([sensitivities.throttle(point.usual_clock_mhz or point.clock_mhz) for point, _ in steps])
         walls = np.array([point.wall_ms for point, _ in steps])
         waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
-        uses = np.array([self._uses(demand) for _, demand in steps]).reshape(-1, 4)
+        uses = np.array([self._utilisations(demand) for _, demand in steps]).reshape(-1, 4)
         busy = waiting < GPU_BOUND
         if busy.sum() >= FEWEST_POINTS:
             self._weights = robust_fit(uses[busy], throttles[busy], scale=0.02)
@@ -139,13 +129,13 @@ class LoadModel:
 
     def throttle(self, demand: Demand, period_ms: float) -> tuple[float, float]:
         """The throttle to expect of a step that starts once in each period, and its standard error."""
-        sustained = min(max(0.0, float(self._uses(demand) @ self._weights)), self._most)
+        sustained = min(max(0.0, float(self._utilisations(demand) @ self._weights)), self._most)
         relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / period_ms) if period_ms else 1.0)
         # Just short of the limit, another card of this kind may reach it.
         error = float(np.clip(self.error + relieved, 0, self.error)) * (sustained > 0)
         return max(0.0, relieved) * (1 + self._dips), error
 
-    def _uses(self, demand: Demand) -> Array:
+    def _utilisations(self, demand: Demand) -> Array:
         seconds, card = demand.busy_ms / 1e3, self._card
         bf16_s, fp8_s = (demand.flops - demand.fp8_flops) / card.peak_flops, demand.fp8_flops / card.peak_flops / 2
         return np.array([seconds, bf16_s, fp8_s, demand.moved_bytes / card.peak_bytes]) / seconds

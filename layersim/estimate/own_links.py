@@ -27,7 +27,7 @@ class Group(BaseModel):
     """For each collective, pairs of the larger buffer's bytes and the milliseconds."""
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _has_every_curve(self) -> Self:
         if missing := [name for name in COLLECTIVES if name not in self.curves]:
             raise ValueError(f"there is no curve for {listing(missing)}")
         return self
@@ -42,12 +42,12 @@ class _Table(_Versioned):
 
 
 def path_of(gpu: str, folder: Path | None = None) -> Path:
-    """JSON, but not by name, since every `.json` file in a store is read as op times."""
+    """The file holds JSON, but has another suffix because every `.json` file in a store is read as op times."""
     return (folder or user_folder()) / f"{gpu}.links"
 
 
 def groups(gpu: str) -> dict[int, Group]:
-    """By their number of ranks."""
+    """The measured groups, keyed by their number of ranks."""
     return _read(path_of(gpu))[0]
 
 
@@ -57,7 +57,7 @@ def warnings(gpu: str) -> list[str]:
 
 
 def save(gpu: str, measured: list[Group], folder: Path) -> Path:
-    """Groups of other sizes stay."""
+    """Adds the measured groups to the table, and keeps its groups of other sizes."""
     path = path_of(gpu, folder)
     kept = _read(path)[0] | {group.ranks: group for group in measured}
     table = _Table(schema=SCHEMA, groups=[kept[ranks] for ranks in sorted(kept)])

@@ -9,7 +9,7 @@ from layersim.spec.results.step import KernelRow
 
 @dataclass(frozen=True)
 class Series:
-    """Everything but the shape that a time belongs to."""
+    """Identifies the kernel and settings that were timed. The samples of a series differ only in shape."""
 
     op: str
     backend: str
@@ -21,7 +21,7 @@ class Series:
     values: str
     """The gates for `gdn`, the routing for `moe`, and empty for other ops."""
     phase: str = ""
-    """Empty in a prefill."""
+    """The phase of a training step. It is empty in a prefill."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Sample:
     kernels: tuple[KernelRow, ...]
     scratch_bytes: int
     clock_mhz: float
-    """0 if unknown."""
+    """It is 0 if the clock is unknown."""
     calls: int
-    """How often the step made this call; 0 if the backend only ran beside the step's own."""
+    """How often the step made this call. It is 0 for a backend that was timed only as an alternative."""
     rested_ms: float | None = None
-    """The same call at the point's `rested_clock_mhz`."""
+    """The time of the same call after the card had rested, at the step's `rested_clock_mhz`."""
     saved_bytes: int = 0
     keeps: int = 0
-    """With `scratch_bytes`, a training call's `Footprint`."""
+    """`scratch_bytes`, `saved_bytes` and `keeps` make up a training call's `Footprint`."""
     projected: bool = False
     """Whether it was measured on another card and converted. Such a sample is never stored."""
 
@@ -60,7 +60,7 @@ class MeasuredStep:
     by_turns: bool = False
     """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""
     usual_clock_mhz: float | None = None
-    """Of a run that was long enough to hold the clock's dips: the median clock, where `clock_mhz` is the mean."""
+    """The median clock of a run that was long enough to include the clock's dips. `clock_mhz` is the mean."""
 
     @property
     def mode(self) -> str:

@@ -21,13 +21,13 @@ from layersim.spec.io.folders import cache_folder, write_whole
 SHIPPED = Path(__file__).parent / "data" / "store"
 
 File = tuple[Path, int, int]
-"""With its size and time of change, so that what is cached for it ends when it is rewritten."""
+"""A path with its size and modification time, so that rewriting the file invalidates the cache."""
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
     card: Card | None
-    """None if nothing is stored for it."""
+    """It is None if nothing is stored for the card."""
     points: tuple[MeasuredStep, ...]
     warnings: tuple[str, ...]
 
@@ -83,7 +83,7 @@ def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
 
 @lru_cache(maxsize=1 << 14)
 def _parsed(file: File) -> tuple[Card, list[MeasuredStep]] | str:
-    # With torch imported, collections during this many allocations would take longer than the reading.
+    # With torch imported, garbage collection during this many allocations would take longer than the parsing.
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -102,7 +102,7 @@ def _parsed(file: File) -> tuple[Card, list[MeasuredStep]] | str:
 
 def _check_shapes(points: list[MeasuredStep]) -> None:
     for name, shape in {(sample.series.op, sample.shape) for point in points for sample in point.samples}:
-        if op := OPS.get(name):  # an op of a later version is passed over when estimating
+        if op := OPS.get(name):  # an op of a later version is ignored when estimating
             try:
                 sound = min(op.bytes(shape), *op.place(shape)) > 0 and min([op.flops(shape), *op.drivers(shape)]) >= 0
             except (KeyError, ValueError, ArithmeticError):

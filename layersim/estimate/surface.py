@@ -26,21 +26,22 @@ ERROR_NEIGHBOURS = 6
 OTHER_DIMS = 0.5
 """Added between different widths or head counts, for which libraries pick other tiles."""
 SWITCH = 6.0
+"""The distance between a switch that is on and one that is off."""
 NOISE, THROTTLED_NOISE = 0.02, 1.0
-"""A throttled sample is less sure, because its correction to the full clock is."""
+"""A throttled sample is noisier, because its correction to the full clock is uncertain."""
 SLACK = 0.1
 """How far past the last sample still counts as between samples."""
 REACH = 1.0
 """How far in tokens the nearest sample may lie: the calibration grid has steps of two doublings."""
 REPEAT_ERROR = 0.05
-"""The most that is expected of a shape that was itself measured."""
+"""The largest error that is expected at a shape that was itself measured."""
 LEAST_ERROR, LONE_ERROR, ERROR_PER_DOUBLING = 0.005, 0.3, 0.03
 ERROR_PER_HALVING = 0.15
-"""Below every sample's tokens, where fixed costs rule that longer samples cannot show."""
+"""Applies below the shortest sample, where fixed costs dominate and longer samples do not show them."""
 ERROR_UNVARIED = 0.2
-"""For each doubling of a size that all samples share, so that none of them shows what it costs."""
+"""Applies to each doubling of a size that is the same in all samples, so that its cost is unknown."""
 PROJECTION_ERROR = 0.04
-"""Of a sample that was converted from another card's."""
+"""The error of a sample that was converted from another card's."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prediction:
     ms: float
     """At the card's full clock."""
     error: float
-    """Relative: the root mean square of the leave-one-out errors of the nearest samples."""
+    """The relative error: the root mean square of the leave-one-out errors of the nearest samples."""
     extrapolated: bool
     nearest: Sample
 
@@ -144,7 +145,7 @@ class _Patch:
         return Prediction(ms, error, kind < 0 or beyond > SLACK, self.samples[nearest[0]])
 
     def _extent(self, kind: int) -> tuple[list[float], list[float], set[float]]:
-        """The lowest and highest coordinates, and the tokens, of a kind's samples; of all for an unseen kind."""
+        """The bounds and token counts of the samples with these sizes, or of all samples if none has them."""
         if kind not in self._extents:
             peers = self.points[self.kind == kind] if kind >= 0 else self.points
             tokens = set(peers[:, self._tokens_axis].tolist())

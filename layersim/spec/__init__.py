@@ -1,1 +1,1 @@
-"""What is asked and what is answered, as plain data. Nothing here imports torch."""
+"""Models, requests and results as plain data. Nothing here imports torch."""

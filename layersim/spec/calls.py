@@ -43,11 +43,11 @@ class Call:
     op: str
     shape: Shape
     phase: str = ""
-    """Empty in a prefill."""
+    """The phase of a training step. It is empty in a prefill."""
 
     @property
     def timed_as(self) -> "Call":
-        """Recomputing is the same work as the forward call."""
+        """A recomputed call does the same work as the forward call, so it uses that call's time."""
         return replace(self, phase=FORWARD) if self.phase == RECOMPUTE else self
 
 
@@ -56,8 +56,8 @@ class Footprint:
     """The memory that one backend takes for one call of a training step."""
 
     scratch_bytes: int = 0
-    """Forward: the peak above what is held on return. Backward: the peak above its start, gradients included."""
+    """The peak above what a forward call holds on return, or above a backward call's start, with its gradients."""
     saved_bytes: int = 0
     """What is kept for the backward pass, besides arguments and results."""
     keeps: int = 0
-    """A bit for each argument and then each result, set if that is kept too."""
+    """A bit mask over the arguments and then the results. A set bit means that the backward pass keeps it."""

@@ -1,10 +1,8 @@
-"""The stacks that run a step: how fast their hosts launch kernels, what they capture, and the memory that they use."""
+"""The engines that run a step: their launch overhead, their use of CUDA graphs, and their memory budget."""
 
 from dataclasses import dataclass
 
-from layersim.spec.cards import GIB, Card
-
-MIB = 2**20
+from layersim.spec.cards import GIB, MIB, Card
 
 
 @dataclass(frozen=True)
@@ -15,27 +13,27 @@ class Engine:
     host_us: float
     """The host's time for each launch outside a CUDA graph."""
     fp8_host_us: float
-    """The default in FP8, where Python code prepares each quantiser and GEMM."""
+    """The same in FP8, where Python code prepares each quantiser and GEMM."""
     graph_tokens: int = 0
     """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
     own_launches: int = 0
-    """In each pass, for preparing the inputs and for sampling."""
+    """The engine's own launches in each pass, which prepare the inputs and sample the next tokens."""
     pause_launches: int = 0
     """Between two steps the GPU rests for as long as this many launches take, while the host schedules the next."""
     dense_launches: tuple[float, int] | None = None
-    """For an engine that compiles a dense bf16 model whole: what each launch counts for, and `own_launches`."""
+    """For a dense bf16 model that the engine compiles whole: a launch's relative cost, and `own_launches`."""
     memory_share: float = 1.0
     reserved_bytes: float = GIB
-    """Of that share: the CUDA context, the libraries' workspaces and the graphs."""
+    """The part of `memory_share` that the CUDA context, the libraries' workspaces and the graphs take."""
     activation_bytes: float = 0.0
-    """What it sets aside for activations even if the step needs less."""
+    """The engine sets this much aside for activations, even if the step needs less."""
     hybrid_pages: bool = False
     """Whether a hybrid model's KV pages grow until one holds a recurrent state."""
     fused_all_reduce: tuple[tuple[int, float], ...] = ()
     """For each TP, the bytes up to which an all-reduce is fused with the next norm."""
 
     def period_ms(self, busy_ms: float, host_ms: float) -> float:
-        """From the start of one step to the start of the next. The GPU's share of that time sets its load."""
+        """The time between the starts of two steps. The GPU's busy share of that time sets its load."""
         return max(host_ms, busy_ms + self.pause_launches * self.host_us / 1e3)
 
     def budget_bytes(self, card: Card, activation_bytes: float) -> float:

@@ -16,15 +16,21 @@ from layersim.step.setup import Setup
 
 RANGE_ERRORS = 2.0
 REPEAT_ERROR = 0.01
-"""What no leave-one-out error shows: all of a step's kernels vary together from one run or card to the next."""
+"""All of a step's kernels vary together between runs and cards, which the leave-one-out errors do not show."""
 NOTABLE_SHARE = 0.02
 
 
 def estimated(setup: Setup, estimator: Estimator) -> Result:
     plan = setup.plan
     step = setup.estimate()
-    _require_even_ranks(setup, step)
-    costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms) for call in step.calls]
+    pairs = list(zip(plan.calls, step.calls, strict=True))
+    uneven = plan.rank.parallelism.ep and setup.request.values.routing == "skewed"
+    if uneven and any(OPS[call.op].family == "moe" and each.extrapolated for call, each in pairs):
+        raise LayersimError(
+            "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
+            "busy it is; measure this on a GPU, or use --routing random"
+        )
+    costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms, call.footprint) for call in step.calls]
     ops = setup.op_rows(costs)
     compute_ms = sum(row.ms for row in ops)
     error_ms = math.hypot(*(row.error_ms or 0 for row in ops), step.load_error_ms, REPEAT_ERROR * compute_ms)
@@ -32,32 +38,23 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
 
     warnings = []
     for source, origin in (("extrapolated", "other shapes"), ("projected", f"the {REFERENCE_CARD.upper()}'s times")):
-        parts = [
-            (cost.ms * plan.repeats(call), call)
-            for call, cost in zip(plan.calls, costs, strict=True)
-            if cost.source == source
-        ]
+        parts = [(each.ms * plan.repeats(call), call) for call, each in pairs if each.source == source]
         if (share := sum(ms for ms, _ in parts) / compute_ms) > NOTABLE_SHARE:
             ordered = sorted(parts, key=lambda part: -part[0])
             names = listing(dict.fromkeys(OPS[call.op].family for _, call in ordered), "and")
             warnings.append(f"{share:.0%} of the compute time is {source} from {origin}: {names}")
     warnings += _assumptions(setup)
-    versions: dict[str, dict[str, None]] = {}
-    for series in {call.series for call in step.calls if call.series.library}:
-        versions.setdefault(series.library, {})[series.version] = None
+    series = sorted({(call.series.library, call.series.version) for call in step.calls if call.series.library})
     launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), estimator.graph_gap_ms
     result = setup.result(
         ops,
         costs,
-        activation_bytes=max(
-            live + call.footprint.scratch_bytes for live, call in zip(plan.live_bytes, step.calls, strict=True)
-        ),
-        versions={library: " and ".join(sorted(versions[library])) for library in sorted(versions)},
+        activation_bytes=max(live + c.footprint.scratch_bytes for live, c in zip(plan.live_bytes, costs, strict=True)),
+        versions={library: " and ".join(v for of, v in series if of == library) for library, _ in series},
         load=Load(step.clock_mhz),
         warnings=warnings,
         notes=_backend_notes(setup, step),
         graph_ms=compute_ms + launches * gap_ms if gap_ms is not None else None,
-        footprints={call: each.footprint for call, each in zip(plan.calls, step.calls, strict=True)},
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
 
@@ -66,16 +63,6 @@ def _backend_notes(setup: Setup, step: StepEstimate) -> Iterator[str]:
     for call, found in zip(setup.plan.calls, step.calls, strict=True):
         if note := find_backend(call.op, setup.choice[call.block, call.op]).stored_note:
             yield note(call.shape, setup.card, found.series.version)
-
-
-def _require_even_ranks(setup: Setup, step: StepEstimate) -> None:
-    layout, calls = setup.plan.rank.parallelism, zip(setup.plan.calls, step.calls, strict=True)
-    uneven = layout.ep and setup.request.values.routing == "skewed"
-    if uneven and any(OPS[call.op].family == "moe" and found.extrapolated for call, found in calls):
-        raise LayersimError(
-            "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
-            "busy it is; measure this on a GPU, or use --routing random"
-        )
 
 
 def _assumptions(setup: Setup) -> list[str]:

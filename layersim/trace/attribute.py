@@ -8,17 +8,7 @@ from typing import Literal
 
 from layersim.spec.errors import LayersimError
 from layersim.trace.labels import parse_op_label
-from layersim.trace.timeline import (
-    GPU,
-    Record,
-    StepRecords,
-    Trace,
-    correlation,
-    enclosing,
-    end,
-    in_order,
-    split_steps,
-)
+from layersim.trace.timeline import GPU, Record, StepRecords, Trace, correlation, enclosing, end, in_order, split_steps
 
 _KERNEL_LAUNCHES = (
     "cudaLaunchKernel",
@@ -39,7 +29,7 @@ class IncompleteTrace(LayersimError):
 class Event:
     name: str
     ms: float
-    """Its share of the busy time: where events overlap, the one that started first has the overlap."""
+    """Its share of the busy time: where events overlap, the overlap counts for the earlier one."""
     start_us: float = field(default=0.0, compare=False)
 
 
@@ -80,6 +70,7 @@ def kernel_ms(trace: Trace, substring: str) -> list[float]:
 
 
 def exclusive_ms(records: list[Record]) -> Iterator[float]:
+    """Each record's time without the part that overlaps earlier records. `records` must be `in_order`."""
     busy_until = -inf
     for record in records:
         start, duration = record["ts"], record["dur"]
@@ -92,7 +83,12 @@ def exclusive_ms(records: list[Record]) -> Iterator[float]:
 
 
 def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
-    check_complete(step)
+    lost, launched = lost_launches(step.api_calls, step.gpu)
+    if lost:
+        raise IncompleteTrace(
+            f"the profiler lost {lost} of the {launched} kernels launched in step {step.name!r}, "
+            "so its time would be too low; run again"
+        )
     events: dict[int, list[Event]] = {id(label): [] for label in step.ops}
     owners = {
         correlation(call): events[id(label)]
@@ -124,19 +120,16 @@ def _block_and_op(label: str) -> tuple[str, str]:
     return parsed
 
 
-def check_complete(step: StepRecords) -> None:
-    ran = set(map(correlation, step.gpu))
-    launches = [call for call in step.api_calls if call["name"].startswith(_KERNEL_LAUNCHES)]
+def lost_launches(api_calls: list[Record], gpu: list[Record]) -> tuple[int, int]:
+    """Counts the kernel launches that have no GPU event, and all kernel launches."""
+    ran = set(map(correlation, gpu))
+    launches = [call for call in api_calls if call["name"].startswith(_KERNEL_LAUNCHES)]
     if ran.issuperset(map(correlation, launches)):
-        return
+        return 0, len(launches)
     # A runtime launch and the driver launch inside it are one kernel, which may carry either's number.
     found: dict[int, bool] = {}
     for launch, outer in zip(launches, enclosing(launches, launches), strict=True):
         nested = outer is not None and launch["ts"] + launch["dur"] / 2 < end(outer)
         key = id(outer if nested else launch)
         found[key] = found.get(key, False) or correlation(launch) in ran
-    if lost := list(found.values()).count(False):
-        raise IncompleteTrace(
-            f"the profiler lost {lost} of the {len(found)} kernels launched in step {step.name!r}, "
-            "so its time would be too low; run again"
-        )
+    return list(found.values()).count(False), len(found)

@@ -1,4 +1,4 @@
-"""Gives a backward pass's events to the op calls whose forward passes made its autograd nodes.
+"""Attributes a backward pass's GPU events to the forward op calls that created its autograd nodes.
 
 Autograd numbers its nodes as it makes them, and the profiler records that number when one is run.
 """
@@ -13,21 +13,21 @@ from layersim.trace.timeline import HOST, RUNNING_NODE, Trace, enclosing, in_ord
 
 _NUMBER = "Sequence number"
 _NODE = ""
-"""The block of a node's span, which no model's block can be named."""
+"""The block name of a node's span. No model can have a block with this name."""
 _WEIGHT = "AccumulateGrad"
 
 
 @dataclass(frozen=True)
 class Cause:
     call: int
-    """Among the ranges. For autograd's own work, the call whose node ran last."""
+    """The index of the forward call. For autograd's own work it is the call whose node ran last."""
     own: bool
     """Whether that call made the node. If not, autograd was adding or copying between ops."""
     into_weight: bool = False
 
 
 def with_node_labels(trace: Trace) -> Trace:
-    """A copy in which `attribute` finds a span for each node. Calls that are recomputed inside one keep their own."""
+    """Labels each node, so that `attribute` gives it a span. Calls recomputed inside a node keep their own spans."""
     records = trace["traceEvents"]
     nodes = in_order(r for r in records if r.get("cat") in HOST and r["name"].startswith(RUNNING_NODE))
     labels = [
@@ -43,7 +43,7 @@ def is_node(span: Span) -> bool:
 
 
 def causes(nodes: Sequence[Span], made: Sequence[range]) -> Iterator[Cause]:
-    """`made` has the numbers of the nodes that each call made, in rising order."""
+    """Finds each node's cause. `made` holds the sequence numbers of each call's nodes, in rising order."""
     starts, last = [numbers.start for numbers in made], len(made) - 1
     for node in nodes:
         number = -1 if node.op == _WEIGHT else int(node.op)

@@ -1,23 +1,43 @@
-"""What each launch was called by: the scopes around it, and for a backward node those of its forward op."""
+"""Finds each launch's callers: the scopes around it and, in a backward node, those around its forward op."""
 
 from collections import defaultdict
 
 from layersim.trace.matching import find_idioms
-from layersim.trace.nodes import GRADIENT_SUMS
 from layersim.trace.rules import GRADIENT_SUM, IDIOM, OPTIMIZER_STEP
-from layersim.trace.timeline import RUNNING_NODE, Record, correlation, enclosing
+from layersim.trace.timeline import RUNNING_NODE, Record, correlation, enclosing, end
 
 _NODE = "autograd node"
-"""Among callers, the end of those that a backward node brings."""
-_FITTINGS = ("aten::sum", "aten::to")
-"""How autograd gives a node's result the shape and dtype of the forward op's input."""
+"""In a list of callers, this marks the end of those that came from the node's forward op."""
+_GRADIENT_SUMS = ("aten::add", "aten::add_")
+_GRADIENT_CASTS = ("aten::sum", "aten::to")
+"""With these operators autograd gives a node's result the shape and dtype of the forward op's input."""
 
 Callers = tuple[str, ...]
-"""Outermost first."""
+"""The names of the scopes, with the outermost first."""
+
+
+def with_node_scopes(scopes: list[Record]) -> list[Record]:
+    """Adds a scope around each autograd node and the sums of its results, if the profiler recorded none.
+
+    `scopes` and the result are `in_order`.
+    """
+    if any(scope["name"].startswith(RUNNING_NODE) for scope in scopes):
+        return scopes
+    marked: list[Record] = []
+    latest: dict[str, Record] = {}
+    for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):
+        if "is_node" in scope:
+            latest[scope["tid"]] = {**scope, "name": RUNNING_NODE + scope["name"]}
+            marked.append(latest[scope["tid"]])
+        elif outer is None and (node := latest.pop(scope["tid"], None)) and scope["name"] in _GRADIENT_SUMS:
+            node["dur"] = end(scope) - node["ts"]
+            latest[scope["tid"]] = node
+        marked.append(scope)
+    return marked
 
 
 def launch_callers(scopes: list[Record], launches: list[Record]) -> dict[int | None, Callers]:
-    """By correlation. Both lists must be `in_order`."""
+    """Maps each launch's correlation id to its callers. Both lists must be `in_order`."""
     shared: dict[Callers, Callers] = {}
     chains, has_closure = _chains(scopes, shared)
     callers = {}
@@ -34,11 +54,11 @@ def launch_callers(scopes: list[Record], launches: list[Record]) -> dict[int | N
 
 
 def _chains(scopes: list[Record], shared: dict[Callers, Callers]) -> tuple[dict[int, Callers], bool]:
-    """Each scope's callers, itself included, by its `id`; and whether an optimizer ran forward ops."""
+    """Returns each scope's callers and itself, keyed by its `id`, and whether an optimizer ran forward ops."""
     idioms = find_idioms(scopes)
     chains: dict[int, Callers] = {}
     causes: dict[int, Callers] = {}
-    # By whether a backward pass ran the op, and its number; then by thread.
+    # The keys are whether the op ran in a backward pass and its sequence number, and then its thread.
     forward: dict[tuple[bool, int | None], dict[str, Callers]] = defaultdict(dict)
     has_closure = False
     for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):
@@ -49,13 +69,13 @@ def _chains(scopes: list[Record], shared: dict[Callers, Callers]) -> tuple[dict[
             # Apart from that, each thread numbers its own nodes, so a number that two have used proves nothing.
             makers = list(forward.get((RUNNING_NODE in above, scope.get("sequence")), {}).values())
             causes[id(scope)] = makers[0] if len(makers) == 1 else ()
-            # Not the cause: hooks run here too, and are no part of the op.
+            # The forward op's callers are left out here, because hooks run in this scope too.
             chain: Callers = (RUNNING_NODE,)
         elif outer and outer["name"] == RUNNING_NODE + name:
             chain = (RUNNING_NODE, *causes[id(outer)], name, _NODE)
-        elif id(outer) in causes and name in GRADIENT_SUMS:
+        elif id(outer) in causes and name in _GRADIENT_SUMS:
             chain = (RUNNING_NODE, *causes[id(outer)], GRADIENT_SUM)
-        elif id(outer) in causes and name in _FITTINGS:
+        elif id(outer) in causes and name in _GRADIENT_CASTS:
             chain = (RUNNING_NODE, *causes[id(outer)], name)
         elif "sequence" in scope:
             if _NODE in above:

@@ -17,8 +17,8 @@ from layersim.trace.timeline import (
     HOST,
     Record,
     StepRecords,
+    StepWindows,
     Trace,
-    Windows,
     correlation,
     enclosing,
     end,
@@ -32,7 +32,7 @@ _NUMBERED = re.compile(r"\.(\d+)\.pt\.trace\.json(?:\.gz)?$")
 
 
 def check_folder(folder: Path) -> None:
-    """Make `folder` and prove that it takes files, so that a bad `--trace` fails before the measuring."""
+    """Make `folder` and check that it is writable, so that a bad `--trace` fails before anything is measured."""
     with _reporting_failure(folder):
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError("it is a file")
@@ -40,7 +40,7 @@ def check_folder(folder: Path) -> None:
 
 
 def check_unused(folder: Path) -> None:
-    """For real ranks, whose traces must be numbered as they are."""
+    """Refuses a folder that holds traces, because under torchrun each trace's number must be its rank."""
     check_folder(folder)
     with _reporting_failure(folder):
         if _numbers_in(folder):
@@ -76,8 +76,8 @@ def _labelled_work(trace: Trace) -> list[Record]:
     steps = split_steps(trace)
     if not steps:
         raise LayersimError("the trace holds no labelled step, so there is nothing to write")
-    on_host = Windows.on_host(steps)
-    on_gpu = Windows.on_gpu(steps)
+    on_host = StepWindows.on_host(steps)
+    on_gpu = StepWindows.on_gpu(steps)
     ran = {correlation(record) for step in steps for record in step.gpu}
 
     metadata, scopes, extras = [], [], []
@@ -156,7 +156,7 @@ def _retagged(record: Record, category: str, external_id: int) -> Record:
 
 @contextmanager
 def _reserve_number(folder: Path, first: int) -> Iterator[tuple[int, Path]]:
-    """A number that no trace in `folder` has, and a scratch file that keeps other processes off it."""
+    """Yields a number that no trace in `folder` has, and a scratch file that reserves it against other processes."""
     for number in count(first):
         if number in _numbers_in(folder):
             continue

@@ -1,4 +1,6 @@
-"""How eager PyTorch spells each op. Its kernels are generic, so the order of its operators is the only evidence.
+"""An idiom is the sequence of ATen operators by which eager PyTorch computes one of our ops.
+
+Eager kernels are generic, so the order of the operators is the only evidence of the op.
 
 A pattern is a regular expression over operators, with views and casts left out. A word is an ATen operator without
 its prefix, or one of `SYNONYMS`. Square brackets hold what the op claims; the rest is context. Idioms are tried in
@@ -21,7 +23,7 @@ VIEWS = frozenset(
     | {"t", "mT", "transpose", "permute", "expand", "expand_as", "contiguous", "clone", "alias", "detach"}
     | {"slice", "narrow", "select", "chunk", "split", "split_with_sizes", "unbind", "empty", "empty_like", "lift_fresh"}
 )
-"""With the copies that only change a layout, and allocations."""
+"""This includes allocations, and copies that only change a layout."""
 
 SYNONYMS = {
     "pow": r"^aten::square$",
@@ -37,7 +39,7 @@ SYNONYMS = {
 """Other names that a word stands for."""
 
 SLICED_MUL = "sliced_mul"
-"""A `mul` straight after a slice. Only that tells a partial rotation's `cat` from a KV cache's."""
+"""A `mul` straight after a slice. Only this distinguishes a partial rotation's `cat` from a KV cache's."""
 
 _AFTER_PROJECTION = "(?<=linear|LINEAR)"
 _PROJECTION = "(linear|LINEAR{6,7})"
@@ -74,7 +76,7 @@ IDIOMS = (
     # Activations.
     Idiom("swiglu", f"{_AFTER_PROJECTION} [silu] {_PROJECTION}? [mul]"),
     Idiom("gelu", f"{_AFTER_PROJECTION} [gelu] ({_PROJECTION}? [mul])? (?=linear|LINEAR)"),
-    # The residual add belongs to the norm, even where a checkpoint's end or a hook parts them.
+    # The residual add belongs to the norm, even where a checkpoint's end or a hook comes between them.
     Idiom("norm", f"[add? {_NORM}]"),
     Idiom("norm", f"(SWIGLU|GELU) {_PROJECTION} dropout? [add]"),
     Idiom("norm", "NORM [add] (?=linear|LINEAR)"),

@@ -8,12 +8,12 @@ from typing import Any, TextIO
 CHUNK = 1 << 20
 _LONGEST_VALUE = 1 << 26
 _LONGEST_TOKEN = 16
-"""Apart from strings. An error this near the end of a chunk may be only the cut."""
+"""The longest token that is not a string. An error this near a chunk's end may mean only that it was cut."""
 _DECODE = json.JSONDecoder(strict=False).raw_decode
 _SPACE = re.compile(r"\s*")
 _DELIMITERS = frozenset(",:]}")
 
-# Neither kind of string may run on into another event, or a damaged file would lose events without a word.
+# Neither kind of string may run on into another event, or a damaged file would lose events silently.
 _UNESCAPED = r'"((?:(?!"ph":|"ts":).)*?)"'
 _STRING = re.compile(_UNESCAPED + r"(?=\s*[,\]}])", re.DOTALL)
 _EVENT_NAME = re.compile(_UNESCAPED + r'(?=\s*,\s*"(?:ph|cat|id|pid|tid|ts|dur|args)":)', re.DOTALL)
@@ -22,7 +22,7 @@ _NO_NUMBER = re.compile(r"-?inf|-?nan|N/A")
 
 
 class JsonStream:
-    """The caller walks the punctuation of the outer levels. A file that is cut short or damaged raises ValueError."""
+    """The caller steps through the outer lists and objects. A truncated or damaged file raises ValueError."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at = file, "", 0

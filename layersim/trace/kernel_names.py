@@ -99,4 +99,4 @@ SCAN_PARTS = any_of(
     r"^chunk_((gla_)?fwd_kernel_o|bwd_kernel_d|local_cumsum|rwkv6_fwd_cumsum)",
     r"^(recompute_w_u|prepare_wy_repr|solve_tril|merge_16x16_to|wu_fwd_kernel|l2norm_(fwd|bwd))",
 )
-"""The kernels that they share."""
+"""The kernels that several delta rules share."""

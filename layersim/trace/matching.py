@@ -35,7 +35,7 @@ def find_idioms(scopes: list[Record]) -> dict[int, str]:
     """The op of each outermost operator that is part of an idiom, by the `id` of its scope. `scopes` are `in_order`."""
     return {
         id(scope): op
-        for stream in _streams(scopes)
+        for stream in _sequences(scopes)
         for scope, op in zip(stream, match([scope["name"] for scope in stream]), strict=True)
         if op
     }
@@ -69,9 +69,9 @@ def _word(name: str) -> str:
 
 
 def _between(before: str | None, words: list[str], after: str | None) -> Iterator[str | None]:
-    """Shares out the views and casts between two ops: each casts its own result, and lays out its own inputs."""
+    """Assigns the views and casts between two ops: the first casts its result, and the second lays out its inputs."""
     if before in (after, "attention"):
-        # Attention has the heads first, and copies its result back.
+        # Attention puts the heads first, and copies its result back into the layout of its input.
         yield from [before] * len(words)
         return
     casts = next((index for index, word in enumerate(words) if word not in CASTS), len(words))
@@ -87,8 +87,8 @@ def _between(before: str | None, words: list[str], after: str | None) -> Iterato
         yield after if started else None
 
 
-def _streams(scopes: list[Record]) -> Iterable[list[Record]]:
-    """Operators that ran one after another on a thread, or inside one custom operator or backward node."""
+def _sequences(scopes: list[Record]) -> Iterable[list[Record]]:
+    """Groups the operators that ran one after another on a thread, or inside one custom operator or backward node."""
     streams: dict[object, list[Record]] = defaultdict(list)
     inside: dict[int, tuple[object, bool] | None] = {}
     for scope, outer in zip(scopes, enclosing(scopes, scopes), strict=True):

@@ -20,7 +20,7 @@ _CATEGORIES = {
     "Runtime": "runtime",
     "Operator": "cpu_op",
 }
-"""The other spellings that profilers use."""
+"""Older profilers use these category names."""
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 
 
@@ -31,11 +31,11 @@ class Recording:
     scopes: list[Record] = field(default_factory=list)
     """Operators, labels and modules; `sequence` is autograd's number, and `is_node` marks autograd's nodes."""
     processes: set[object] = field(default_factory=set)
-    """Those that called CUDA."""
+    """The processes that called CUDA."""
     gpu_names: dict[int, str] = field(default_factory=dict)
 
     def gpu_name(self, device: int) -> str | None:
-        """ROCm's events number the GPUs differently from its list of them, so a name that all have also counts."""
+        """ROCm's events and its device list number the GPUs differently, so a name that all GPUs share is used."""
         names = set(self.gpu_names.values())
         return names.pop() if len(names) == 1 else self.gpu_names.get(device)
 
@@ -104,21 +104,24 @@ def _keep(event: Record, recording: Recording) -> None:
     # Five keys fill the smallest dictionary; with millions of events a sixth costs hundreds of megabytes.
     record = {"name": intern(event["name"]), "ts": start, "dur": duration, "tid": intern(str(event["tid"]))}
     if category in GPU:
-        record["args"] = {"correlation": _whole(args.get("correlation")), "device": _whole(args.get("device")) or 0}
+        record["args"] = {
+            "correlation": _int(args.get("correlation")),
+            "device": _int(args.get("device")) or 0,
+        }
         recording.gpu.append(record)
     elif category in API:
-        record["args"] = {"correlation": _whole(args.get("correlation"))}
+        record["args"] = {"correlation": _int(args.get("correlation"))}
         recording.api_calls.append(record)
         recording.processes.add(event.get("pid"))
     else:
-        if (sequence := _whole(args.get("Sequence number"))) is not None:
+        if (sequence := _int(args.get("Sequence number"))) is not None:
             record["sequence"] = sequence
         if args.get("Fwd thread id") or record["name"] == _ACCUMULATE:
             record["is_node"] = True
         recording.scopes.append(record)
 
 
-def _whole(value: object) -> int | None:
+def _int(value: object) -> int | None:
     if value is None or isinstance(value, int):
         return value
     raise TypeError

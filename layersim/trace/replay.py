@@ -1,4 +1,4 @@
-"""Gives the events of a CUDA graph's replay to op calls. They share one launch, so only their order tells."""
+"""Attributes the events of a CUDA graph's replay to op calls by their order, since they share one launch."""
 
 from itertools import dropwhile
 
@@ -6,7 +6,7 @@ from layersim.trace.attribute import IncompleteTrace, Span, Step
 
 
 def match_replay(eager: Step, replay: Step) -> Step:
-    """`replay` with the spans of the labelled eager step that the graph was captured from."""
+    """Returns `replay` with the spans of the labelled eager step that the graph was captured from."""
     launched = [*(event for span in eager.spans for event in span.events), *eager.unattributed]
     launched.sort(key=lambda event: event.start_us)
     expected = [event.name for event in launched]

@@ -26,28 +26,28 @@ OTHER_COLLECTIVE = "collective"
 COLLECTIVES = frozenset({*_COLLECTIVE_CALLS, OTHER_COLLECTIVE})
 OPTIMIZER_STEP = "Optimizer.step#"
 IDIOM = "idiom of "
-"""With an op's name, a caller of each operator in one of that op's idioms."""
+"""This prefix and an op's name are added to the callers of each operator in one of that op's idioms."""
 GRADIENT_SUM = "gradient sum"
-"""A caller of the add that autograd makes for a tensor that was read twice."""
+"""This is added to the callers of the add that autograd makes for a tensor that was read twice."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Regular expressions, searched for without regard to case. All that are given must be found."""
+    """The fields after `op` are case-insensitive regular expressions. All that are given must match."""
 
     op: str
     kernel: str = ""
     under: tuple[str, ...] = ()
-    """Each in some caller. A backward kernel also has the callers of the forward op that caused it."""
+    """Each must match some caller. A backward kernel also has the callers of the forward op that caused it."""
     after: str = ""
-    """In the kernel before it on its stream."""
+    """This must match the previous kernel on the same stream."""
     beside: str = ""
-    """In any kernel of the trace."""
+    """This must match some kernel of the trace."""
     without: str = ""
-    """In no kernel of the trace."""
+    """This must match no kernel of the trace."""
 
     def applies(self, kernels: Collection[str]) -> bool:
-        """To a trace with these kernels."""
+        """Whether the rule can be used in a trace with these kernels."""
         barred = self.without and any(found(self.without, kernel) for kernel in kernels)
         return not barred and any(found(self.beside, kernel) for kernel in kernels)
 
@@ -108,7 +108,7 @@ RULES = (
     Rule("comba", under=(r"CombaFunction",)),
     Rule("dplr", under=(r"DPLRDeltaRuleFunction",)),
     Rule("ssd", under=(r"^MambaChunkScanCombinedFn",)),
-    # Inductor names a kernel for all that went into it, even for its inputs' makers, so no later rule may see one.
+    # Inductor names a kernel after its fused ops and even its inputs' ops, so later rules must not see it.
     Rule(UNKNOWN, inductor(_RMS, "cat|cos|sin|neg|index|index_select|embedding|sigmoid|gelu")),
     Rule("gated_norm", inductor(_RMS, "silu")),
     Rule("norm", inductor(_RMS)),

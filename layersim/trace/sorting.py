@@ -11,13 +11,12 @@ from math import inf
 from typing import NamedTuple
 
 from layersim.spec.results.analysis import UNKNOWN
-from layersim.trace.attribute import IncompleteTrace, check_complete, exclusive_ms
-from layersim.trace.callers import Callers, launch_callers
+from layersim.trace.attribute import exclusive_ms, lost_launches
+from layersim.trace.callers import Callers, launch_callers, with_node_scopes
 from layersim.trace.labels import parse_op_label, parse_step_label
-from layersim.trace.nodes import with_node_scopes
 from layersim.trace.reading import Recording
 from layersim.trace.rules import COLLECTIVES, RULES, found
-from layersim.trace.timeline import RUNNING_NODE, Record, StepRecords, correlation, end, in_order
+from layersim.trace.timeline import RUNNING_NODE, Record, correlation, end, in_order
 
 NO_BLOCK = "-"
 _ENGINE_STEP = re.compile(r"execute_(context|new|\d+_context)_\d+|step\[[A-Za-z_]+[ \]]")
@@ -34,9 +33,9 @@ class OpPlace(NamedTuple):
 class Tally:
     calls: int = 0
     ms: float = 0.0
-    """The share of the busy time."""
+    """The share of the GPU's busy time, in which overlap counts once."""
     summed_ms: float = 0.0
-    """Whole durations, overlap included."""
+    """The sum of the whole durations, including any overlap."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,11 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
     ran = set(map(correlation, gpu)) - {None}
     launches = [call for call in api_calls if correlation(call) in ran]
     callers = launch_callers(scopes, launches)
-    sites = list(_sites(gpu, callers))
+    places = list(_places(gpu, callers))
 
     kernels: dict[OpPlace, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
-    for record, site, ms in _shares(gpu, sites):
-        tally = kernels[site][record["name"]]
+    for record, place, ms in _shares(gpu, places):
+        tally = kernels[place][record["name"]]
         tally.calls += 1
         tally.ms += ms
         tally.summed_ms += record["dur"] / 1e3
@@ -67,18 +66,18 @@ def sort_kernels(recording: Recording, device: int) -> Sorted:
         kernels,
         elapsed_ms=(max(map(end, gpu)) - gpu[0]["ts"]) / 1e3,
         steps=_count_steps(scopes, launches),
-        labelled=any(site.block != NO_BLOCK for site in kernels),
+        labelled=any(place.block != NO_BLOCK for place in kernels),
         without_callers=sum(not callers.get(correlation(record)) for record in gpu),
-        lost_kernels=_lost_kernels(api_calls, recording.gpu),
+        lost_kernels=lost_launches(api_calls, recording.gpu)[0] > 0,
     )
 
 
-def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[OpPlace]:
+def _places(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[OpPlace]:
     names = {record["name"] for record in gpu}
     rules = [rule for rule in RULES if rule.applies(names)]
 
     @cache
-    def site(kernel: str, chain: Callers, previous: str) -> OpPlace:
+    def place(kernel: str, chain: Callers, previous: str) -> OpPlace:
         phase = "backward" if RUNNING_NODE in chain else "forward"
         if label := next(filter(None, map(parse_op_label, reversed(chain))), None):
             return OpPlace(label[1], label[0], "optimizer" if label[1] == "optimizer" else phase)
@@ -89,20 +88,20 @@ def _sites(gpu: list[Record], callers: dict[int | None, Callers]) -> Iterator[Op
 
     last: dict[str, str] = {}
     for record in gpu:
-        yield site(record["name"], callers.get(correlation(record), ()), last.get(record["tid"], ""))
+        yield place(record["name"], callers.get(correlation(record), ()), last.get(record["tid"], ""))
         last[record["tid"]] = record["name"]
 
 
-def _shares(gpu: list[Record], sites: list[OpPlace]) -> Iterator[tuple[Record, OpPlace, float]]:
-    """Shares add up to the busy time. A collective gets only the time that no computing hides."""
+def _shares(gpu: list[Record], places: list[OpPlace]) -> Iterator[tuple[Record, OpPlace, float]]:
+    """Divides the busy time among the records. A collective gets only the time that overlaps no compute kernel."""
 
     def side(collective: bool) -> tuple[list[Record], list[OpPlace], list[float]]:
-        kept = [(site.op in COLLECTIVES) == collective for site in sites]
+        kept = [(place.op in COLLECTIVES) == collective for place in places]
         records = list(compress(gpu, kept))
-        return records, list(compress(sites, kept)), list(exclusive_ms(records))
+        return records, list(compress(places, kept)), list(exclusive_ms(records))
 
-    compute, compute_sites, compute_ms = side(collective=False)
-    yield from zip(compute, compute_sites, compute_ms, strict=True)
+    compute, compute_places, compute_ms = side(collective=False)
+    yield from zip(compute, compute_places, compute_ms, strict=True)
     ends = list(accumulate(map(end, compute), max))
     done_ms = [0.0, *accumulate(compute_ms)]
 
@@ -111,13 +110,13 @@ def _shares(gpu: list[Record], sites: list[OpPlace]) -> Iterator[tuple[Record, O
         running_ms = compute_ms[index] - (ends[index] - moment) / 1e3 if index < len(ends) else 0.0
         return done_ms[index] + max(running_ms, 0.0)
 
-    for record, site, ms in zip(*side(collective=True), strict=True):
+    for record, place, ms in zip(*side(collective=True), strict=True):
         hidden_ms = computed_ms(end(record)) - computed_ms(end(record) - ms * 1e3)
-        yield record, site, max(ms - hidden_ms, 0.0)
+        yield record, place, max(ms - hidden_ms, 0.0)
 
 
 def _count_steps(scopes: list[Record], launches: list[Record]) -> int | None:
-    """Only steps that launched something: the profiler leaves an empty one at the end."""
+    """Counts only steps that launched something, because the profiler leaves an empty step at the end."""
     starts = [launch["ts"] for launch in launches]
     names = {scope["name"] for scope in scopes}
     for is_step in (parse_step_label, _ENGINE_STEP.match, _PROFILER_STEP.fullmatch):
@@ -135,11 +134,3 @@ def _outermost(marks: Iterable[Record]) -> Iterator[Record]:
         if end(mark) > open_until:
             open_until = end(mark)
             yield mark
-
-
-def _lost_kernels(api_calls: list[Record], gpu: list[Record]) -> bool:
-    try:
-        check_complete(StepRecords("", {}, api_calls=api_calls, gpu=gpu))
-    except IncompleteTrace:
-        return True
-    return False

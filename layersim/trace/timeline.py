@@ -14,11 +14,11 @@ Record = dict[str, Any]
 """One entry of `traceEvents`; `ts` and `dur` are in microseconds."""
 
 GPU = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
-# `runtime`, and labels that are `cpu_op`, are how an exported trace spells them.
+# An exported trace gives CUDA calls the category `runtime`, and labels the category `cpu_op`.
 API = frozenset({"cuda_runtime", "cuda_driver", "runtime"})
 HOST = frozenset({"user_annotation", "cpu_op"})
 RUNNING_NODE = "autograd::engine::evaluate_function: "
-"""With a node's name, the scope in which autograd runs it."""
+"""This prefix and a node's name make the name of the scope in which autograd runs that node."""
 
 _START = itemgetter("ts")
 _DURATION = itemgetter("dur")
@@ -40,7 +40,7 @@ def end(record: Record) -> float:
 
 
 def correlation(record: Record) -> int | None:
-    """The number that a launch shares with its GPU events."""
+    """The correlation id, which a launch shares with its GPU events."""
     try:
         return record["args"]["correlation"]
     except KeyError:
@@ -48,7 +48,7 @@ def correlation(record: Record) -> int | None:
 
 
 def in_order(records: Iterable[Record]) -> list[Record]:
-    """By start, and the outer of two that start together first."""
+    """Sorts by start time. Of two records that start together, the longer comes first."""
     # Two stable sorts, because a key tuple for each record sets off the garbage collector.
     return sorted(sorted(records, key=_DURATION, reverse=True), key=_START)
 
@@ -92,7 +92,7 @@ def split_steps(trace: Trace) -> list[StepRecords]:
         for label in labels
         if label["name"] not in op_names and (name := parse_step_label(label["name"])) is not None
     ]
-    on_host = Windows.on_host(steps)
+    on_host = StepWindows.on_host(steps)
     for label in labels:
         step = on_host.at(label["ts"])
         if step and label["name"] in op_names and label["tid"] == step.label["tid"]:
@@ -113,31 +113,29 @@ def split_steps(trace: Trace) -> list[StepRecords]:
         elif step := launched_in[number]:
             step.gpu.append(record)
 
-    if not without_launch:
-        return steps
     # Work queued before the profiler started has no launch either, but it runs ahead of the first step's.
-    on_gpu = Windows.on_gpu(steps)
+    on_gpu = StepWindows.on_gpu(steps)
     for record in without_launch:
         if step := on_gpu.at(record["ts"]):
             step.gpu.append(record)
     return steps
 
 
-class Windows:
-    """Which step a moment falls in, given each step's start and end."""
+class StepWindows:
+    """Finds the step that a moment falls in."""
 
     def __init__(self, windows: Iterable[tuple[float, float, StepRecords]]) -> None:
         self._windows = sorted(windows, key=lambda window: window[0])
         self._starts = [start for start, _, _ in self._windows]
 
     @classmethod
-    def on_host(cls, steps: list[StepRecords]) -> "Windows":
-        """While each step's label is open."""
+    def on_host(cls, steps: list[StepRecords]) -> "StepWindows":
+        """A step lasts for as long as its label is open."""
         return cls((step.label["ts"], end(step.label), step) for step in steps)
 
     @classmethod
-    def on_gpu(cls, steps: list[StepRecords]) -> "Windows":
-        """From each step's first GPU event to its last."""
+    def on_gpu(cls, steps: list[StepRecords]) -> "StepWindows":
+        """A step lasts from its first GPU event to its last."""
         busy = (step for step in steps if step.gpu)
         return cls((min(map(_START, step.gpu)), max(map(end, step.gpu)), step) for step in busy)
 

@@ -15,7 +15,7 @@ def cache_folder() -> Path:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part, whatever interrupts the write."""
+    """Writes atomically: readers see the old file or the new one, even if the write is interrupted."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -29,7 +29,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def make_writable(folder: Path) -> None:
-    """Makes `folder` and proves that it takes files, or raises OSError."""
+    """Makes `folder` and checks that files can be written there, or raises OSError."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
 

@@ -1,7 +1,7 @@
-"""The files that layersim writes where the user says. It replaces or deletes only those that it wrote itself.
+"""Output files at paths that the user chooses. layersim replaces or deletes only files that it wrote itself.
 
 Stored times, saved points and compiled kernels are named by a digest, and a trace takes a free number, so they
-never meet a file of the user's.
+never collide with a user's file.
 """
 
 import os
@@ -24,7 +24,7 @@ class FileKind:
     def check(self, path: str | os.PathLike[str]) -> Path:
         """Returns the file that `write` would write, or raises. Call it before the work whose result goes there."""
         try:
-            # Replacing a link would leave the file that it names as it was.
+            # A symbolic link is followed, because replacing it would leave its target unchanged.
             target = Path(os.path.realpath(os.path.expanduser(path)))
             if not (problem := self._problem(os.fspath(path), target)):
                 make_writable(target.parent)
@@ -43,7 +43,7 @@ class FileKind:
             raise LayersimError(f"cannot write {os.fspath(path)!r}: {error.strerror}; choose another place") from None
 
     def delete(self, path: Path) -> None:
-        """Leaves anything that is not a file of this kind."""
+        """Deletes `path` only if it is a file of this kind."""
         if path.is_file() and not path.is_symlink() and os.access(path, os.R_OK | os.W_OK) and self._matches(path):
             path.unlink()
 

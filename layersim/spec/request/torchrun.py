@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun started."""
+"""The rank and world size that torchrun gave this process."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Launch:
 
 
 def launch_of(environment: Mapping[str, str]) -> Launch | None:
-    """None outside torchrun. RANK alone does not count, since schedulers set it in every shell of a job."""
+    """Returns None outside torchrun. RANK alone does not count, since schedulers set it in every shell of a job."""
     if "TORCHELASTIC_RUN_ID" not in environment:
         return None
     for name in _NUMBERS:
