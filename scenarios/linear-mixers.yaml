@@ -8,11 +8,14 @@ set:
   gates: decaying
 x: seqlens
 
-# gdn_l2, comba and kda normalise q and k inside the op.
+# comba and kda normalise q and k inside the op, and with l2_norm so does gdn.
 grid:
   seqlens: [256, 512, 1k, 2k, 4k, 8k, 16k, 32k, 64k]
   mixer:
-    - {label: gdn, op: gdn_l2, backend: fla, dims: &heads {key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128}}
+    - label: gdn
+      op: gdn
+      backend: fla
+      dims: {<<: &heads {key_heads: 16, value_heads: 16, key_dim: 128, value_dim: 128}, l2_norm: true}
     - {label: comba, op: comba, backend: fla, dims: *heads}
     - {label: kda, op: kda, backend: fla, dims: *heads}
     - {label: dplr, op: dplr, backend: fla, dims: {heads: 16, key_dim: 128, value_dim: 128, bounded: false}}

@@ -1,53 +1,22 @@
-"""One file for each library. A library is imported only when one of its backends is called."""
+"""One file or folder for each library. A library is imported only when one of its backends is called."""
 
 from functools import cache
+from importlib import import_module
 
-from layersim.backends import (
-    deep_gemm,
-    fla,
-    fla_mixers,
-    fla_training,
-    flash_attn,
-    flash_qla,
-    flashinfer,
-    inductor,
-    liger,
-    mamba_ssm,
-    plugins,
-    pytorch,
-    sgl_kernel,
-    sglang,
-    transformers,
-    triton,
-    vllm,
-)
-from layersim.backends.base import Backend
+from layersim.backends import plugins
+from layersim.backends.base import Backend, Library
 from layersim.ops import OPS, find_op
 from layersim.spec.errors import unknown
 
-__all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fla_mixers", "fla_training"]
+__all__ = ["Backend", "backends_for", "find_backend", "find_in_family"]
 
 # When no preset was asked for, a backend that cannot run is replaced by the first of these that can.
-# Ours come after PyTorch, which can run every op, so that they never stand in for another.
-LIBRARIES = tuple(
-    module.LIBRARY
-    for module in (
-        vllm,
-        deep_gemm,
-        flashinfer,
-        mamba_ssm,
-        fla,
-        flash_qla,
-        flash_attn,
-        sgl_kernel,
-        sglang,
-        liger,
-        inductor,
-        pytorch,
-        transformers,
-        triton,
-    )
+# Our own kernels come after PyTorch, which can run every op, so that they never replace another backend.
+_MODULES = (
+    *("vllm", "deep_gemm", "flashinfer", "mamba_ssm", "fla", "flash_qla", "flash_attn", "sgl_kernel", "sglang"),
+    *("liger", "inductor", "pytorch", "transformers", "triton"),
 )
+LIBRARIES: tuple[Library, ...] = tuple(import_module(f"{__name__}.{module}").LIBRARY for module in _MODULES)
 _OWN_CODE = "package.module:function"
 
 

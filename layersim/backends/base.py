@@ -7,16 +7,13 @@ from importlib import metadata
 from typing import Any, TypeVar
 
 from layersim.backends.imports import missing_import
-from layersim.ops.quantize import scaling_of
+from layersim.backends.limits import Limit
+from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import listing
-from layersim.spec.models.precision import SCALINGS, Scaling
 
 F = TypeVar("F", bound=Callable[..., Any])
-Limit = Callable[[Shape], str | None]
-"""Says why a shape cannot run, or returns None."""
-FP8_CARDS = (9, 10, 11, 12)
 
 
 @dataclass(frozen=True)
@@ -26,8 +23,10 @@ class Backend:
     library: "Library"
     run: Callable[..., Any]
     kernels: tuple[str, ...] = ()
-    """On a GPU, one of these is part of the name of a kernel that every call launches."""
+    """On a GPU, every call must launch a kernel whose name contains one of these."""
     limits: tuple[Limit, ...] = ()
+    options: tuple[str, ...] = ()
+    """The op's options that it supports. It declines a call that sets any other."""
     generations: tuple[int, ...] = ()
     """The major compute capabilities that it supports; empty if it has no such limit."""
     sensitive: bool = False
@@ -44,8 +43,8 @@ class Backend:
     """Raise it when an edit changes the kernels that it launches, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """Names the kernels that the library picks for a shape, and gives the quantities that their time depends on."""
-    caveat: str = ""
-    """A warning that is shown with its times."""
+    caveat: str | Callable[[Shape], str] = ""
+    """A warning that is shown with its times, or a function that gives the warning for a shape."""
     note: Callable[[Shape], str] | None = None
     """Called after a run, to say which of the library's own settings applied."""
     stored_note: Callable[[Shape, Card, str], str] | None = None
@@ -57,13 +56,20 @@ class Backend:
     imitates: bool = False
     """Whether it reproduces another framework's extra casts and copies, and so is timed only when it is chosen."""
     early_gradients: bool = False
-    """Whether its forward pass does the backward pass's work too."""
+    """Whether it computes its gradients during the forward pass."""
 
     def runner(self, training: bool) -> Callable[..., Any]:
         return self.trains if training and callable(self.trains) else self.run
 
+    def caveat_at(self, shape: Shape) -> str:
+        return self.caveat(shape) if callable(self.caveat) else self.caveat
+
+    def why_not_options(self, shape: Shape) -> str | None:
+        lacking = [name for name in OPS[self.op].options_set(shape) if name not in self.options]
+        return f"it does not support {self.op}'s option {lacking[0]}" if lacking else None
+
     def why_not_shapes(self, shapes: Iterable[Shape], on_cpu: bool = False) -> str | None:
-        limits = self.limits if on_cpu else self.limits + self.gpu_limits
+        limits = self.why_not_options, *self.limits, *(() if on_cpu else self.gpu_limits)
         return next((reason for shape in shapes for limit in limits if (reason := limit(shape))), None)
 
     def is_slow_to_profile(self, shape: Shape) -> bool:
@@ -121,35 +127,3 @@ class Library:
             return run
 
         return register
-
-
-def one_of(dim: str, *sizes: int) -> Limit:
-    return lambda shape: None if shape[dim] in sizes else f"it needs {dim} {listing(sizes)}, not {shape[dim]}"
-
-
-def at_most(dim: str, size: int) -> Limit:
-    return lambda shape: None if shape[dim] <= size else f"it needs {dim} of at most {size}, not {shape[dim]}"
-
-
-def multiple_of(dim: str, size: int) -> Limit:
-    return lambda shape: f"it needs {dim} in multiples of {size}, not {shape[dim]}" if shape[dim] % size else None
-
-
-def scaled_by(*scalings: Scaling) -> Limit:
-    def limit(shape: Shape) -> str | None:
-        dtypes = (dtype for dtype, scaling in SCALINGS.items() if scaling in scalings)
-        return None if scaling_of(shape) in scalings else f"it needs --dtype {listing(dtypes)}"
-
-    return limit
-
-
-def offsets_fit(row_elements: Callable[[Shape], int]) -> Limit:
-    """For kernels that compute offsets in 32 bits, which would otherwise read the wrong memory."""
-
-    def limit(shape: Shape) -> str | None:
-        most = (2**31 - 1) // row_elements(shape)
-        if shape.tokens <= most:
-            return None
-        return f"its 32-bit offsets hold {most:,} tokens at most; use --chunk or fewer tokens"
-
-    return limit

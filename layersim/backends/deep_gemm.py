@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from layersim.backends.base import Library, scaled_by
-from layersim.ops.gemm_fp8 import LinearFp8
+from layersim.backends.base import Library
+from layersim.backends.limits import scaled_by
+from layersim.ops.fp8.gemm import LinearFp8
 from layersim.spec.models.precision import Scaling
 
 LIBRARY = Library("deep_gemm", ("vllm",), "vllm")
@@ -15,6 +16,6 @@ def linear(
 ) -> Tensor:
     from vllm.utils.deep_gemm import fp8_gemm_nt
 
-    out = LinearFp8.outputs(x, x_scales, weight)
+    out = LinearFp8().outputs(x, x_scales, weight)
     fp8_gemm_nt((x, x_scales), (weight, scales), out, is_deep_gemm_e8m0_used=False)
     return out if bias is None else out.add_(bias)

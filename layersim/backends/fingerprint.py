@@ -1,4 +1,4 @@
-"""Which state of a backend's code a stored time belongs to, so that `calibrate` can tell what still holds."""
+"""Identifies the version of a backend's code, so that `calibrate` can tell which stored times are still valid."""
 
 import ast
 import hashlib

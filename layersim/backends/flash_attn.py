@@ -6,8 +6,8 @@ from types import ModuleType
 
 from torch import Tensor
 
-from layersim.backends.attention_limits import FUSED_HEADS, no_mask
 from layersim.backends.base import Library
+from layersim.backends.limits import FUSED_HEADS, no_mask
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from layersim.backends import cute_cache
-from layersim.backends.base import Library, multiple_of, one_of
+from layersim.backends.base import Library
+from layersim.backends.limits import multiple_of, one_of
 from layersim.backends.shared import fp32_table, norm_then_rotate
 from layersim.ops.attention import with_prefixes
 from layersim.ops.batch import Batch

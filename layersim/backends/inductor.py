@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import Library, scaled_by
+from layersim.backends.base import Library
+from layersim.backends.limits import scaled_by
 from layersim.backends.tuning import TUNING_TOKENS, needing_gradients, run_both_passes
 from layersim.ops import OPS, Op
 
@@ -52,11 +53,10 @@ class Compiled:
 
 # Block scales are left to `quantize`, as vLLM leaves them.
 FUSED_LIMITS = (scaled_by("row", "tensor"),)
-# A robot model's rows are fixed, so these are compiled for their exact sizes.
-STATIC_OPS = ("adaptive_norm", "padded_norm", "padded_swiglu", "padded_gelu", "padded_quantize")
+OPTIONS = ("sigmoid",)
 
 for _op in OPS.values():
-    if _op.per_token or _op.name in STATIC_OPS:
+    if _op.per_token or _op.fixed_rows:
         # Training gets a separate `Compiled`, because code compiled with gradients cannot run without them.
         _limits = FUSED_LIMITS if _op.fused else ()
-        LIBRARY.backend(_op.name, "triton_", limits=_limits, trains=Compiled(_op))(Compiled(_op))
+        LIBRARY.backend(_op.name, "triton_", limits=_limits, options=OPTIONS, trains=Compiled(_op))(Compiled(_op))

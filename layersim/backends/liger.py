@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import Library, at_most
+from layersim.backends.base import Library
+from layersim.backends.limits import at_most
 from layersim.backends.shared import norm_then_rotate
 
 LIBRARY = Library("liger", ("liger-kernel",), "liger")

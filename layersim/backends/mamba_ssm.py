@@ -3,15 +3,15 @@
 from importlib import import_module
 from itertools import groupby
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from layersim.backends.base import Library, offsets_fit
+from layersim.backends.base import Library
 from layersim.backends.imports import skip_init
-from layersim.backends.ssd_limits import WHOLE_GROUPS
+from layersim.backends.limits import WHOLE_GROUPS, offsets_fit
 from layersim.backends.tuning import tuned_at
-from layersim.ops.batch import Batch
 from layersim.ops.ssd import projection_width
 from layersim.spec.calls import Shape
 
@@ -45,19 +45,9 @@ def _calls_made(shape: Shape) -> str:
     trains=True,
 )
 @tuned_at("ssd")
-def ssd(
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    dt: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    skip: Tensor,
-    states: Tensor,
-    batch: Batch,
-    chunk_size: int,
-) -> tuple[Tensor, Tensor]:
-    """Sequences go along the batch axis. Packed by `seq_idx` they could not each have an initial state."""
+def ssd(*args: Any) -> tuple[Tensor, Tensor]:
+    """Sequences go along the batch axis, because those packed by `seq_idx` cannot each have an initial state."""
+    x, b, c, dt, a_log, dt_bias, skip, states, batch, chunk_size = args
     scan, rate = _module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined, -a_log.float().exp()
     runs = [(len(list(same)), length) for length, same in groupby(batch.lengths)]
     rows = [_parts(each, [count * length for count, length in runs]) for each in (x, dt, b, c)]

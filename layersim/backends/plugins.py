@@ -9,13 +9,15 @@ from functools import cache
 from importlib import metadata
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from inspect import signature
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from layersim.backends.base import Backend, Library
 from layersim.backends.fingerprint import digest
-from layersim.spec.errors import LayersimError
+from layersim.ops import OPS
+from layersim.spec.errors import LayersimError, listing
 
 ENTRY_POINT_GROUP = "layersim.backends"
 TARGET = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -24,19 +26,31 @@ LIBRARY = Library("plugin", (), runs_on_cpu=True)
 _imported: dict[str, int | None] = {}
 
 
+class WrongArguments(LayersimError):
+    """A user's function cannot take the arguments of a call."""
+
+
 class Target:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, op: str, path: str) -> None:
+        self.op, self.path = op, path
 
     def __call__(self, *args: Any) -> Any:
         function = _resolve(self.path)
         try:
             return function(*args)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # raised inside it
+        except (TypeError, AttributeError) as error:
+            op, inside = OPS[self.op], error.__traceback__ and error.__traceback__.tb_next
+            options = listing(op.options_set(op.shape(*args)), "and") if op.case(op.shape(*args)) else ""
+            # An option either adds an argument, or passes None in place of one.
+            if options and (not inside or "NoneType" in str(error)):
+                raise WrongArguments(
+                    f"{self.path} cannot take {op.name}'s option {options} ({error}); write it for the arguments "
+                    f"{', '.join(signature(op.reference).parameters)}, as in that op's reference"
+                ) from None
+            if inside:
                 raise
             count = f"{len(args)} argument{'s' * (len(args) != 1)}"
-            raise LayersimError(f"{self.path} cannot take the op's {count}: {error}") from None
+            raise WrongArguments(f"{self.path} cannot take the op's {count}: {error}") from None
 
 
 @cache
@@ -106,7 +120,11 @@ def is_plugin(backend: Backend) -> bool:
 def from_target(op: str, path: str) -> Backend:
     if not TARGET.fullmatch(path):
         raise LayersimError(f"{op} backend {path!r} is not of the form package.module:function")
-    return Backend(op, path, LIBRARY, Target(path), sensitive=True, trains=True)
+    return _backend(op, path, LIBRARY, path)
+
+
+def _backend(op: str, name: str, library: Library, path: str) -> Backend:
+    return Backend(op, name, library, Target(op, path), options=tuple(OPS[op].options), sensitive=True, trains=True)
 
 
 @cache
@@ -117,9 +135,7 @@ def from_entry_points(op: str) -> dict[str, Backend]:
         point_op, _, name = point.name.partition(".")
         if point_op == op and name:
             library = Library(name, (point.dist.name,) if point.dist else (), runs_on_cpu=True)
-            found[name] = Backend(
-                op, name, library, Target(f"{point.module}:{point.attr}"), sensitive=True, trains=True
-            )
+            found[name] = _backend(op, name, library, f"{point.module}:{point.attr}")
     return found
 
 

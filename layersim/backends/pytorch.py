@@ -1,5 +1,6 @@
 """PyTorch itself: every op's reference, grouped and FP8 GEMMs, and SDPA's fused kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from layersim.backends.attention_limits import FUSED_HEADS, no_mask
-from layersim.backends.base import Library, at_most, multiple_of
-from layersim.backends.trained_experts import relu2_experts, swiglu_experts
-from layersim.ops import OPS, open_attention
-from layersim.ops.attention import by_equal_lengths
+from layersim.backends.base import Library
+from layersim.backends.limits import FUSED_HEADS, at_most, multiple_of, no_mask
+from layersim.backends.trained_experts import trained_experts
+from layersim.ops import OPS, Op
+from layersim.ops.activation import Relu2
+from layersim.ops.attention import attend, by_equal_lengths
 from layersim.ops.batch import Batch
-from layersim.ops.dense import Linear, Swiglu
-from layersim.ops.gemm_fp8 import LinearFp8
-from layersim.ops.quantize import column_major
+from layersim.ops.dense import Swiglu
+from layersim.ops.fp8.gemm import LinearFp8
+from layersim.ops.fp8.quantize import column_major
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK, Scaling
 
@@ -26,11 +28,11 @@ GROUPED_LIMITS = multiple_of("hidden", 8), multiple_of("width", 8), at_most("hel
 
 @LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_flash", trains=True)
 def sdpa_flash(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The flash kernel aligns its mask to the bottom right, as a prefix needs; the public call refuses that.
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
 
-    return by_equal_lengths(attend, q, k, v, cache, batch)
+    return by_equal_lengths(flash, q, k, v, cache, batch)
 
 
 def _no_prefix(shape: Shape) -> str | None:
@@ -56,7 +58,7 @@ def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> 
         return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
 
 
-@LIBRARY.backend("moe", limits=GROUPED_LIMITS, sensitive=True, trains=swiglu_experts)
+@LIBRARY.backend("moe", limits=GROUPED_LIMITS, sensitive=True, trains=partial(trained_experts, Swiglu.reference))
 def grouped_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
 ) -> Tensor:
@@ -77,13 +79,13 @@ def grouped_experts(
 )
 def open_flash(*args: Any) -> Tensor:
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return open_attention.attend(*args)
+        return attend(*args)
 
 
 @LIBRARY.backend("open_attention", "cudnn", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_cudnn")
 def open_cudnn(*args: Any) -> Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return open_attention.attend(*args)
+        return attend(*args)
 
 
 def _whole_runs_of_scales(shape: Shape) -> str | None:
@@ -109,19 +111,23 @@ def scaled_mm(
 
 def _gemm_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
     """With a width that is no multiple of 16 bytes, cuBLAS takes Ampere's kernels, at a third of the rate."""
+    if shape.get("bias", 0):  # these calls are all estimated from one set of samples
+        return "", ()
     widths = shape["inputs"], shape["outputs"]
     return "unaligned" if min(shape.tokens, *widths) >= 128 and any(width % 8 for width in widths) else "", ()
 
 
-LIBRARY.backend("linear", path=_gemm_path, trains=True)(Linear.reference)
+def _add_reference(op: Op, **traits: Any) -> None:
+    traits = {"options": tuple(op.options), "most_profiled_tokens": op.most_profiled_tokens, "trains": True} | traits
+    LIBRARY.backend(op.name, **traits)(op.reference)
 
-LOOPING_REFERENCES = {"gdn": 4096, "moe_fp8": 0, "gdn_l2": 4096, "moe_relu2": 0, "ssd": 2048, "row_gdn": 4096}
-LOOPING_REFERENCES |= dict.fromkeys(("kda", "comba", "dplr"), 1024)
+
+_add_reference(OPS["linear"], path=_gemm_path)
+_add_reference(OPS["moe_relu2"], trains=partial(trained_experts, Relu2.reference))
+# Other fused ops can be compiled. This one needs a backend to take vLLM's place where that is not installed.
+_add_reference(OPS["moe_summed"], trains=False)
 _adapted = {backend.op for backend in LIBRARY.backends if backend.name == "torch"}
 for _op in OPS.values():
     # Plain PyTorch fuses nothing, so with it the quantiser is an op of its own.
     if _op.name not in _adapted and not _op.fused:
-        _trains = relu2_experts if _op.name == "moe_relu2" else True
-        LIBRARY.backend(_op.name, most_profiled_tokens=LOOPING_REFERENCES.get(_op.name), trains=_trains)(_op.reference)
-# Other fused ops can be compiled. This one needs something to take vLLM's place where that is not installed.
-LIBRARY.backend("moe_summed", most_profiled_tokens=0)(OPS["moe_summed"].reference)
+        _add_reference(_op)

@@ -7,13 +7,13 @@ from layersim.backends import Backend, backends_for, find_backend, find_in_famil
 from layersim.ops import OPS, Op, find_op
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
-from layersim.spec.errors import LayersimError, inside, listing
+from layersim.spec.errors import LayersimError, inside, listing, unknown
 from layersim.spec.request.presets import Preset, StandIn
 
 Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""
 Obstacle = Callable[[Backend], str | None]
-"""Says why a backend is of no use whatever the shapes: it is not installed, or has no measurements."""
+"""Says why a backend cannot be used at any shape: it is not installed, or has no measurements."""
 
 
 class CannotRun(LayersimError):
@@ -57,25 +57,42 @@ def named_backend(op: Op, overrides: Mapping[str, str]) -> Backend | None:
     return next((backend for backends in found for backend in backends), None)
 
 
+def _preset_keys(op: Op, shapes: Iterable[Shape]) -> list[str]:
+    """The keys by which a preset can choose for these calls, the most specific first: `conv(bias)`, then `conv`."""
+    options = sorted({option for shape in shapes for option in op.case(shape)})
+    return [*(f"{op.name}({option})" for option in options), op.name, op.family]
+
+
+def _op_of(key: str) -> Op:
+    name, _, option = key.removesuffix(")").partition("(")
+    op = find_op(name)
+    if option and option not in op.options:
+        raise (
+            unknown(f"{op.name} option", option, op.options) if op.options else LayersimError(f"{name} has no options")
+        )
+    return op
+
+
 def _check_names(preset: Preset) -> None:
     """A misspelt name is an error even where this model has no use for it."""
     for key, names in preset.backends.items():
         with inside(f"preset {preset.name}: backends.{key}"):
-            _among(find_op(key), key, names, in_file=True)
+            _among(_op_of(key), _op_of(key).name, names, in_file=True)
     for number, entry in enumerate(preset.stand_ins):
         with inside(f"preset {preset.name}: stand_ins[{number}]"):
-            find_in_family(entry.op, entry.backend, in_file=True)
+            find_in_family(_op_of(entry.op).name, entry.backend, in_file=True)
 
 
-def _wanted(op: Op, preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
-    """The op's backends in order of preference. It is empty if those chosen for its family lack this variant."""
+def _wanted(op: Op, shapes: set[Shape], preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
+    """The op's backends in order of preference. It is empty if the preset's lack this variant or its options."""
     if named := named_backend(op, overrides):
         return [named]
     if op.fused and (op.family in overrides or f"{op.family}_fp8" in overrides):
         return []
-    for key in (op.name, op.family):
+    for key in _preset_keys(op, shapes):
         if key in preset.backends:
-            return _among(op, key, preset.backends[key])
+            found = _among(op, _op_of(key).name, preset.backends[key])
+            return [backend for backend in found if not any(map(backend.why_not_options, shapes))]
     return [] if op.fused else [find_backend(op.name, "torch")]
 
 
@@ -87,8 +104,8 @@ def stand_ins(
         call: entry
         for call in calls
         for entry in preset.stand_ins
-        if entry.op in (call.op, (op := OPS[call.op]).family)
-        and find_in_family(entry.op, entry.backend)[0].name == choice[call.block, call.op]
+        if entry.op in _preset_keys(op := OPS[call.op], [call.shape])
+        and find_in_family(_op_of(entry.op).name, entry.backend)[0].name == choice[call.block, call.op]
         and entry.dtype in (None, op.dtype(call.shape))
         and entry.ep in (None, ep)
         and not named_backend(op, overrides)
@@ -104,7 +121,7 @@ def unfused_sites(
         (block, op)
         for (block, op), shapes in shapes_by_site(call for call in calls if OPS[call.op].fused).items()
         if op not in overrides
-        and all(b.why_not_shapes(shapes) or b.why_not_card(card) for b in _wanted(OPS[op], preset, overrides))
+        and all(b.why_not_shapes(shapes) or b.why_not_card(card) for b in _wanted(OPS[op], shapes, preset, overrides))
     )
 
 
@@ -144,7 +161,7 @@ def select(
     choice: Choice = {}
     replaced: dict[str, dict[str, str]] = {}
     for (block, op), shapes in sites.items():
-        if not (wanted := _wanted(OPS[op], preset, overrides)):
+        if not (wanted := _wanted(OPS[op], shapes, preset, overrides)):
             wanted = [find_backend(op, "torch")]
             replaced.setdefault(f"preset {preset.name} has no backend for some of this step's ops", {})[op] = "torch"
         suited = [option for option in wanted if not option.why_not_shapes(shapes)] or wanted

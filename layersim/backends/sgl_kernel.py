@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import FP8_CARDS, Library, multiple_of, offsets_fit, one_of, scaled_by
+from layersim.backends.base import Library
+from layersim.backends.limits import FP8_CARDS, multiple_of, offsets_fit, one_of, scaled_by
 from layersim.backends.shared import norm_then_rotate
 from layersim.ops.batch import Batch
 from layersim.ops.dense import Swiglu
+from layersim.ops.fp8.quantize import E4M3_MAX, LEAST_AMAX, Quantize
 from layersim.ops.moe import MoeSum, Route
-from layersim.ops.quantize import E4M3_MAX, LEAST_AMAX, Quantize
 from layersim.spec.models.precision import BLOCK, Scaling
 
 LIBRARY = Library("sgl_kernel", ("sglang-kernel", "sgl-kernel"), "sgl-kernel")
@@ -37,7 +38,7 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
 
 @LIBRARY.backend("swiglu", "act_and_mul_kernel", limits=(multiple_of("width", 8),))
 def swiglu(gate_up: Tensor) -> Tensor:
-    out = Swiglu.outputs(gate_up)
+    out = Swiglu().outputs(gate_up)
     _ops().silu_and_mul(out, gate_up)
     return out
 
@@ -72,7 +73,7 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
 
 @LIBRARY.backend("route", "topkGatingSoftmax", "moeTopK")
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    weights, ids = Route.outputs(logits, top_k, renormalize)
+    weights, ids = Route().outputs(logits, top_k, renormalize)
     _ops().topk_softmax(weights, ids, logits, renormalize, 0.0, None)
     return weights, ids
 
@@ -84,7 +85,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     limits=(multiple_of("hidden", 16), offsets_fit(lambda s: max(s["top_k"] * s["hidden"], 4097))),
 )
 def moe_sum(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
-    total = MoeSum.outputs(routed)
+    total = MoeSum().outputs(routed)
     _ops().moe_sum_reduce(routed, total, 1.0)
     # SGLang adds the shared expert in a Triton kernel that also does the gate's GEMM, which is another op here.
     return total if shared is None or shared_gate is None else total.addcmul_(shared, shared_gate.sigmoid())
@@ -98,7 +99,7 @@ def moe_sum(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -
     generations=FP8_CARDS,
 )
 def quantize(x: Tensor, scale: Tensor | None, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    out, scales = Quantize.outputs(x, scale, scaling)
+    out, scales = Quantize().outputs(x, scale, scaling)
     if scaling == "row":
         _ops().sgl_per_token_quant_fp8(x, out, scales)
     else:

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import Library, at_most, multiple_of, offsets_fit, one_of
+from layersim.backends.base import Library
 from layersim.backends.imports import is_module, skip_init
+from layersim.backends.limits import at_most, multiple_of, offsets_fit, one_of
 from layersim.backends.shared import batched, expert_map, fp32_table
 from layersim.backends.tuning import tuned_at
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import CHUNK_TOKENS, qkv_channels, split_heads
+from layersim.ops.gdn import split_heads
+from layersim.ops.scan import CHUNK_TOKENS, qkv_channels
 from layersim.spec.calls import Shape
 
 LIBRARY = Library("sglang", ("sglang",), "sglang")
@@ -70,20 +72,17 @@ def _conv_grid_fits(shape: Shape) -> str | None:
 CONV_LIMITS = one_of("width", 2, 3, 4), offsets_fit(lambda s: s["channels"]), _conv_grid_fits
 
 
-@LIBRARY.backend("conv_bias", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS)
-def conv_bias(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+def _conv_caveat(shape: Shape) -> str:
+    copies = "SGLang copies q, k, v and z out of their projection, so its conv and gated_norm each include a copy"
+    return "" if shape.get("bias", 0) else copies
+
+
+@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS, options=("bias",), caveat=_conv_caveat)
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
+    # SGLang's GDN layer copies x out of its projection. Its Mamba2 layer, which has the bias, does not.
+    x = x.contiguous() if bias is None else x
     convolve = _module("sglang.kernels.ops.mamba.causal_conv1d_triton").causal_conv1d_fn
     return convolve(x.T, weight, bias, cache.mT, batch.cu_seqlens, batch.lengths, batch.slots, batch.continues).T
-
-
-@LIBRARY.backend(
-    "conv",
-    "_causal_conv1d_fwd_kernel",
-    limits=CONV_LIMITS,
-    caveat="SGLang copies q, k, v and z out of their projection, so its conv and gated_norm each include a copy",
-)
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    return conv_bias(x.contiguous(), weight, None, cache, batch)
 
 
 def _split_path(shape: Shape) -> tuple[str, tuple[float, ...]]:

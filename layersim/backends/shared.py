@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from layersim.ops.batch import Batch
 from layersim.ops.rotary import split_gate
+from layersim.spec.errors import LayersimError
 
 NormFunction = Callable[[Tensor, Tensor | None, Tensor, float, bool], tuple[Tensor, Tensor]]
 Rotate = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -59,3 +60,9 @@ def packed_scan(
 
 def batched(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor[None] for tensor in tensors)
+
+
+def refuse_gradients(reason: str, *args: Any) -> None:
+    """Raises if a backward pass may follow a call with these arguments."""
+    if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        raise LayersimError(reason)

@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.dense import Swiglu
-from layersim.ops.ungated import Relu2
 
-
-def _experts(
+def trained_experts(
     activate: Callable[[Tensor], Tensor],
     x: Tensor,
     up: Tensor,
@@ -35,15 +32,3 @@ def _experts(
     shares = here(F.pad(weights.flatten(), (0, held)).gather(0, order)[:, None].to(x.dtype))
     outputs = here(torch._grouped_mm(activate(torch._grouped_mm(rows, up.mT, ends)) * shares, down.mT, ends))
     return torch.empty_like(outputs).index_copy_(0, order, outputs)[:choices].unflatten(0, ids.shape)
-
-
-def swiglu_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
-) -> Tensor:
-    return _experts(Swiglu.reference, x, gate_up, down, weights, ids, first, experts)
-
-
-def relu2_experts(
-    x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
-) -> Tensor:
-    return _experts(Relu2.reference, x, up, down, weights, ids, first, experts)

@@ -1,6 +1,7 @@
 """Plain PyTorch that casts and copies as transformers' Qwen3.5 does. The library itself is not needed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library
 from layersim.backends.pytorch import CUDNN_LIMITS, GROUPED_LIMITS, cudnn_attend
+from layersim.ops.activation import Relu2
 from layersim.ops.attention import ANY_KERNEL, by_equal_lengths
 from layersim.ops.batch import Batch
+from layersim.ops.conv import RowConv
 from layersim.ops.dense import Swiglu
 from layersim.ops.norm import norm_scale, rms_normed
-from layersim.ops.separate import RowConv, in_rows, is_ragged
-from layersim.ops.ungated import Relu2
 
 LIBRARY = Library("transformers", ("torch",), runs_on_cpu=True)
 
@@ -39,23 +40,15 @@ def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @LIBRARY.backend("row_conv", trains=True, imitates=True)
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
-    if is_ragged(batch):  # transformers would let one sequence into the next
+    if batch.is_ragged:  # transformers would convolve across the boundary between two sequences
         return RowConv.reference(x, weight, bias, batch)
-    mixed = F.conv1d(in_rows(x, batch).mT, weight.unsqueeze(1), bias, padding=weight.shape[1] - 1, groups=len(weight))
+    mixed = F.conv1d(batch.in_rows(x).mT, weight.unsqueeze(1), bias, padding=weight.shape[1] - 1, groups=len(weight))
     return F.silu(mixed[:, :, : batch.lengths[0]]).mT
 
 
 @LIBRARY.backend("rotary", trains=True, imitates=True)
-def rotary(
-    q_gate: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    table: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    eps: float,
-    zero_centered: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    q_gate, k, positions, table, q_weight, k_weight, eps, zero_centered = args
     q, gate, width = q_gate, None, table.shape[1]
     if q_gate.shape[2] > k.shape[2]:
         q, gate = q_gate.chunk(2, dim=2)
@@ -75,9 +68,9 @@ def rotary(
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     # `set_priority` would leave another order behind, and the `torch` backend would then run other kernels.
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else ANY_KERNEL):
-        if is_ragged(batch):
+        if batch.is_ragged:
             return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
-        mixed = cudnn_attend(*(in_rows(x, batch).transpose(1, 2) for x in (q, k, v)))
+        mixed = cudnn_attend(*(batch.in_rows(x).transpose(1, 2) for x in (q, k, v)))
         return mixed.transpose(1, 2).contiguous().flatten(0, 1)
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import FP8_CARDS, Library, at_most, multiple_of, offsets_fit, one_of
+from layersim.backends.base import Library
+from layersim.backends.limits import FP8_CARDS, at_most, multiple_of, offsets_fit, one_of
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 

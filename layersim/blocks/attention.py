@@ -30,10 +30,8 @@ class SoftmaxAttention(Block):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
         q_gate, k, v = self.project(x)
-        q_gate, k, v = (
-            q_gate.view(len(x), spec.heads, -1),
-            *(t.view(len(x), spec.kv_heads, -1) for t in (k, v)),
-        )
+        q_gate = q_gate.view(len(x), spec.heads, -1)
+        k, v = (t.view(len(x), spec.kv_heads, -1) for t in (k, v))
         if spec.rotary_dim:
             norms = self.q_norm, self.k_norm, self.norm.eps, self.norm.zero_centered
             q, k, gate = ops.rotary(q_gate, k, batch.positions, self.table, *norms)
@@ -53,7 +51,7 @@ class SoftmaxAttention(Block):
 
     def allocate(self, layout: Layout) -> None:
         self.cache = self.context.empty(layout.kv_rows, self.spec.kv_heads, 2 * self.spec.head_dim)
-        # Few distinct sizes, because compiled code is specialised to the table's.
+        # The table gets one of a few sizes, because compiled code is specialised to its size.
         positions = max(1 << 17, 1 << (max(layout.seqlens) - 1).bit_length())
         self.table = self.context.empty(positions, self.spec.rotary_dim)
 

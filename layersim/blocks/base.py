@@ -1,4 +1,4 @@
-"""What every block shares: its way to the ops, its parameters and its cache."""
+"""The base class of blocks, which holds a block's ops, parameters and caches."""
 
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ class Block(nn.Module):
     """Parameters are left uninitialised until `initialise`, so that a block can be built on the meta device."""
 
     reads: ClassVar[Reader] = "fp8"
-    """How it wants its input in an FP8 model."""
+    """The form in which it reads its input in an FP8 model."""
 
     def __init__(self, context: BuildContext, name: str, feeds: Reader = "fp8") -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class Block(nn.Module):
             matrix.initialise(generator)
 
     def revalue(self) -> None:
-        """Follows a change of the context's gates or routing."""
+        """Updates the weights after the context's gates or routing have changed."""
 
     def allocate(self, layout: Layout) -> None:
         """Makes the caches for a step's sequences."""
@@ -42,7 +42,7 @@ class Block(nn.Module):
         """Gives the caches their first values."""
 
     def caches(self) -> dict[str, list[Tensor]]:
-        """What lasts between chunks, under `state` or `kv`."""
+        """The tensors that last from one chunk to the next, under the key `state` or `kv`."""
         return {}
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where a model's blocks are built, and who answers their calls."""
+"""What a block is built with: its rank, device and precision, and the runner that executes its ops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from layersim.spec.request.parallelism import Rank
 from layersim.spec.request.values import Values
 
 Runner = Callable[[str, Op, tuple[Any, ...]], Any]
-"""Answers a call of an op, given the calling block's name and the arguments."""
+"""Executes a call of an op, given the calling block's name and the arguments."""
 
 Reader = Literal["plain", "fp8", "both"]
 """The form in which a block of an FP8 model reads its input."""
@@ -40,7 +40,7 @@ class BuildContext:
 
     @property
     def config(self) -> ModelConfig:
-        """For the blocks of a language model."""
+        """The config, for blocks that only a language model has."""
         assert isinstance(self.rank.config, ModelConfig)
         return self.rank.config
 
@@ -55,7 +55,7 @@ class Ops:
     """`ops.norm(...)` hands the call to the context's runner under the block's name."""
 
     def __init__(self, context: BuildContext, block: str, reader: Reader) -> None:
-        """`reader` says what the block's norms and activations feed."""
+        """`reader` is the form in which the next projection reads this block's norms and activations."""
         self._context, self._block, self._reader = context, block, reader
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -67,12 +67,12 @@ class Ops:
         return self._context.runner(self._block, OPS.get(name) or COLLECTIVES[name], args)
 
     def matrix(self, *size: int) -> Any:
-        """Weights that an FP8 checkpoint quantises."""
+        """Makes a weight matrix of the kind that an FP8 checkpoint quantises."""
         return self._context.parameter(*size)
 
     def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
-        return self.call("linear", x, weight) if bias is None else self.call("linear_bias", x, weight, bias)
+        return self.call("linear", x, weight) if bias is None else self.call("linear", x, weight, bias)
 
     def operand(self, x: Tensor) -> Any:
-        """x as the projections of `matrix` weights take it, for an input that several of them read."""
+        """Prepares x once for several projections by `matrix` weights. In an FP8 model this quantises it."""
         return x

@@ -24,7 +24,7 @@ class DeltaMixer(Recurrent):
         self.out_proj = self.ops.matrix(context.config.hidden, values)
 
     def convolved(self, qkv: list[Tensor], batch: Batch) -> list[Tensor]:
-        """A conv each, since the scan would have to copy the slices of a joint one."""
+        """Convolves q, k and v separately, because the scan would have to copy the slices of a joint result."""
         weights, dims = (self.q_conv, self.k_conv, self.v_conv), (*[self.spec.key_dim] * 2, self.spec.value_dim)
         return [
             self.ops.conv(x, weight, cache, batch).view(len(x), -1, dim)
@@ -32,7 +32,8 @@ class DeltaMixer(Recurrent):
         ]
 
     def gated_output(self, mixed: Tensor, z: Tensor) -> Tensor:
-        gated = self.ops.sigmoid_norm(mixed, z.view(mixed.shape), self.norm_weight, self.context.config.norm.eps)
+        eps, sigmoid = self.context.config.norm.eps, True
+        gated = self.ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, eps, sigmoid)
         return self.ops.linear(gated, self.out_proj)
 
     def initialise(self, generator: torch.Generator) -> None:

@@ -37,7 +37,7 @@ class Relu2Mlp(Block):
 
 
 class Routed(Block):
-    # As in vLLM, the shared and the routed experts each quantise it.
+    # As in vLLM, the shared expert and the routed experts each quantise the input themselves.
     reads = "plain"
 
     def __init__(self, context: BuildContext, name: str, spec: ExpertsSpec) -> None:

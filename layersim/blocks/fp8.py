@@ -1,4 +1,4 @@
-"""FP8 beneath the blocks: their calls stay the same, and are answered with quantisers and FP8 GEMMs."""
+"""FP8 for any block. The blocks make the same calls, and these classes turn them into quantisers and FP8 GEMMs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from layersim.blocks.context import MATRIX_STD, BuildContext, Ops, Reader
-from layersim.ops.padded import padded_rows
-from layersim.ops.quantize import E4M3, to_e4m3, weight_scales_size
+from layersim.ops.fp8.padded import padded_rows
+from layersim.ops.fp8.quantize import E4M3, to_e4m3, weight_scales_size
 
 VALUE_STD = 100.0
-"""Puts a matrix's largest weights near 448, as a checkpoint's scales do."""
+"""This puts a matrix's largest weights near 448, as a checkpoint's scales do."""
 ACTIVATION_SCALE = 0.03
 """The fixed scale of fp8-tensor. It covers values up to 13, which is ample after a norm."""
 DRAWN_AT_ONCE = 2**27
@@ -94,8 +94,10 @@ class Fp8Ops(Ops):
     def swiglu(self, gate_up: Tensor) -> Tensor | Operand:
         return self._produce("swiglu", gate_up)
 
-    def gated_norm(self, *args: Any) -> Tensor | Operand:
-        return self._produce("gated_norm", *args)
+    def gated_norm(self, x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor | Operand:
+        """Only the SiLU gate has a fused op."""
+        args = x, z, weight, eps
+        return self.call("gated_norm", *args, sigmoid) if sigmoid else self._produce("gated_norm", *args)
 
     def attention_gate(self, *args: Any) -> Tensor | Operand:
         return self._produce("attention_gate", *args)

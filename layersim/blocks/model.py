@@ -40,13 +40,13 @@ class Model(Network):
 
     def __init__(self, context: BuildContext, block_names: tuple[str, ...], kinds: Kinds = BLOCKS) -> None:
         config, embedding = context.config, Embedding(context)
-        # Only this rank's words: without the all-reduce, the others would embed to zeros.
+        # Token ids are drawn from this rank's words, because without the all-reduce any other would embed to zeros.
         super().__init__(context, range(embedding.first, embedding.first + config.vocab))
         self.embedding = embedding
         blocks = [kinds[config.blocks[name].type](context, name, config.blocks[name]) for name in block_names]
         share_first_values(blocks)
         self.blocks = nn.ModuleList(blocks)
-        # The last norm of a period stands for those that feed the next period, so it quantises as they would.
+        # If only some layers are built, the last norm quantises as if the first block followed it again.
         whole = len(blocks) == sum(map(len, config.layer_list()))
         readers: list[Reader] = [block.reads for block in blocks]
         readers.append("plain" if whole else readers[0])
@@ -61,5 +61,5 @@ class Model(Network):
         x, residual = first_norm(self.embedding(ids), None)
         for block, norm in zip(self.blocks, norms, strict=True):
             x, residual = norm(block(x, batch), residual)
-        # Where a period's last norm gives only FP8, the residual stands in for the head's input.
+        # If that last norm gives only FP8, the head reads the residual, which has the same size.
         return self.head(residual if isinstance(x, Operand) and x.plain is None else unquantised(x), batch)

@@ -1,4 +1,4 @@
-"""What measuring and planning need of a whole model."""
+"""The base class of whole models, which is all that measuring and planning use."""
 
 from collections.abc import Iterator
 from typing import Self

@@ -9,7 +9,7 @@ from torch import Tensor
 from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.recurrent import Recurrent
 from layersim.ops.batch import Batch
-from layersim.ops.rwkv import MIXES
+from layersim.ops.dplr import MIXES
 from layersim.spec.models.blocks import DplrSpec
 
 
@@ -81,7 +81,7 @@ class Rwkv7(Recurrent):
 
 
 def share_first_values(blocks: Iterable[Block]) -> None:
-    """Among the layers of equal sizes."""
+    """Makes the layers of equal sizes share the first such layer's values."""
     firsts: dict[DplrSpec, FirstValues] = {}
     for block in blocks:
         if isinstance(block, Rwkv7):

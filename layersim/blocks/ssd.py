@@ -27,7 +27,7 @@ class Mamba2(Recurrent):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
         z, xbc, dt = ops.linear(x, self.in_proj).split(self.widths, dim=1)
-        xbc = ops.conv_bias(xbc, self.conv_weight, self.conv_bias, *self.past_caches, batch)
+        xbc = ops.conv(xbc, self.conv_weight, *self.past_caches, batch, self.conv_bias)
         x, b, c = xbc.split(self.xbc_widths, dim=1)
         x, b, c = x.view(len(x), spec.heads, -1), b.view(len(x), spec.groups, -1), c.view(len(x), spec.groups, -1)
         inputs = x, b, c, dt, self.a_log, self.dt_bias, self.skip
@@ -38,7 +38,7 @@ class Mamba2(Recurrent):
         return ops.linear(gated, self.out_proj)
 
     def mean_square(self, y: Tensor, z: Tensor) -> Tensor | None:
-        """Of a group whose channels lie on several ranks."""
+        """The mean square of a group whose channels lie on several ranks, or None if groups are whole."""
         if not isinstance(self.spec, SplitSsdSpec):
             return None
         return self.all_reduce(self.ops.group_squares(y, z, self.spec.group_ranks))

@@ -120,11 +120,12 @@ class Estimator:
         `period_ms` gives the time between the starts of two steps, from the GPU's time and each call's kernels.
         """
         counts = {call: n * repeats(call) for call, n in Counter(calls).items()}
-        sites: dict[tuple[str, str, str], list[Call]] = {}
+        sites: dict[tuple[str, str, str, object], list[Call]] = {}
         for call in counts:
-            sites.setdefault((call.block, call.op, call.timed_as.phase), []).append(call)
+            case = OPS[call.op].case(call.shape)
+            sites.setdefault((call.block, call.op, call.timed_as.phase, case), []).append(call)
         surfaces: dict[Call, Surface] = {}
-        for (block, op, phase), alike in sites.items():
+        for (block, op, phase, _), alike in sites.items():
             surface = self.surface(find_backend(op, choice[block, op]), values, {call.shape for call in alike}, phase)
             surfaces |= dict.fromkeys(alike, surface)
         found = {call: surfaces[call].predict(call.shape) for call in counts}
@@ -184,15 +185,18 @@ class Estimator:
 
         Those with projected samples follow, so that they answer only what the card's own samples cannot.
         """
-        setting = OPS[backend.op].setting(values) if backend.sensitive else ""
+        op = OPS[backend.op]
+        setting = op.setting(values) if backend.sensitive else ""
         key = backend.op, backend.name, setting, phase
         if key not in self._surfaces:
             groups: dict[tuple[object, ...], list[Sample]] = {}
             for sample in reversed(self._samples_of(backend)):
                 if sample.series.phase == phase and (not setting or sample.series.values == setting):
-                    groups.setdefault((*_code(sample.series), *OPS[backend.op].sizes(sample.shape)), []).append(sample)
+                    kind = _code(sample.series), op.case(sample.shape), *op.sizes(sample.shape)
+                    groups.setdefault(kind, []).append(sample)
             # An earlier state of a user's own kernel is of no interest.
-            kept = list(groups.values())[: 1 if plugins.is_plugin(backend) else None]
+            newest = next(iter(groups))[0] if groups and plugins.is_plugin(backend) else None
+            kept = [samples for kind, samples in groups.items() if newest in (None, kind[0])]
             own = [[sample for sample in samples if not sample.projected] for samples in kept]
             chosen = [*filter(None, own), *(samples for samples in kept if samples[-1].projected)]
             self._surfaces[key] = [Surface(backend, samples, self._sensitivities) for samples in chosen]

@@ -57,7 +57,7 @@ class Sensitivities:
         clocks = [sample.clock_mhz for point in points for sample in point.samples[:1] if sample.clock_mhz]
         clocks += [point.rested_clock_mhz for point in points if point.rested_clock_mhz]
         self.card, self.full_mhz = card, float(np.quantile(clocks, 0.8)) if clocks else 0.0
-        pairs: dict[str, list[tuple[float, float]]] = {}
+        pairs: dict[tuple[str, ...], list[tuple[float, float]]] = {}
         for point in points:
             drop = self.throttle(point.clock_mhz)
             if not point.rested_clock_mhz or self.throttle(point.rested_clock_mhz) or drop <= CLEAR_THROTTLE:
@@ -65,7 +65,8 @@ class Sensitivities:
             for sample in point.samples:
                 if sample.rested_ms:
                     op, sensitivity = sample.series.op, math.log(sample.ms / sample.rested_ms) / drop
-                    pairs.setdefault(op, []).append((self._balance(op, sample.shape), sensitivity))
+                    pair = self._balance(op, sample.shape), sensitivity
+                    pairs.setdefault(_curve_key(op, sample.shape), []).append(pair)
         self._curves = {op: _curve(found) for op, found in pairs.items()}
 
     def throttle(self, clock_mhz: float) -> float:
@@ -73,7 +74,7 @@ class Sensitivities:
         return drop if drop > PROBE_NOISE else 0.0
 
     def of(self, op: str, shape: Shape) -> float:
-        if not (curve := self._curves.get(op) or self._curves.get(OPS[op].family)):
+        if not (curve := self._curves.get(_curve_key(op, shape)) or self._curves.get((OPS[op].family,))):
             return UNKNOWN_SENSITIVITY
         balances, values = curve
         return values[0] if len(balances) == 1 else float(np.interp(self._balance(op, shape), balances, values))
@@ -86,6 +87,10 @@ class Sensitivities:
         """0 for a call that only moves bytes, 1 for one that only multiplies. The memory clock never drops."""
         arithmetic = OPS[op].flops(shape) / (1 + OPS[op].fp8_math) / self.card.peak_flops
         return arithmetic / (arithmetic + OPS[op].bytes(shape) / self.card.peak_bytes)
+
+
+def _curve_key(op: str, shape: Shape) -> tuple[str, ...]:
+    return op, *OPS[op].case(shape)
 
 
 def _curve(pairs: list[tuple[float, float]]) -> tuple[list[float], list[float]]:

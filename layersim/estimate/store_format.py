@@ -1,4 +1,4 @@
-"""The text of a store file: JSON with one point to a line. docs/estimates.md describes it."""
+"""The text of a store file: JSON with one point to a line. docs/reference/estimates.md describes it."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Any
 from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
+from layersim.spec.merged_ops import MERGED
 from layersim.spec.request.workload import MAX_SEQUENCES
 from layersim.spec.results.step import KernelRow
 
@@ -106,7 +107,7 @@ def _points(data: dict[str, Any]) -> list[MeasuredStep]:
         ms = _positive(us, *rested_us) / 1e3
         units = max(SHARE_UNITS, sum(later))  # rounding can take the later shares past the whole
         shares = zip(kernels[launched], (units - sum(later), *later), strict=True)
-        return Sample(
+        found = Sample(
             series[of_series],
             Shape(dims[of_dims], *workloads[workload]),
             ms,
@@ -118,6 +119,7 @@ def _points(data: dict[str, Any]) -> list[MeasuredStep]:
             saved,
             keeps,
         )
+        return _under_current_op(found) if found.series.op in MERGED else found
 
     points = [MeasuredStep(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
     for point in points:
@@ -131,6 +133,16 @@ def _migrated(series: Series) -> Series:
     """Version 0.1 wrote a digest of a library's adapter, followed by `.REVISION` if that was above 0."""
     found = re.fullmatch(r"[0-9a-f]{8}(?:\.(\d+))?", series.code)
     return replace(series, code=f"r{found[1] or 0}") if found and series.library in DIGESTED_LIBRARIES else series
+
+
+def _under_current_op(sample: Sample) -> Sample:
+    merged, dims = MERGED[sample.series.op], dict(sample.shape.dims)
+    return replace(
+        sample,
+        series=replace(sample.series, op=merged.op),
+        shape=replace(sample.shape, dims=tuple(merged.dims(dims).items())),
+        keeps=merged.keeps(sample.keeps, dims),
+    )
 
 
 def _positive(*numbers: Any) -> Any:

@@ -66,6 +66,7 @@ class Surface:
         for sample in samples:
             by_shape.setdefault(sample.shape, []).append(sample)
         self.size, self._names = len(by_shape), list(self.op.sizes(samples[0].shape))
+        self._case = self.op.case(samples[0].shape)
         self._by_path: dict[str, list[list[Sample]]] = {}
         for shape, alike in by_shape.items():
             self._by_path.setdefault(self.path(shape), []).append(alike)
@@ -81,7 +82,8 @@ class Surface:
 
     def covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
-        return list(self.op.sizes(shape)) == self._names and self.path(shape) in self._by_path
+        alike = list(self.op.sizes(shape)) == self._names and self.op.case(shape) == self._case
+        return alike and self.path(shape) in self._by_path
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         flops, moved = self.op.flops(shape), self.op.bytes(shape)

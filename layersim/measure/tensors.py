@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from layersim.measure.workers.faults import WorkerFault
 from layersim.ops import Op
-from layersim.ops.quantize import E4M3
+from layersim.ops.fp8.quantize import E4M3
 
 Arguments = tuple[Any, ...]
 

@@ -1,11 +1,9 @@
 """Activations other than SwiGLU."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Arguments, Op, Rowwise, Sampler, empty
 from layersim.spec.calls import Shape
 
 
@@ -21,22 +19,20 @@ class Gelu(Op):
         gate, up = x.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
 
-    @staticmethod
-    def shape(x: Tensor, gated: bool) -> Shape:
+    def shape(self, x: Tensor, gated: bool) -> Shape:
         return Shape.of(len(x), width=x.shape[1] // (1 + gated), gated=gated)
 
-    @staticmethod
-    def outputs(x: Tensor, gated: bool) -> Tensor:
+    def outputs(self, x: Tensor, gated: bool) -> Tensor:
         return empty(x, len(x), x.shape[1] // (1 + gated))
 
     def bytes(self, shape: Shape) -> float:
         return (2 + shape["gated"]) * shape.tokens * shape["width"] * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return make.normal(shape.tokens, (1 + shape["gated"]) * shape["width"]), bool(shape["gated"])
 
 
-class Silu(Op):
+class Silu(Rowwise):
     name = "silu"
 
     @staticmethod
@@ -44,16 +40,12 @@ class Silu(Op):
         """x * sigmoid(x), of x [tokens, width]."""
         return F.silu(x)
 
-    @staticmethod
-    def shape(x: Tensor) -> Shape:
-        return Shape.of(len(x), width=x.shape[1])
+
+class Relu2(Rowwise):
+    name = "relu2"
+    per_token = (0,)
 
     @staticmethod
-    def outputs(x: Tensor) -> Tensor:
-        return empty(x)
-
-    def bytes(self, shape: Shape) -> float:
-        return 2 * shape.tokens * shape["width"] * BF16
-
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        return (make.normal(shape.tokens, shape["width"]),)
+    def reference(x: Tensor) -> Tensor:
+        """relu(x) squared, of x [tokens, width]."""
+        return F.relu(x).square()

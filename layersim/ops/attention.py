@@ -1,4 +1,4 @@
-"""Causal softmax attention over a KV cache, and its output gate."""
+"""Softmax attention: causal over a paged KV cache with its output gate, and a robot model's without a cache."""
 
 from collections.abc import Callable
 from itertools import groupby
@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from layersim.ops.base import BF16, Op, Sampler, empty, require_multiple
+from layersim.ops.base import BF16, Arguments, Op, Rowwise, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
 QUERY_TILE = 128
+MASK_ALIGNMENT = 16
 ANY_KERNEL = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -30,12 +31,7 @@ def with_prefixes(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> tuple[Te
 
 
 def by_equal_lengths(
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cache: Tensor,
-    batch: Batch,
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch
 ) -> Tensor:
     """Serves packed sequences with a kernel that takes [batch, heads, tokens, dim]."""
     k, v = with_prefixes(k, v, cache, batch)
@@ -60,10 +56,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _keys_and_cache(shape: Shape, make: Sampler) -> tuple[Tensor, Tensor, Tensor, Batch]:
     kv_heads, dim, batch = shape["kv_heads"], shape["head_dim"], make.batch(shape)
-    k, v = (
-        make.normal(shape.tokens, kv_heads, dim),
-        make.normal(shape.tokens, 3 * kv_heads, dim)[:, -kv_heads:],
-    )
+    k = make.normal(shape.tokens, kv_heads, dim)
+    v = make.normal(shape.tokens, 3 * kv_heads, dim)[:, -kv_heads:]
     return k, v, make.normal(batch.layout.kv_rows, kv_heads, 2 * dim), batch
 
 
@@ -80,24 +74,22 @@ class KvCache(Op):
         """
         cache[batch.new_kv_rows] = torch.cat([k, v], dim=-1).detach()
 
-    @staticmethod
-    def shape(k: Tensor, *rest: Any) -> Shape:
+    def shape(self, k: Tensor, *rest: Any) -> Shape:
         return Shape.of(len(k), kv_heads=k.shape[1], head_dim=k.shape[2])
 
-    @staticmethod
-    def outputs(*args: Any) -> None:
+    def outputs(self, *args: Any) -> None:
         return None
 
     def bytes(self, shape: Shape) -> float:
         return 4 * shape.tokens * shape["kv_heads"] * shape["head_dim"] * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return _keys_and_cache(shape, make)
 
 
 class Attention(Op):
     name = "attention"
-    sequential = True
+    sequential = mixer = slow_to_check = long_backward = True
 
     @staticmethod
     def reference(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -110,15 +102,10 @@ class Attention(Op):
         with sdpa_kernel(ANY_KERNEL):
             return by_equal_lengths(_attend, q, k, v, cache, batch)
 
-    @staticmethod
-    def shape(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Shape:
+    def shape(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Shape:
         return Shape.of(
             len(q), batch.lengths, batch.prefixes, heads=q.shape[1], kv_heads=k.shape[1], head_dim=q.shape[2]
         )
-
-    @staticmethod
-    def outputs(q: Tensor, *rest: Any) -> Tensor:
-        return empty(q)
 
     def flops(self, shape: Shape) -> float:
         pieces = zip(shape.lengths, shape.prefixes, strict=True)
@@ -129,7 +116,7 @@ class Attention(Op):
         return 2 * rows * shape["head_dim"] * BF16
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
-        """Tiles of queries, the keys that the last of them must pass in turn, and calls of a kernel without varlen."""
+        """The query tiles, the longest run of keys for one tile, and the launches of a kernel without varlen."""
         tiles = sum(-(-length // QUERY_TILE) for length in shape.lengths) * shape["heads"]
         keys = [sum(piece) for piece in zip(shape.lengths, shape.prefixes, strict=True)]
         return tiles * shape["head_dim"], max(keys) * shape["head_dim"], len(list(groupby(keys)))
@@ -138,7 +125,7 @@ class Attention(Op):
         keys_per_query = self.flops(shape) / (4 * shape["heads"] * shape["head_dim"] * shape.tokens)
         return shape.tokens, keys_per_query, (1 + sum(shape.prefixes) / shape.tokens) ** 0.5
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         keys_and_cache = _keys_and_cache(shape, make)
         KvCache.reference(*keys_and_cache)
         require_multiple(shape, "heads", "kv_heads")
@@ -146,8 +133,8 @@ class Attention(Op):
         return make.normal(shape.tokens, shape["heads"], shape["head_dim"], std=3), *keys_and_cache
 
 
-class AttentionGate(Op):
-    name = "attention_gate"
+class AttentionGate(Rowwise):
+    name, axes, inputs = "attention_gate", ("heads", "head_dim"), 2
     per_token = (0, 1)
 
     @staticmethod
@@ -155,17 +142,60 @@ class AttentionGate(Op):
         """x * sigmoid(gate), each [tokens, heads, head_dim]."""
         return x * torch.sigmoid(gate)
 
-    @staticmethod
-    def shape(x: Tensor, gate: Tensor) -> Shape:
-        return Shape.of(len(x), heads=x.shape[1], head_dim=x.shape[2])
+
+def key_mask(like: Tensor, keys: int, seen: slice) -> Tensor:
+    """A mask [1, keys] to add to the scores. It is a slice of an aligned row, because SDPA copies any other mask."""
+    mask = empty(like, 1, -(-keys // MASK_ALIGNMENT) * MASK_ALIGNMENT)[:, :keys]
+    if not mask.is_meta:
+        mask.fill_(-torch.inf)[:, seen] = 0
+    return mask
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """`open_attention`, by whichever of SDPA's kernels are enabled."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+    return out.transpose(1, 2).reshape(-1, q.shape[1] * q.shape[3])
+
+
+class OpenAttention(Op):
+    name, variant_of = "open_attention", "attention"
+    tables = (3,)
 
     @staticmethod
-    def outputs(x: Tensor, gate: Tensor) -> Tensor:
-        return empty(x)
+    def reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        """q [batch, rows, heads, head_dim] over k and v [batch, keys, kv_heads, head_dim], to [batch * rows, width].
+
+        mask [1, keys] is added to the scores. `causal` needs as many keys as rows.
+        """
+        with sdpa_kernel(ANY_KERNEL):
+            return attend(q, k, v, mask, causal)
+
+    def shape(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Shape:
+        batch, rows, heads, head_dim = q.shape
+        sizes = {"heads": heads, "kv_heads": k.shape[2], "head_dim": head_dim}
+        return Shape.of(rows, (), (), batch=batch, keys=k.shape[1], **sizes, masked=mask is not None, causal=causal)
+
+    def outputs(self, q: Tensor, *rest: Any) -> Tensor:
+        return empty(q, q.shape[0] * q.shape[1], q.shape[2] * q.shape[3])
+
+    def flops(self, shape: Shape) -> float:
+        keys = (shape["keys"] + 1) / 2 if shape["causal"] else shape["keys"]
+        return 4 * shape["batch"] * shape["heads"] * shape["head_dim"] * shape.tokens * keys
 
     def bytes(self, shape: Shape) -> float:
-        return 3 * shape.tokens * shape["heads"] * shape["head_dim"] * BF16
+        rows = shape.tokens * shape["heads"] + shape["keys"] * shape["kv_heads"]
+        return 2 * shape["batch"] * rows * shape["head_dim"] * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        size = shape.tokens, shape["heads"], shape["head_dim"]
-        return make.normal(*size), make.normal(*size)
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """With few rows, the time is that of one pass over the keys."""
+        return (shape["keys"] * shape["head_dim"],)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        """If `keys` is not given, the rows attend to themselves."""
+        batch, dim = shape["batch"], shape["head_dim"]
+        keys = shape.tokens if shape["causal"] else shape.get("keys", shape.tokens)
+        q = make.normal(batch, shape.tokens, shape["heads"], dim, std=3)
+        k, v = make.normal(batch, keys, 2 * shape["kv_heads"], dim).chunk(2, dim=2)
+        require_multiple(shape, "heads", "kv_heads")
+        return q, k, v, key_mask(q, keys, slice(keys // 2, None)) if shape["masked"] else None, bool(shape["causal"])

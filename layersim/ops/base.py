@@ -1,5 +1,6 @@
 """What every op provides."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -13,10 +14,13 @@ from layersim.spec.request.values import Values
 from layersim.spec.request.workload import Piece
 
 BF16, FP32 = 2, 4
+Arguments = tuple[Any, ...]
+DEFINED: list[type["Op"]] = []
+"""Every subclass of `Op` that sets a `name`."""
 
 
 class Sampler:
-    """Seeded inputs. Two samplers with equal arguments give equal, separate tensors."""
+    """Seeded inputs. Two samplers with equal arguments give separate tensors with equal values."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         self.device, self.dtype = device, dtype
@@ -30,7 +34,7 @@ class Sampler:
         return torch.empty(size, device=self.device).uniform_(low, high, generator=self.generator)
 
     def batch(self, shape: Shape, row_is_sequence: bool = False) -> Batch:
-        """`row_is_sequence` is for ops with one row for each sequence, whose shapes count those as tokens."""
+        """Use `row_is_sequence` for an op that has one row for each sequence, and counts those rows as tokens."""
         lengths = shape.lengths or ((1,) * shape.tokens if row_is_sequence else (shape.tokens,))
         prefixes = shape.prefixes or (0,) * len(lengths)
         pieces = tuple(Piece(i, *piece) for i, piece in enumerate(zip(prefixes, lengths, strict=True)))
@@ -44,34 +48,81 @@ class Op:
     reference: Callable[..., Any]
     """The op in plain PyTorch. Its docstring is the contract."""
     shape: Callable[..., Shape]
-    outputs: Callable[..., Any]
-    """The results as uninitialised tensors, for walking a model without arithmetic."""
     options: ClassVar[Mapping[str, int]] = {}
-    """Sizes and switches with their defaults. A shape leaves out those at the default, so older samples stay valid."""
+    """Sizes and switches with their defaults. A shape leaves out those at the default, so older samples stay valid.
+
+    An option that needs an argument of its own is passed last, and only when it is not at its default.
+    """
+    variant_of: ClassVar[str] = ""
+    """The op under whose name reports show this one. For example, `linear_fp8` is a variant of `linear`."""
+
+    # The arguments, by position.
     updates: ClassVar[tuple[int, ...]] = ()
-    """Positions of the arguments that the op must update in place."""
+    """The arguments that the op must update in place."""
     consumes: ClassVar[tuple[int, ...]] = ()
-    """Positions of the arguments that a backend may overwrite."""
-    per_token: ClassVar[tuple[int, ...]] = ()
-    """For glue that `torch.compile` can take: positions of the arguments with a row for each token."""
+    """The arguments that a backend may overwrite."""
     tables: ClassVar[tuple[int, ...]] = ()
-    """Positions of the tensors, other than parameters, that are built once and only read."""
+    """The tensors, other than parameters, that are built once and only read."""
+    per_token: ClassVar[tuple[int, ...]] = ()
+    """The arguments that have a row for each token. Setting this gives the op a `compile` backend."""
+
+    # How it runs.
+    fixed_rows: ClassVar[bool] = False
+    """Whether its row count never changes, as in a robot model. It is then compiled for its exact sizes."""
     sequential: ClassVar[bool] = False
     """Whether the result depends on where sequences start."""
-    variant_of: ClassVar[str] = ""
-    """The op that users know this one as, if it only has other arguments: `linear`, for the FP8 GEMM."""
+    eager: ClassVar[bool] = False
+    """Whether an engine runs a block that calls it from Python, and not from compiled code."""
     fused: ClassVar[bool] = False
-    """Whether it is that op and the next step, mostly `quantize`, in one. They run apart if a backend lacks it."""
+    """Whether it fuses `variant_of` with the next op, usually `quantize`. The two run apart if a backend lacks it."""
     fp8_math: ClassVar[bool] = False
     """Whether its FLOPs run at twice the card's bf16 rate."""
     reads_weights: ClassVar[bool] = False
-    """Whether its time depends on matrices that a real step never finds in the L2 cache."""
+    """Whether it reads weight matrices, which a real step never finds in the L2 cache."""
+
+    # How it is checked and calibrated.
     tolerance: ClassVar[float] = 0.01
     """The error that a backend may have, relative to the whole result's norm. Rounding to bf16 alone gives 0.002."""
+    mixer: ClassVar[bool] = False
+    """Whether a calibration workload with `others: mixers` times all of its backends."""
+    slow_to_check: ClassVar[bool] = False
+    """Whether `verify` starts its backends first, each in a worker of its own."""
+    long_backward: ClassVar[bool] = False
+    """Whether gradients are also checked on one long sequence. Some references save too much memory for that."""
+    most_profiled_tokens: ClassVar[int | None] = None
+    """Set this if the reference loops in Python. Above it, the reference launches too many kernels to profile."""
+    with_strong_decay: Callable[[Arguments], Arguments] | None = None
+    """Changes a scan's sample so that every head forgets within a few tokens, for a second check of the gradients."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            DEFINED.append(cls)
 
     @property
     def family(self) -> str:
         return self.variant_of or self.name
+
+    def outputs(self, *args: Any, **unused: Any) -> Any:
+        """The results as uninitialised tensors, for planning. By default, one of the size of the first argument."""
+        return empty(args[0])
+
+    def sized(self, tokens: int, lengths: tuple[int, ...] = (), /, **sizes: int) -> Shape:
+        """Makes a shape without the options that are at their defaults."""
+        return Shape.of(tokens, lengths, (), **{name: n for name, n in sizes.items() if n != self.options.get(name)})
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        """The shape's fixed sizes, followed by all of `options`."""
+        return {name: size for name, size in shape.dims if name not in self.options} | {
+            name: shape.get(name, int(default)) for name, default in self.options.items()
+        }
+
+    def options_set(self, shape: Shape) -> tuple[str, ...]:
+        """The options that are not at their defaults."""
+        return tuple(name for name, default in self.options.items() if shape.get(name, default) != default)
+
+    def case(self, shape: Shape) -> tuple[str, ...]:
+        """The options that make a call run other kernels. Estimates never mix the samples of different cases."""
+        return self.options_set(shape)
 
     def dtype(self, shape: Shape) -> str:
         """Calls of different dtypes run different kernels, so estimates keep them apart."""
@@ -81,17 +132,11 @@ class Op:
         return card.roofline_ms(self.flops(shape) / (1 + self.fp8_math), self.bytes(shape))
 
     def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
-        """What a call in a step cannot avoid moving. A backward call moves the same tensors' gradients."""
+        """The bytes that a call inside a step must move. A backward call moves the same tensors' gradients."""
         return self.bytes(shape)
 
-    def sizes(self, shape: Shape) -> dict[str, int]:
-        """The shape's fixed sizes, followed by all of `options`."""
-        return {name: size for name, size in shape.dims if name not in self.options} | {
-            name: shape.get(name, default) for name, default in self.options.items()
-        }
-
     def setting(self, values: Values) -> str:
-        """The choice among `values` that this op's time can depend on."""
+        """The setting of `values`, the gates or the routing, that this op's time can depend on."""
         return ""
 
     def flops(self, shape: Shape) -> float:
@@ -99,7 +144,7 @@ class Op:
         return 0.0
 
     def bytes(self, shape: Shape) -> float:
-        """Each input read once and each output written once."""
+        """The bytes moved if each input is read once and each output is written once."""
         raise NotImplementedError
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
@@ -107,24 +152,48 @@ class Op:
         return ()
 
     def footprint(self, shape: Shape) -> tuple[float, ...]:
-        """For estimates: the terms that a backend's scratch and saved memory are sums of."""
+        """For estimates: a backend's scratch and saved memory are fitted as weighted sums of these terms."""
         return (self.bytes(shape),)
 
     def place(self, shape: Shape) -> tuple[float, ...]:
-        """For estimates: the sizes of the workload that efficiency varies with, each above 0."""
+        """For estimates: the workload's coordinates, each above 0, between which efficiency is interpolated."""
         return (shape.tokens, len(shape.lengths)) if shape.lengths else (shape.tokens,)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         """Arguments laid out as the block passes them, with values that expose mistakes.
 
         Raises ValueError for sizes that do not go together, which `bench` can be given.
         """
         raise NotImplementedError
 
-    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+    def timed_sample(self, shape: Shape, make: Sampler, values: Values) -> Arguments:
+        """`sample`, with realistic values wherever a kernel's time depends on them."""
+        return self.sample(shape, make)
+
+    def allowed_error(self, shape: Shape) -> float:
+        return self.tolerance
+
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
         """The results in a form on which all correct backends agree."""
         results = result if isinstance(result, tuple | list) else (result,)
         return (*results, *(args[position] for position in self.updates))
+
+
+class Rowwise(Op):
+    """An op that reads and writes bf16 tensors of one size, [tokens, *axes]. The first argument is one of them."""
+
+    axes: ClassVar[tuple[str, ...]] = ("width",)
+    inputs: ClassVar[int] = 1
+    results: ClassVar[int] = 1
+
+    def shape(self, *args: Any, **unused: Any) -> Shape:
+        return self.sized(len(args[0]), **dict(zip(self.axes, args[0].shape[1:], strict=False)))
+
+    def bytes(self, shape: Shape) -> float:
+        return (self.inputs + self.results) * shape.tokens * math.prod(shape[axis] for axis in self.axes) * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        return tuple(make.normal(shape.tokens, *(shape[axis] for axis in self.axes)) for _ in range(self.inputs))
 
 
 def require_multiple(shape: Shape, dim: str, of: str) -> None:
@@ -138,5 +207,5 @@ def require_at_most(shape: Shape, dim: str, most: str) -> None:
 
 
 def empty(like: Tensor, *size: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, and by default of `like`'s size. `empty_like` on meta tensors would import Dynamo."""
+    """A contiguous tensor, by default of `like`'s size. `empty_like` on meta tensors would import Dynamo."""
     return torch.empty(size or like.shape, device=like.device, dtype=dtype or like.dtype)

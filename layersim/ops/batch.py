@@ -37,7 +37,7 @@ class Batch:
         self.prefixes = tuple(piece.prefix for piece in pieces)
         self.kv_lengths = tuple(piece.prefix + piece.length for piece in pieces)
         self.offsets = tuple(accumulate(self.lengths, initial=0))
-        self.tokens = self.offsets[-1]
+        self.tokens, self.is_ragged = self.offsets[-1], len(set(self.lengths)) > 1
         self._memo: dict[Hashable, Any] = {}
 
     def memo(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -49,6 +49,10 @@ class Batch:
     def spans(self) -> Iterable[tuple[Piece, slice]]:
         """Each sequence with its rows of the packed tensors."""
         return zip(self.pieces, map(slice, self.offsets, self.offsets[1:]), strict=True)
+
+    def in_rows(self, x: Tensor) -> Tensor:
+        """[tokens, ...] as [rows, length, ...]. Sequences of one length are a row each, and others share one row."""
+        return x.unflatten(0, (1 if self.is_ragged else len(self.lengths), -1))
 
     @cached_property
     def cu_seqlens(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Communication between tensor-parallel ranks. A lone rank passes its own part on; link tables give the time."""
+"""Communication between tensor-parallel ranks. A single rank returns its input, and link tables give the time."""
 
 from typing import ClassVar
 
@@ -10,26 +10,26 @@ from layersim.spec.calls import Shape
 
 
 class Collective(Op):
+    options: ClassVar = {"value_bytes": BF16}
+
     @staticmethod
     def reference(x: Tensor, ranks: int) -> Tensor:
         return x
 
-    outputs = reference
-    options: ClassVar = {"value_bytes": BF16}
+    def outputs(self, x: Tensor, ranks: int) -> Tensor:
+        return x
 
-    @staticmethod
-    def shape(x: Tensor, ranks: int) -> Shape:
-        wide = {"value_bytes": FP32} if x.dtype == torch.float32 else {}
-        return Shape.of(len(x), (), (), width=x.shape[1], ranks=ranks, **wide)
+    def shape(self, x: Tensor, ranks: int) -> Shape:
+        return self.sized(len(x), width=x.shape[1], ranks=ranks, value_bytes=FP32 if x.dtype == torch.float32 else BF16)
+
+    def bytes(self, shape: Shape) -> float:
+        return shape.tokens * shape["width"] * shape.get("value_bytes", BF16)
 
 
 class AllReduce(Collective):
     """The sum of every rank's x [tokens, width]."""
 
     name = "all_reduce"
-
-    def bytes(self, shape: Shape) -> float:
-        return shape.tokens * shape["width"] * shape.get("value_bytes", BF16)
 
 
 class AllGather(Collective):
@@ -38,4 +38,4 @@ class AllGather(Collective):
     name = "all_gather"
 
     def bytes(self, shape: Shape) -> float:
-        return shape.tokens * shape["width"] * shape["ranks"] * shape.get("value_bytes", BF16)
+        return shape["ranks"] * super().bytes(shape)

@@ -1,4 +1,4 @@
-"""Comba, a delta rule that reads the state with a key of its own before it decays, and the glue for its inputs."""
+"""Comba, a delta rule that reads the state with a separate key before it decays, and the op that makes its inputs."""
 
 from typing import Any
 
@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Arguments, Op, Sampler, empty
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import l2_normed
-from layersim.ops.low_rank_scan import DeltaRule, decay_rates, for_each_value_head, low_rank_scan
+from layersim.ops.scan import DeltaRule, decay_rates, for_each_value_head, l2_normed, low_rank_scan
 from layersim.spec.calls import Shape
 
 
@@ -30,19 +29,17 @@ class CombaInputs(Op):
         log_decay = -a_log.float().exp() * F.softplus(a + dt_bias.float())
         return (q - correction[:, None] * p).to(q.dtype), p.to(k.dtype), log_decay, b.sigmoid()
 
-    @staticmethod
-    def shape(q: Tensor, k: Tensor, ba: Tensor, *rest: Any) -> Shape:
+    def shape(self, q: Tensor, k: Tensor, ba: Tensor, *rest: Any) -> Shape:
         return Shape.of(len(q), key_heads=q.shape[1], value_heads=ba.shape[1] // 2, key_dim=q.shape[2])
 
-    @staticmethod
-    def outputs(q: Tensor, k: Tensor, ba: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def outputs(self, q: Tensor, k: Tensor, ba: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         return empty(q), empty(k), *(empty(ba, len(ba), ba.shape[1] // 2, dtype=torch.float32) for _ in range(2))
 
     def bytes(self, shape: Shape) -> float:
         keys = shape["key_heads"] * shape["key_dim"]
         return shape.tokens * (4 * keys * BF16 + 2 * shape["value_heads"] * (BF16 + FP32))
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         key_heads, heads = shape["key_heads"], shape["value_heads"]
         q, k = (make.normal(shape.tokens, key_heads, shape["key_dim"]) for _ in range(2))
         ba, a_log = make.normal(shape.tokens, 2 * heads), make.normal(heads, dtype=torch.float32)
@@ -50,7 +47,7 @@ class CombaInputs(Op):
 
 
 class Comba(DeltaRule):
-    name = "comba"
+    name, decay_at, state_at = "comba", 4, 6
     consumes = (6,)
 
     @staticmethod

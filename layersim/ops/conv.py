@@ -1,45 +1,53 @@
-"""The short causal convolution in front of a linear mixer."""
+"""The ops that read a few earlier tokens: the short causal convolution of a linear mixer, and RWKV's token shift."""
 
-from typing import Any
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Arguments, Op, Rowwise, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
 
+def _with_past(x: Tensor, past: int, cache: Tensor | None, batch: Batch) -> Tensor:
+    """Puts `past` earlier rows before each sequence, and updates the cache."""
+    if cache is None:
+        return torch.cat([F.pad(sequence, (0, 0, past, 0)) for sequence in x.split(batch.lengths)])
+    before = cache[batch.slots] * batch.continues[:, None, None]
+    padded = [torch.cat(parts) for parts in zip(before, x.split(batch.lengths), strict=True)]
+    cache[batch.slots] = torch.stack([sequence[-past:] for sequence in padded]).detach()
+    return torch.cat(padded)
+
+
 class Conv(Op):
     name = "conv"
-    updates = (2,)
-    sequential = True
+    options: ClassVar = {"bias": False, "no_cache": False}
+    updates: ClassVar[tuple[int, ...]] = (2,)
+    sequential = mixer = long_backward = True
 
     @staticmethod
-    def reference(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def reference(x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Tensor:
         """Depthwise causal convolution and SiLU of x [tokens, channels], a slice of wider rows.
 
         weight is [channels, width]. cache [slots, width - 1, channels] holds each sequence's last inputs:
-        read it at `batch.slots` where `batch.continues`, and update it. The result is contiguous.
+        read it at `batch.slots` where `batch.continues`, and update it. In training cache is None, and zeros precede
+        every sequence. bias [channels], if it is passed, is added before the SiLU. The result is contiguous.
         """
-        width = weight.shape[1]
-        before = (cache[batch.slots] * batch.continues[:, None, None]).unbind()
-        padded = [torch.cat([past, x[rows]]) for past, (_, rows) in zip(before, batch.spans(), strict=True)]
-        cache[batch.slots] = torch.stack([sequence[1 - width :] for sequence in padded]).detach()
-        mixed = F.conv1d(torch.cat(padded).T[None], weight[:, None], groups=len(weight))[0].T
-        # Windows that straddle two sequences are dropped.
-        starts = (start + index * (width - 1) for index, start in enumerate(batch.offsets))
-        kept = [mixed[start : start + n] for start, n in zip(starts, batch.lengths, strict=False)]
-        return F.silu(torch.cat(kept)).contiguous()
+        past = weight.shape[1] - 1
+        mixed = F.conv1d(_with_past(x, past, cache, batch).T[None], weight[:, None], bias, groups=len(weight))[0].T
+        # Every other part holds the windows that straddle two sequences.
+        parts = mixed.split([size for length in batch.lengths for size in (length, past)][:-1])
+        return F.silu(torch.cat(parts[::2])).contiguous()
 
-    @staticmethod
-    def shape(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Shape:
-        return Shape.of(len(x), batch.lengths, channels=x.shape[1], width=weight.shape[1])
+    def shape(self, x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Shape:
+        options = {"bias": bias is not None, "no_cache": cache is None}
+        return self.sized(len(x), batch.lengths, channels=x.shape[1], width=weight.shape[1], **options)
 
-    @staticmethod
-    def outputs(x: Tensor, *rest: Any) -> Tensor:
-        return empty(x)
+    def case(self, shape: Shape) -> tuple[str, ...]:
+        """Without a cache, calls with and without a bias are estimated from the same samples."""
+        return ("no_cache",) if shape.get("no_cache", 0) else self.options_set(shape)
 
     def bytes(self, shape: Shape) -> float:
         return 2 * shape.tokens * shape["channels"] * BF16
@@ -47,8 +55,60 @@ class Conv(Op):
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         return (len(shape.lengths) * shape["channels"] * shape["width"],)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         channels, width, batch = shape["channels"], shape["width"], make.batch(shape)
         x = make.normal(shape.tokens, 2 * channels)[:, :channels]
-        cache = make.normal(batch.layout.state_slots, width - 1, channels)
-        return x, make.normal(channels, width, std=0.5), cache, batch
+        cache = None if shape.get("no_cache", 0) else make.normal(batch.layout.state_slots, width - 1, channels)
+        args = x, make.normal(channels, width, std=0.5), cache, batch
+        return (*args, make.normal(channels)) if shape.get("bias", 0) else args
+
+
+class RowConv(Op):
+    """The convolution as transformers calls it, with a batch axis."""
+
+    name, variant_of = "row_conv", "conv"
+    sequential = mixer = long_backward = True
+    bytes, drivers = Conv.bytes, Conv.drivers
+
+    @staticmethod
+    def reference(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+        """`conv` without a cache. The result is [rows, length, channels], as `batch.in_rows` gives, of any strides."""
+        return batch.in_rows(Conv.reference(x, weight, None, batch, bias))
+
+    def shape(self, x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Shape:
+        return Shape.of(len(x), batch.lengths, channels=x.shape[1], width=weight.shape[1], bias=bias is not None)
+
+    def outputs(self, x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+        return batch.in_rows(empty(x))
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        x, weight, _, batch, *bias = Conv().sample(shape, make)
+        return x, weight, bias[0] if shape["bias"] else None, batch
+
+
+class TokenShift(Rowwise):
+    name, axes = "token_shift", ("hidden",)
+    options: ClassVar = {"no_cache": False}
+    updates = (1,)
+    sequential = True
+
+    @staticmethod
+    def reference(x: Tensor, cache: Tensor | None, batch: Batch) -> Tensor:
+        """For each row of x [tokens, hidden], the one before it in its sequence, or zeros.
+
+        cache [slots, hidden] holds each sequence's last row: read it where `batch.continues`, and update it.
+        In training cache is None.
+        """
+        before = x.roll(1, dims=0)
+        if cache is None:
+            return before.masked_fill((batch.positions == 0)[:, None], 0)
+        before[batch.cu_seqlens[:-1]] = cache[batch.slots] * batch.continues[:, None]
+        cache[batch.slots] = x.detach()[batch.last_rows]
+        return before
+
+    def shape(self, x: Tensor, cache: Tensor | None, batch: Batch) -> Shape:
+        return self.sized(len(x), batch.lengths, hidden=x.shape[1], no_cache=cache is None)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        x, batch = make.normal(shape.tokens, shape["hidden"]), make.batch(shape)
+        return x, None if shape.get("no_cache", 0) else make.normal(batch.layout.state_slots, shape["hidden"]), batch

@@ -1,56 +1,67 @@
-"""Ops that treat every token alike: lookups, projections and the SwiGLU activation."""
+"""Ops that treat every token alike: embeddings, projections, the SwiGLU activation and copies of rows."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Arguments, Op, Rowwise, Sampler, empty
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
 
-class Embedding(Op):
-    name = "embedding"
+class Embedding(Rowwise):
+    name, axes = "embedding", ("hidden",)
+    options: ClassVar = {"vocab": 0}
+    """`vocab` is set where `first` is None, because the size of the gradient then depends on it."""
     per_token = (0,)
 
     @staticmethod
-    def reference(ids: Tensor, weight: Tensor, first: int) -> Tensor:
-        """ids [tokens] to [tokens, hidden]. `weight` starts at word `first`; other words give zeros."""
+    def reference(ids: Tensor, weight: Tensor, first: int | None) -> Tensor:
+        """ids [tokens] to [tokens, hidden]. `weight` starts at word `first`; other words give zeros.
+
+        In training `first` is None, and every id is a row of `weight`.
+        """
+        if first is None:
+            return F.embedding(ids, weight)
         mine = (ids >= first) & (ids < first + weight.shape[0])
         return F.embedding((ids - first) * mine, weight).masked_fill(~mine[:, None], 0)
 
-    @staticmethod
-    def shape(ids: Tensor, weight: Tensor, first: int) -> Shape:
-        return Shape.of(len(ids), hidden=weight.shape[1])
+    def shape(self, ids: Tensor, weight: Tensor, first: int | None) -> Shape:
+        return self.sized(len(ids), hidden=weight.shape[1], vocab=len(weight) if first is None else 0)
 
-    @staticmethod
-    def outputs(ids: Tensor, weight: Tensor, first: int) -> Tensor:
+    def outputs(self, ids: Tensor, weight: Tensor, first: int | None) -> Tensor:
         return empty(weight, len(ids), weight.shape[1])
 
-    def bytes(self, shape: Shape) -> float:
-        return 2 * shape.tokens * shape["hidden"] * BF16
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        """The gradient has a row for every word."""
+        return (shape["vocab"] * shape["hidden"],) if shape.get("vocab", 0) else ()
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def footprint(self, shape: Shape) -> tuple[float, ...]:
+        gradient = self.drivers(shape)
+        return (*gradient, shape.tokens * shape["hidden"]) if gradient else super().footprint(shape)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        if vocab := shape.get("vocab", 0):
+            return make.uniform(shape.tokens, high=vocab - 1).long(), make.normal(vocab, shape["hidden"]), None
         return make.uniform(shape.tokens, high=2048).long(), make.normal(1024, shape["hidden"]), 512
 
 
 class Linear(Op):
     name = "linear"
+    options: ClassVar = {"bias": False}
     reads_weights = True
 
     @staticmethod
-    def reference(x: Tensor, weight: Tensor) -> Tensor:
-        """x [tokens, inputs] and weight [outputs, inputs] to [tokens, outputs]."""
-        return F.linear(x, weight)
+    def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x [tokens, inputs] and weight [outputs, inputs] to [tokens, outputs], plus bias [outputs] if it is passed."""
+        return F.linear(x, weight, bias)
 
-    @staticmethod
-    def shape(x: Tensor, weight: Tensor) -> Shape:
-        return Shape.of(len(x), inputs=weight.shape[1], outputs=weight.shape[0])
+    def shape(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Shape:
+        return self.sized(len(x), inputs=weight.shape[1], outputs=weight.shape[0], bias=bias is not None)
 
-    @staticmethod
-    def outputs(x: Tensor, weight: Tensor) -> Tensor:
+    def outputs(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         return empty(x, len(x), len(weight))
 
     def flops(self, shape: Shape) -> float:
@@ -64,36 +75,14 @@ class Linear(Op):
         inputs, outputs = shape["inputs"], shape["outputs"]
         return shape.tokens * inputs, shape.tokens * outputs, inputs * outputs
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        inputs = shape["inputs"]
-        return make.normal(shape.tokens, inputs), make.normal(shape["outputs"], inputs, std=inputs**-0.5)
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        inputs, outputs = shape["inputs"], shape["outputs"]
+        x, weight = make.normal(shape.tokens, inputs), make.normal(outputs, inputs, std=inputs**-0.5)
+        return (x, weight, make.normal(outputs)) if shape.get("bias", 0) else (x, weight)
 
 
-class LinearBias(Op):
-    name = "linear_bias"
-    variant_of = "linear"
-    reads_weights = True
-    flops, bytes, footprint = Linear.flops, Linear.bytes, Linear.footprint
-
-    @staticmethod
-    def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """`linear`, plus bias [outputs]."""
-        return F.linear(x, weight, bias)
-
-    @staticmethod
-    def shape(x: Tensor, weight: Tensor, bias: Tensor) -> Shape:
-        return Linear.shape(x, weight)
-
-    @staticmethod
-    def outputs(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return Linear.outputs(x, weight)
-
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        return *Linear().sample(shape, make), make.normal(shape["outputs"])
-
-
-class Swiglu(Op):
-    name = "swiglu"
+class Swiglu(Rowwise):
+    name, inputs = "swiglu", 2
     per_token = (0,)
 
     @staticmethod
@@ -102,23 +91,28 @@ class Swiglu(Op):
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    @staticmethod
-    def shape(gate_up: Tensor) -> Shape:
+    def shape(self, gate_up: Tensor) -> Shape:
         return Shape.of(len(gate_up), width=gate_up.shape[1] // 2)
 
-    @staticmethod
-    def outputs(gate_up: Tensor) -> Tensor:
+    def outputs(self, gate_up: Tensor) -> Tensor:
         return empty(gate_up, len(gate_up), gate_up.shape[1] // 2)
 
-    def bytes(self, shape: Shape) -> float:
-        return 3 * shape.tokens * shape["width"] * BF16
-
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return (make.normal(shape.tokens, 2 * shape["width"]),)
 
 
-class LastTokens(Op):
-    name = "last_tokens"
+class SwigluPair(Rowwise):
+    name, variant_of, inputs = "swiglu_pair", "swiglu", 2
+    per_token = (0, 1)
+
+    @staticmethod
+    def reference(gate: Tensor, up: Tensor) -> Tensor:
+        """silu(gate) * up, each [tokens, width]."""
+        return F.silu(gate) * up
+
+
+class LastTokens(Rowwise):
+    name, axes = "last_tokens", ("hidden",)
     sequential = True
 
     @staticmethod
@@ -126,16 +120,29 @@ class LastTokens(Op):
         """[tokens, hidden] to [sequences, hidden]: the only rows that prefill needs logits for."""
         return torch.index_select(x, 0, batch.last_rows)
 
-    @staticmethod
-    def shape(x: Tensor, batch: Batch) -> Shape:
+    def shape(self, x: Tensor, batch: Batch) -> Shape:
         return Shape.of(len(batch.pieces), hidden=x.shape[1])
 
-    @staticmethod
-    def outputs(x: Tensor, batch: Batch) -> Tensor:
+    def outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return empty(x, len(batch.pieces), x.shape[1])
 
-    def bytes(self, shape: Shape) -> float:
-        return 2 * shape.tokens * shape["hidden"] * BF16
-
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return make.normal(shape.tokens, shape["hidden"]), make.batch(shape, row_is_sequence=True)
+
+
+class Concat(Rowwise):
+    name = "concat"
+
+    @staticmethod
+    def reference(first: Tensor, second: Tensor) -> Tensor:
+        """The rows of first, then those of second; each is [rows, width]."""
+        return torch.cat([first, second])
+
+    def shape(self, first: Tensor, second: Tensor) -> Shape:
+        return Shape.of(len(first) + len(second), width=first.shape[1])
+
+    def outputs(self, first: Tensor, second: Tensor) -> Tensor:
+        return empty(first, len(first) + len(second), first.shape[1])
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        return make.normal(shape.tokens, shape["width"]).tensor_split([shape.tokens // 2])

@@ -1,44 +1,24 @@
-"""The gated delta rule, and the glue that makes its inputs."""
+"""The gated delta rule, and the op that makes its inputs."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
+from layersim.ops.base import BF16, FP32, Arguments, Op, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
-from layersim.ops.occupancy import makespan
+from layersim.ops.scan import CHUNK_TOKENS, DeltaRule, decay_rates, head_sizes, l2_normed, qkv_channels
 from layersim.spec.calls import Shape
 from layersim.spec.request.values import Values
 
-CHUNK_TOKENS = 64
-L2_EPS = 1e-6
-
 
 def split_heads(qkv: Tensor, key_heads: int, key_dim: int, value_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of q, k and v, each [tokens, heads, dim]."""
+    """Splits the last axis into views of q, k and v, each [..., heads, dim]."""
     keys = key_heads * key_dim
-    q, k, v = qkv.split([keys, keys, qkv.shape[1] - 2 * keys], dim=1)
-    return q.unflatten(1, (key_heads, -1)), k.unflatten(1, (key_heads, -1)), v.unflatten(1, (value_heads, -1))
-
-
-def l2_normed(x: Tensor) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.pow(2).sum(-1, keepdim=True) + L2_EPS)).to(x.dtype)
-
-
-def _heads(q: Tensor, v: Tensor) -> dict[str, int]:
-    return {
-        "key_heads": q.shape[1],
-        "value_heads": v.shape[1],
-        "key_dim": q.shape[2],
-        "value_dim": v.shape[2],
-    }
-
-
-def qkv_channels(shape: Shape) -> int:
-    return 2 * shape["key_heads"] * shape["key_dim"] + shape["value_heads"] * shape["value_dim"]
+    q, k, v = qkv.split([keys, keys, qkv.shape[-1] - 2 * keys], dim=-1)
+    return q.unflatten(-1, (key_heads, -1)), k.unflatten(-1, (key_heads, -1)), v.unflatten(-1, (value_heads, -1))
 
 
 class GdnInputs(Op):
@@ -58,14 +38,12 @@ class GdnInputs(Op):
         log_decay = -a_log.float().exp() * F.softplus(a + dt_bias.float())
         return l2_normed(q), l2_normed(k), v.contiguous(), log_decay, b.sigmoid()
 
-    @staticmethod
-    def shape(qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int) -> Shape:
+    def shape(self, qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int) -> Shape:
         q, _, v = split_heads(qkv, key_heads, key_dim, len(a_log))
-        return Shape.of(len(qkv), (), (), **_heads(q, v))
+        return self.sized(len(qkv), **head_sizes(q, v))
 
-    @staticmethod
     def outputs(
-        qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
+        self, qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
     ) -> tuple[Tensor, ...]:
         gates = (empty(ba, len(ba), len(a_log), dtype=torch.float32) for _ in range(2))
         return *map(empty, split_heads(qkv, key_heads, key_dim, len(a_log))), *gates
@@ -73,28 +51,40 @@ class GdnInputs(Op):
     def bytes(self, shape: Shape) -> float:
         return 2 * shape.tokens * (qkv_channels(shape) * BF16 + shape["value_heads"] * (BF16 + FP32))
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         heads = shape["value_heads"]
         qkv, ba = make.normal(shape.tokens, qkv_channels(shape)), make.normal(shape.tokens, 2 * heads)
         a_log = make.normal(heads, dtype=torch.float32)
         return qkv, ba, a_log, make.normal(heads), shape["key_heads"], shape["key_dim"]
 
 
-class Gdn(Op):
-    name = "gdn"
-    consumes = (5,)
-    sequential = True
+class Gdn(DeltaRule):
+    name, decay_at, state_at = "gdn", 3, 5
+    options: ClassVar[Mapping[str, int]] = {"l2_norm": False}
+    """No model sets `l2_norm`. It is for benchmarks beside the mixers that normalise their own keys."""
+    consumes: ClassVar[tuple[int, ...]] = (5,)
+    long_backward, most_profiled_tokens = True, 4096
 
     @staticmethod
     def reference(
-        q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        batch: Batch,
+        l2_norm: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """For each token: S *= exp(log_decay); S += beta (v - S k) k^T; out = S q / sqrt(key_dim).
 
         q, k [tokens, key_heads, key_dim], already L2-normalised; v [tokens, value_heads, value_dim];
         log_decay, beta fp32 [tokens, value_heads]; state fp32 [sequences, value_heads, value_dim, key_dim].
         Consecutive value heads share a key head. Returns out, shaped like v, and the final states.
+        If `l2_norm` is passed, q and k are not yet normalised, and the op does that first.
         """
+        if l2_norm:
+            q, k = l2_normed(q), l2_normed(k)
         group = v.shape[1] // q.shape[1]
         q, k = (x.float().repeat_interleave(group, dim=1) for x in (q, k))
         inputs = q * q.shape[2] ** -0.5, k, v.float(), log_decay[..., None], beta[..., None]
@@ -104,59 +94,128 @@ class Gdn(Op):
         )
         return torch.cat(outs).to(v.dtype), torch.stack(states)
 
-    @staticmethod
-    def shape(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch) -> Shape:
-        return Shape.of(len(q), batch.lengths, (), **_heads(q, v))
-
-    @staticmethod
-    def outputs(
-        q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        return empty(v), empty(state)
+    def shape(self, *args: Any, **unused: Any) -> Shape:
+        q, _, v, _, _, _, batch, *l2_norm = args
+        return self.sized(len(q), batch.lengths, **head_sizes(q, v), l2_norm=any(l2_norm))
 
     def setting(self, values: Values) -> str:
         return values.gates
 
-    def flops(self, shape: Shape) -> float:
-        return 6 * shape.tokens * shape["value_heads"] * shape["key_dim"] * shape["value_dim"]
+    def gate_bytes(self, shape: Shape) -> int:
+        return 2 * shape["value_heads"] * FP32
+
+    def allowed_error(self, shape: Shape) -> float:
+        """Only a kernel that normalises q and k has to round them."""
+        return self.tolerance if shape.get("l2_norm", 0) else Op.tolerance
+
+    def sample_gates(self, k: Tensor, heads: int, make: Sampler) -> tuple[Tensor, ...]:
+        return -make.uniform(len(k), heads) * decay_rates(heads, make), make.uniform(len(k), heads)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        q, k, *rest = super().sample(shape, make)
+        return (q, k, *rest, True) if shape.get("l2_norm", 0) else (l2_normed(q), l2_normed(k), *rest)
+
+    def timed_sample(self, shape: Shape, make: Sampler, values: Values) -> Arguments:
+        """Draws the gates of a model's block. `mixed` is FlashQLA's benchmark: a quarter of the heads never forget."""
+        args, heads = self.sample(shape, make), shape["value_heads"]
+        a, b = (make.normal(shape.tokens, heads, dtype=torch.float32) for _ in range(2))
+        if values.gates == "init":
+            log_decay = -make.uniform(heads, low=0.01, high=16) * F.softplus(a - 4)
+        else:
+            log_decay = F.logsigmoid(a) / 16
+            log_decay[:, : lasting_heads(values.gates, heads)] = 0
+        return *args[:3], log_decay, b.sigmoid(), *args[5:]
+
+
+def lasting_heads(gates: str, heads: int) -> int:
+    """How many of the heads never forget under this `--gates` setting."""
+    return {"decaying": 0, "mixed": -(-heads // 4), "none": heads}[gates]
+
+
+class RowGdnInputs(Op):
+    """`gdn_inputs` as transformers computes it, with a batch axis and a projection for each gate."""
+
+    name, variant_of = "row_gdn_inputs", "gdn_inputs"
+
+    @staticmethod
+    def reference(
+        qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
+    ) -> tuple[Tensor, ...]:
+        """The first five arguments of `row_gdn`, of qkv [rows, length, channels] and b, a [rows, length, heads]."""
+        q, k, v = split_heads(qkv, key_heads, key_dim, len(a_log))
+        beta, log_decay = b.sigmoid(), -a_log.float().exp() * F.softplus(a.float() + dt_bias)
+        if (group := len(a_log) // key_heads) > 1:
+            q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
+        return q, k, v, log_decay, beta
+
+    def shape(
+        self, qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
+    ) -> Shape:
+        q, _, v = split_heads(qkv, key_heads, key_dim, len(a_log))
+        return self.sized(qkv.shape[0] * qkv.shape[1], **head_sizes(q, v))
+
+    def outputs(
+        self, qkv: Tensor, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
+    ) -> tuple[Tensor, ...]:
+        q, k, v = split_heads(qkv, key_heads, key_dim, len(a_log))
+        if len(a_log) > key_heads:
+            q, k = (empty(qkv, *a.shape, key_dim) for _ in range(2))
+        return q, k, v, empty(a, dtype=torch.float32), empty(b)
 
     def bytes(self, shape: Shape) -> float:
-        values = shape["value_heads"] * shape["value_dim"]
-        token_bytes = (qkv_channels(shape) + values) * BF16 + 2 * shape["value_heads"] * FP32
-        return shape.tokens * token_bytes + 2 * len(shape.lengths) * values * shape["key_dim"] * FP32
+        """q, k and v stay views, unless the key heads must be repeated."""
+        keys, heads = shape["key_heads"], shape["value_heads"]
+        repeated = 2 * (keys + heads) * shape["key_dim"] * (heads > keys)
+        return shape.tokens * ((repeated + 3 * heads) * BF16 + heads * FP32)
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
-        """A head of one sequence is serial work, so few heads or one long sequence leave the GPU part idle."""
-        heads, chunks = shape["value_heads"], [-(-length // CHUNK_TOKENS) for length in shape.lengths]
-        serial = (makespan(chunks, heads * split) / split for split in (1, 2, 4))
-        # A head narrower than a tile still pays for the tile.
-        keys, values = (max(CHUNK_TOKENS, shape[dim]) for dim in ("key_dim", "value_dim"))
-        parallel = sum(chunks) * heads * values, len(chunks) * heads * values
-        return *(keys * work for work in (*parallel, max(chunks))), *(keys * values * work for work in serial)
+        """The backward pass joins the gradients of q, k and v."""
+        return (shape.tokens * qkv_channels(shape),)
 
     def footprint(self, shape: Shape) -> tuple[float, ...]:
-        """The rows, a state for each chunk, and one for each sequence."""
-        heads, chunks = shape["value_heads"], sum(-(-length // CHUNK_TOKENS) for length in shape.lengths)
-        state = heads * shape["key_dim"] * shape["value_dim"]
-        rows = shape.tokens * qkv_channels(shape), shape.tokens * heads * shape["value_dim"]
-        return *rows, chunks * state, len(shape.lengths) * state
+        return self.bytes(shape), *self.drivers(shape)
 
-    def place(self, shape: Shape) -> tuple[float, ...]:
-        return shape.tokens, max(shape.lengths), len(shape.lengths) ** 0.5
-
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        tokens, heads, batch = shape.tokens, shape["value_heads"], make.batch(shape)
-        q, k = (l2_normed(make.normal(tokens, shape["key_heads"], shape["key_dim"])) for _ in range(2))
-        # Heads range from remembering thousands of tokens to forgetting within a few.
-        log_decay = -make.uniform(tokens, heads) * torch.logspace(-3.5, 0, heads, device=make.device)
-        state = make.normal(len(batch.pieces), heads, shape["value_dim"], shape["key_dim"], dtype=torch.float32)
-        v = make.normal(tokens, heads, shape["value_dim"])
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        heads = shape["value_heads"]
+        qkv = make.normal(1, qkv_channels(shape), shape.tokens).mT
+        b, a = (make.normal(1, shape.tokens, heads) for _ in range(2))
         require_multiple(shape, "value_heads", "key_heads")
-        return q, k, v, log_decay, make.uniform(tokens, heads), state, batch
+        return qkv, b, a, make.normal(heads), make.normal(heads), shape["key_heads"], shape["key_dim"]
+
+
+class RowGdn(DeltaRule):
+    """The gated delta rule as transformers calls it, with a batch axis."""
+
+    name, variant_of, decay_at = "row_gdn", "gdn", 3
+    long_backward, most_profiled_tokens = True, 4096
+    setting, gate_bytes, sample_gates = Gdn.setting, Gdn.gate_bytes, Gdn.sample_gates
+
+    @staticmethod
+    def reference(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:
+        """`gdn` with `l2_norm`, from states of zero. It returns no states.
+
+        The tensors are [rows, length, ...], as `batch.in_rows` gives, and may have any strides.
+        """
+        state = log_decay.new_zeros(len(batch.lengths), *v.shape[2:], k.shape[3])
+        q, k, flat_v, log_decay, beta = (x.flatten(0, 1) for x in (q, k, v, log_decay, beta.float()))
+        return Gdn.reference(q, k, flat_v, log_decay, beta, state, batch, True)[0].reshape(v.shape)
+
+    def shape(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Shape:
+        return self.sized(batch.tokens, batch.lengths, **head_sizes(q, v))
+
+    def outputs(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        return empty(v)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        *inputs, beta, _, batch = super().sample(shape, make)
+        return *map(batch.in_rows, (*inputs, beta.to(make.dtype))), batch
+
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
+        return (result.flatten(0, 1),)
 
 
 def _scan(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """One sequence, a chunk at a time. Each input is [tokens, heads, dim]."""
+    """Scans one sequence, a chunk at a time. Each input is [tokens, heads, dim]."""
     tokens = len(inputs[0])
     q, k, v, log_decay, beta = (
         F.pad(x, (0, 0, 0, 0, 0, -tokens % CHUNK_TOKENS)).unflatten(0, (-1, CHUNK_TOKENS)).transpose(1, 2)

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from layersim.ops.base import BF16, Sampler
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import l2_normed
-from layersim.ops.low_rank_scan import DeltaRule, decay_rates, for_each_value_head, low_rank_scan
+from layersim.ops.scan import DeltaRule, decay_rates, for_each_value_head, l2_normed, low_rank_scan
 from layersim.spec.calls import Shape
 
 
 class Kda(DeltaRule):
-    name = "kda"
+    name, decay_at, decay_is_rate, state_at = "kda", 5, True, 7
     consumes = (2, 7)
 
     @staticmethod

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler
+from layersim.ops.base import BF16, Arguments, Op, Sampler
 from layersim.spec.calls import Shape
 
 NO_TARGET = -100
@@ -25,12 +25,10 @@ class Loss(Op):
         """
         return F.cross_entropy(F.linear(x, weight).float(), targets, ignore_index=NO_TARGET)
 
-    @staticmethod
-    def shape(x: Tensor, weight: Tensor, targets: Tensor) -> Shape:
+    def shape(self, x: Tensor, weight: Tensor, targets: Tensor) -> Shape:
         return Shape.of(len(x), hidden=weight.shape[1], vocab=len(weight))
 
-    @staticmethod
-    def outputs(x: Tensor, *rest: Any) -> Tensor:
+    def outputs(self, x: Tensor, *rest: Any) -> Tensor:
         return torch.empty((), device=x.device, dtype=torch.float32)
 
     def flops(self, shape: Shape) -> float:
@@ -46,11 +44,11 @@ class Loss(Op):
         hidden, vocab = shape["hidden"], shape["vocab"]
         return shape.tokens * vocab, shape.tokens * hidden, hidden * vocab
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         hidden, vocab = shape["hidden"], shape["vocab"]
         targets = make.uniform(shape.tokens, high=vocab - 1).long()
         targets[1::7] = NO_TARGET
         return make.normal(shape.tokens, hidden), make.normal(vocab, hidden, std=2 * hidden**-0.5), targets
 
-    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
         return (result.view(1, 1),)

@@ -1,12 +1,14 @@
-"""Mixture of experts: choose the experts, run them, add their outputs to the shared expert's."""
+"""Mixture of experts: choose the experts, run them, and add their outputs to the shared expert's."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_at_most
+from layersim.ops.activation import Relu2
+from layersim.ops.base import BF16, FP32, Arguments, Op, Sampler, empty, require_at_most
 from layersim.ops.dense import Swiglu
 from layersim.spec.calls import Shape
 from layersim.spec.request.values import Values
@@ -28,12 +30,10 @@ class Route(Op):
         weights, ids = logits.float().softmax(dim=-1).topk(top_k, dim=-1)
         return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int()
 
-    @staticmethod
-    def shape(logits: Tensor, top_k: int, renormalize: bool) -> Shape:
+    def shape(self, logits: Tensor, top_k: int, renormalize: bool) -> Shape:
         return Shape.of(len(logits), experts=logits.shape[1], top_k=top_k, renormalize=renormalize)
 
-    @staticmethod
-    def outputs(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, ...]:
+    def outputs(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, ...]:
         return tuple(empty(logits, len(logits), top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
 
     def bytes(self, shape: Shape) -> float:
@@ -42,55 +42,68 @@ class Route(Op):
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * shape["experts"] * shape["top_k"],)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return distinct_logits(shape, make), shape["top_k"], bool(shape["renormalize"])
 
-    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
         weights, ids = result
         return (torch.zeros_like(args[0], dtype=weights.dtype).scatter(1, ids.long(), weights),)
 
 
-class Moe(Op):
-    name = "moe"
-    reads_weights = True
+class RouteSigmoid(Op):
+    name, variant_of = "route_sigmoid", "route"
+    per_token = (0,)
+    tables = (1,)
+    bytes, drivers, comparable = Route.bytes, Route.drivers, Route.comparable
 
     @staticmethod
-    def reference(
-        x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
-    ) -> Tensor:
-        """Each token's weighted SwiGLU expert outputs, not yet summed: [tokens, top_k, hidden].
+    def reference(logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float) -> tuple[Tensor, Tensor]:
+        """As `route`, with weights of sigmoid(logits) * scale. bias, fp32 [experts], affects only the choice."""
+        scores = logits.float().sigmoid()
+        ids = (scores + bias).topk(top_k, dim=-1).indices
+        weights = scores.gather(1, ids)
+        return (weights / weights.sum(-1, keepdim=True) if renormalize else weights) * scale, ids.int()
 
-        gate_up [held, 2 * width, hidden] and down [held, hidden, width] are this rank's experts, from
-        number `first` of `experts`. Choices that live on another rank give zeros.
-        """
-        out = x.new_zeros(*ids.shape, x.shape[1])
-        for held in range(len(down)):
-            token, choice = torch.where(ids == first + held)
-            hidden = Swiglu.reference(F.linear(x[token], gate_up[held]))
-            out[token, choice] = (F.linear(hidden, down[held]) * weights[token, choice, None]).to(x.dtype)
-        return out
+    def shape(self, logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float) -> Shape:
+        return Route().shape(logits, top_k, renormalize)
 
-    @staticmethod
-    def shape(
-        x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
-    ) -> Shape:
-        held, hidden, width = down.shape
-        return Shape.of(len(x), hidden=hidden, width=width, experts=experts, held=held, top_k=ids.shape[1])
+    def outputs(self, logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, scale: float) -> tuple[Tensor, ...]:
+        return Route().outputs(logits, top_k, renormalize)
 
-    @staticmethod
-    def outputs(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-        return empty(x, *ids.shape, x.shape[1])
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        logits, top_k, renormalize = Route().sample(shape, make)
+        return logits, make.uniform(shape["experts"], high=0.1), top_k, renormalize, 2.5
+
+
+def _expert_by_expert(
+    activate: Callable[[Tensor], Tensor], x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int
+) -> Tensor:
+    out = x.new_zeros(*ids.shape, x.shape[1])
+    for expert, (own_up, own_down) in enumerate(zip(up, down, strict=True), first):
+        token, choice = torch.where(ids == expert)
+        answer = F.linear(activate(F.linear(x[token], own_up)), own_down)
+        out[token, choice] = (answer * weights[token, choice, None]).to(x.dtype)
+    return out
+
+
+class Experts(Op):
+    """The costs of running the chosen experts, which all variants of `moe` share."""
+
+    reads_weights = eager = True
+    most_profiled_tokens = 0
+    matrices: ClassVar[int] = 3
+    """How many [width, hidden] matrices an expert has."""
 
     def setting(self, values: Values) -> str:
         return values.routing
 
     def flops(self, shape: Shape) -> float:
         rows = shape.tokens * shape["top_k"] * shape["held"] / shape["experts"]
-        return 6 * rows * shape["hidden"] * shape["width"]
+        return 2 * self.matrices * rows * shape["hidden"] * shape["width"]
 
     def bytes(self, shape: Shape) -> float:
         used = shape["held"] * (1 - (1 - shape["top_k"] / shape["experts"]) ** shape.tokens)
-        return (3 * used * shape["width"] + shape.tokens * (1 + shape["top_k"])) * shape["hidden"] * BF16
+        return (self.matrices * used * shape["width"] + shape.tokens * (1 + shape["top_k"])) * shape["hidden"] * BF16
 
     def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
         """Skewed routing leaves more experts without a token, and their weights are not read."""
@@ -106,14 +119,37 @@ class Moe(Op):
         return rows * hidden, rows * width, shape["held"] * hidden * width
 
     def drivers(self, shape: Shape) -> tuple[float, ...]:
-        """The weights, since each expert's last tile of rows is part empty, and the rows that are moved."""
+        """The weights count because each expert's last tile is partly empty. The rest are the rows moved."""
         rows = shape.tokens * shape["top_k"]
         return shape["held"] * shape["hidden"] * shape["width"], rows * shape["hidden"], rows * shape["width"], rows
 
     def place(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * shape["top_k"] / shape["experts"],)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+
+class Moe(Experts):
+    name = "moe"
+
+    @staticmethod
+    def reference(
+        x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+    ) -> Tensor:
+        """Each token's weighted SwiGLU expert outputs, not yet summed: [tokens, top_k, hidden].
+
+        gate_up [held, 2 * width, hidden] and down [held, hidden, width] are this rank's experts, from
+        number `first` of `experts`. Choices that live on another rank give zeros.
+        """
+        return _expert_by_expert(Swiglu.reference, x, gate_up, down, weights, ids, first)
+
+    def shape(self, *args: Any) -> Shape:
+        x, _, down, _, ids, _, experts = args
+        held, hidden, width = down.shape
+        return Shape.of(len(x), hidden=hidden, width=width, experts=experts, held=held, top_k=ids.shape[1])
+
+    def outputs(self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+        return empty(x, *ids.shape, x.shape[1])
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         held, hidden, width = shape["held"], shape["hidden"], shape["width"]
         weights, ids = Route.reference(distinct_logits(shape, make), shape["top_k"], True)
         gate_up = make.normal(held, 2 * width, hidden, std=hidden**-0.5)
@@ -121,6 +157,21 @@ class Moe(Op):
         x = make.normal(shape.tokens, hidden)
         require_at_most(shape, "held", "experts")
         return x, gate_up, down, weights, ids, shape["experts"] - held, shape["experts"]
+
+
+class MoeRelu2(Moe):
+    name, variant_of, matrices = "moe_relu2", "moe", 2
+
+    @staticmethod
+    def reference(
+        x: Tensor, up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
+    ) -> Tensor:
+        """`moe`, for experts without a gate: up is [held, width, hidden], and a squared ReLU follows it."""
+        return _expert_by_expert(Relu2.reference, x, up, down, weights, ids, first)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        x, gate_up, *rest = super().sample(shape, make)
+        return x, gate_up[:, : shape["width"]].contiguous(), *rest
 
 
 class MoeSum(Op):
@@ -133,12 +184,10 @@ class MoeSum(Op):
         total = routed.sum(dim=1)
         return total if shared is None or shared_gate is None else total + shared * torch.sigmoid(shared_gate)
 
-    @staticmethod
-    def shape(routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Shape:
+    def shape(self, routed: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Shape:
         return Shape.of(len(routed), hidden=routed.shape[2], top_k=routed.shape[1], shared=shared is not None)
 
-    @staticmethod
-    def outputs(routed: Tensor, *rest: Any) -> Tensor:
+    def outputs(self, routed: Tensor, *rest: Any) -> Tensor:
         return empty(routed, len(routed), routed.shape[2])
 
     def bytes(self, shape: Shape) -> float:
@@ -148,8 +197,29 @@ class MoeSum(Op):
         """The gradient of a sum is a view of the incoming one, so only the shared expert's gate has work to do."""
         return 3 * shape.get("shared", 0) * shape.tokens * shape["hidden"] * BF16 if backward else self.bytes(shape)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         routed = make.normal(shape.tokens, shape["top_k"], shape["hidden"], std=0.3)
         if not shape["shared"]:
             return routed, None, None
         return routed, make.normal(shape.tokens, shape["hidden"]), make.normal(shape.tokens, 1)
+
+
+class MoeAdd(Op):
+    name, variant_of = "moe_add", "moe_sum"
+    per_token = (0, 1)
+    outputs, least_bytes = MoeSum.outputs, MoeSum.least_bytes
+
+    @staticmethod
+    def reference(routed: Tensor, shared: Tensor) -> Tensor:
+        """Sums routed [tokens, top_k, hidden] and adds shared [tokens, hidden], which has no gate."""
+        return routed.sum(dim=1) + shared
+
+    def shape(self, routed: Tensor, shared: Tensor) -> Shape:
+        return Shape.of(len(routed), hidden=routed.shape[2], top_k=routed.shape[1])
+
+    def bytes(self, shape: Shape) -> float:
+        return (shape["top_k"] + 2) * shape.tokens * shape["hidden"] * BF16
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        tokens, hidden = shape.tokens, shape["hidden"]
+        return make.normal(tokens, shape["top_k"], hidden, std=0.3), make.normal(tokens, hidden)

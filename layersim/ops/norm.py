@@ -1,4 +1,4 @@
-"""RMSNorm of the residual stream, and the gated norm that follows a linear mixer."""
+"""The norms of the residual stream: a language model's RMSNorm, and a robot model's adaptive norm."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty
+from layersim.ops.base import BF16, Arguments, Op, Sampler, empty
 from layersim.spec.calls import Shape
+
+OPTIONAL = ("residual", "gate", "weight", "gamma", "beta")
+"""The arguments of `adaptive_norm` that may be None."""
 
 
 def rms_normed(x: Tensor, eps: float) -> Tensor:
-    """Over the last axis, in fp32."""
+    """Normalises the last axis, in fp32."""
     x = x.float()
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
 
@@ -38,18 +41,16 @@ class Norm(Op):
         normed = rms_normed(total, eps) * norm_scale(weight, zero_centered)
         return normed.to(x.dtype), total.to(x.dtype)
 
-    @staticmethod
-    def shape(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> Shape:
+    def shape(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> Shape:
         return Shape.of(len(x), hidden=x.shape[1], residual=residual is not None, zero_centered=zero_centered)
 
-    @staticmethod
-    def outputs(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    def outputs(self, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         return empty(x), x if residual is None else empty(x)
 
     def bytes(self, shape: Shape) -> float:
         return (4 if shape["residual"] else 2) * shape.tokens * shape["hidden"] * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         size = shape.tokens, shape["hidden"]
         # Values near sqrt(eps), so that a backend which drops eps fails.
         residual = make.normal(*size, std=4e-3) if shape["residual"] else None
@@ -57,28 +58,56 @@ class Norm(Op):
         return make.normal(*size, std=2e-3), residual, weight, 1e-6, bool(shape["zero_centered"])
 
 
-class GatedNorm(Op):
-    name = "gated_norm"
-    per_token = (0, 1)
+class AdaptiveNorm(Op):
+    """LayerNorm or RMSNorm, whose scale and shift may follow the denoising step."""
+
+    name, variant_of = "adaptive_norm", "norm"
+    fixed_rows = True
+    outputs = Norm.outputs
 
     @staticmethod
-    def reference(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """rmsnorm(x) * weight * silu(z) for each head: [tokens, heads, dim] to [tokens, heads * dim]."""
-        normed = rms_normed(x.flatten(0, 1), eps) * weight.float()
-        return (normed * F.silu(z.flatten(0, 1).float())).reshape(x.shape[0], -1).to(x.dtype)
+    def reference(
+        x: Tensor,
+        residual: Tensor | None,
+        gate: Tensor | None,
+        weight: Tensor | None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        eps: float,
+        centered: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns (1 + gamma) * norm(sum) * weight + beta, and sum = residual + gate * x. None leaves a term out.
 
-    @staticmethod
-    def shape(x: Tensor, *rest: Any) -> Shape:
-        return Shape.of(len(x), heads=x.shape[1], dim=x.shape[2])
+        x, residual and the results are [batch, rows, dim]; weight is [dim]; gate, gamma and beta are [batch, dim].
+        `centered` subtracts the mean, as LayerNorm does.
+        """
+        total = x if residual is None else x + residual if gate is None else torch.addcmul(residual, x, gate[:, None])
+        if centered and gamma is None and (beta is None or len(beta) == 1):
+            return F.layer_norm(total, x.shape[2:], weight, None if beta is None else beta[0], eps), total
+        normed = total.float()
+        if centered:
+            normed = F.layer_norm(normed, x.shape[2:], eps=eps)
+        else:
+            normed = normed * torch.rsqrt(normed.pow(2).mean(-1, keepdim=True) + eps)
+        if gamma is not None:
+            normed = (1 + gamma.float()[:, None]) * normed
+        if weight is not None:
+            normed = normed * weight.float()
+        if beta is not None:
+            normed = normed + beta.float()[:, None]
+        return normed.to(x.dtype), total
 
-    @staticmethod
-    def outputs(x: Tensor, *rest: Any) -> Tensor:
-        return empty(x, len(x), x.shape[1] * x.shape[2])
+    def shape(self, x: Tensor, *rest: Any) -> Shape:
+        given = {name: tensor is not None for name, tensor in zip(OPTIONAL, rest, strict=False)}
+        return Shape.of(x.shape[1], (), (), batch=len(x), dim=x.shape[2], **given, centered=rest[6])
 
     def bytes(self, shape: Shape) -> float:
-        return 3 * shape.tokens * shape["heads"] * shape["dim"] * BF16
+        return (4 if shape["residual"] else 2) * shape["batch"] * shape.tokens * shape["dim"] * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
-        heads, dim = shape["heads"], shape["dim"]
-        z = make.normal(shape.tokens, 2 * heads, dim)[:, heads:]
-        return make.normal(shape.tokens, heads, dim, std=2e-3), z, make.normal(dim), 1e-6
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        batch, dim = shape["batch"], shape["dim"]
+        # Values near sqrt(eps) and off centre, so that a backend which drops eps or the mean fails.
+        x, residual = (make.normal(batch, shape.tokens, dim, std=2e-3) + 1e-3 for _ in range(2))
+        gate, gamma, beta = make.normal(batch, 3 * dim, std=0.5).chunk(3, dim=1)
+        tensors = zip(OPTIONAL, (residual, gate, make.normal(dim), gamma, beta), strict=True)
+        return x, *(tensor if shape[name] else None for name, tensor in tensors), 1e-6, bool(shape["centered"])

@@ -1,10 +1,10 @@
-"""How serial pieces of work fill a GPU."""
+"""How long serial pieces of work take when they share a GPU's multiprocessors."""
 
 import heapq
 from collections.abc import Sequence
 
 MULTIPROCESSORS = 132
-"""Of an H100 or H200. Estimates for other cards lean more on their neighbouring measurements."""
+"""The count in an H100 or H200. Estimates for other cards rely more on their neighbouring measurements."""
 
 
 def makespan(lengths: Sequence[int], copies: int) -> float:

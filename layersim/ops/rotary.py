@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.ops.base import BF16, Op, Sampler, empty, require_at_most
+from layersim.ops.base import BF16, Arguments, Op, Sampler, empty, require_at_most
 from layersim.ops.norm import norm_scale, rms_normed
 from layersim.spec.calls import Shape
 
@@ -55,30 +55,13 @@ class Rotary(Op):
 
         return turned(q, q_weight), turned(k, k_weight), gate
 
-    @staticmethod
-    def shape(
-        q_gate: Tensor,
-        k: Tensor,
-        positions: Tensor,
-        table: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
-        zero_centered: bool,
-    ) -> Shape:
-        return Shape.of(
-            len(k),
-            heads=q_gate.shape[1],
-            kv_heads=k.shape[1],
-            head_dim=k.shape[2],
-            rotary_dim=table.shape[1],
-            gated=q_gate.shape[2] > k.shape[2],
-            normed=q_weight is not None,
-            zero_centered=zero_centered,
-        )
+    def shape(self, *args: Any) -> Shape:
+        q_gate, k, _, table, q_weight, _, _, zero_centered = args
+        sizes = {"heads": q_gate.shape[1], "kv_heads": k.shape[1], "head_dim": k.shape[2], "rotary_dim": table.shape[1]}
+        gated, normed = q_gate.shape[2] > k.shape[2], q_weight is not None
+        return self.sized(len(k), **sizes, gated=gated, normed=normed, zero_centered=zero_centered)
 
-    @staticmethod
-    def outputs(q_gate: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def outputs(self, q_gate: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         q, gate = split_gate(q_gate, k.shape[2])
         return empty(q), empty(k), gate
 
@@ -89,7 +72,7 @@ class Rotary(Op):
     def drivers(self, shape: Shape) -> tuple[float, ...]:
         return (shape.tokens * (shape["heads"] + shape["kv_heads"]) * shape["head_dim"],)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         heads, kv_heads, dim = shape["heads"], shape["kv_heads"], shape["head_dim"]
         widths = [heads * dim * (1 + shape["gated"]), kv_heads * dim, kv_heads * dim]
         q_gate, k, _ = make.normal(shape.tokens, sum(widths), std=3).split(widths, dim=1)

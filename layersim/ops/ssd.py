@@ -6,25 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty, require_multiple
+from layersim.ops.base import BF16, FP32, Arguments, Sampler, empty, require_multiple
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import Gdn
-from layersim.ops.low_rank_scan import decay_rates, for_each_value_head
+from layersim.ops.scan import Scan, decay_rates, for_each_value_head
 from layersim.spec.calls import Shape
 
 REFERENCE_CHUNK = 64
 
 
 def projection_width(shape: Shape) -> int:
-    """Of the rows that dt is a slice of."""
+    """The width of the input projection, which dt is a slice of."""
     return 2 * (shape["heads"] * shape["head_dim"] + shape["groups"] * shape["state_dim"]) + shape["heads"]
 
 
-class Ssd(Op):
-    name = "ssd"
+class Ssd(Scan):
+    name, decay_at, decay_is_rate, state_at = "ssd", 4, True, 7
     consumes = (7,)
-    sequential = True
-    place = Gdn.place
+    long_backward, most_profiled_tokens = True, 2048
 
     @staticmethod
     def reference(
@@ -56,14 +54,12 @@ class Ssd(Op):
             finals.append(state)
         return (torch.cat(outs) + skip.float()[:, None] * x).to(x.dtype).contiguous(), torch.stack(finals)
 
-    @staticmethod
-    def shape(x: Tensor, b: Tensor, *rest: Any) -> Shape:
+    def shape(self, x: Tensor, b: Tensor, *rest: Any) -> Shape:
         *_, batch, chunk_size = rest
         sizes = {"heads": x.shape[1], "head_dim": x.shape[2], "groups": b.shape[1], "state_dim": b.shape[2]}
         return Shape.of(len(x), batch.lengths, (), **sizes, chunk_size=chunk_size)
 
-    @staticmethod
-    def outputs(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    def outputs(self, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         return empty(x), empty(rest[-3])
 
     def flops(self, shape: Shape) -> float:
@@ -84,14 +80,14 @@ class Ssd(Op):
         states, *_, of_sequences = self.drivers(shape)
         return shape.tokens * projection_width(shape), states, of_sequences
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         tokens, heads, groups, batch = shape.tokens, shape["heads"], shape["groups"], make.batch(shape)
         require_multiple(shape, "heads", "groups")
         widths = [heads * shape["head_dim"], *[groups * shape["state_dim"]] * 2]
         x, b, c = make.normal(tokens, sum(widths), std=0.5).split(widths, dim=1)
         x, b, c = x.unflatten(1, (heads, -1)), b.unflatten(1, (groups, -1)), c.unflatten(1, (groups, -1))
         dt, a_log = make.normal(tokens, 2 * heads)[:, heads:], decay_rates(heads, make).log()
-        # Large enough to show beside the scan's own output.
+        # The skip term is large enough to show beside the scan's own output.
         dt_bias, skip = make.normal(heads) - 2, make.normal(heads, std=8)
         states = make.normal(len(batch.pieces), heads, shape["head_dim"], shape["state_dim"], dtype=torch.float32)
         return x, b, c, dt, a_log, dt_bias, skip, states, batch, shape["chunk_size"]

@@ -1,10 +1,11 @@
-"""Every usable backend's time for each op of a step."""
+"""Times every usable backend for each op of a step, to find the fastest."""
 
 from collections import Counter
+from functools import partial
 from statistics import fmean
 
 from layersim.backends import Backend, backends_for
-from layersim.backends.selection import Obstacle, checked_names, named_backend, why_not
+from layersim.backends.selection import Obstacle, checked_names, named_backend, not_installed, why_not
 from layersim.estimate.estimator import Estimator
 from layersim.measure.step.job import Job, StepSettings
 from layersim.measure.workers.pool import Pool
@@ -12,7 +13,6 @@ from layersim.measure.workers.worker import Progress
 from layersim.ops import OPS
 from layersim.spec.calls import Call
 from layersim.spec.errors import LayersimError
-from layersim.spec.request.training import FORWARD
 from layersim.spec.results.comparison import BackendTime, OpRanking
 from layersim.spec.results.step import least_sure
 from layersim.step.checks import needs_check, require_correct
@@ -30,12 +30,12 @@ Times = dict[tuple[str, str], BackendTime]
 
 
 def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
-    """Ops whose backend the request names are left alone. Returns warnings too."""
-    candidates = _candidates(setup, setup.obstacle)
-    if setup.estimator:
-        times, warnings = _estimated(setup, setup.estimator, candidates), _unmeasured(setup, candidates)
+    """Returns the rankings and warnings. An op whose backend the request names is not ranked."""
+    if estimator := setup.estimator:
+        candidates = _candidates(setup, partial(estimator.why_not, values=setup.request.values))
+        times, warnings = _estimated(setup, estimator, candidates), _unmeasured(setup, candidates)
     else:
-        times, warnings = _measured(setup, candidates, progress)
+        times, warnings = _measured(setup, _candidates(setup, not_installed), progress)
     ranking = []
     for op in dict.fromkeys(op for op, _ in times):
         found = sorted((time for (of, _), time in times.items() if of == op), key=lambda time: time.ms)
@@ -51,21 +51,18 @@ def _candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
     chosen = {(op, name) for (_, op), name in setup.choice.items()}
     for op in dict.fromkeys(call.op for call in setup.plan.block_calls if not named_backend(OPS[call.op], fixed)):
         shapes = {call.shape for call in setup.plan.calls if call.op == op}
-        usable = [
-            b
-            for b in backends_for(op, with_plugins=True).values()
-            if not why_not(b, shapes, setup.card, obstacle) and (not b.imitates or (op, b.name) in chosen)
-        ]
-        if not setup.estimator:
-            usable = [backend for backend in usable if not any(map(backend.is_slow_to_profile, shapes))]
-        found += usable
+        for backend in backends_for(op, with_plugins=True).values():
+            unasked = backend.imitates and (op, backend.name) not in chosen
+            too_slow = not setup.estimator and any(map(backend.is_slow_to_profile, shapes))
+            if not (why_not(backend, shapes, setup.card, setup.plan.mode.obstacle(obstacle)) or unasked or too_slow):
+                found.append(backend)
     return found
 
 
 def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
     """Warns of the backends without stored times, because one of them could be the fastest."""
     ops: dict[str, list[str]] = {}
-    for backend in _candidates(setup, setup.plan.mode.why_not):
+    for backend in _candidates(setup, lambda backend: None):
         if backend not in candidates and backend.most_profiled_tokens is None:
             ops.setdefault(backend.name, []).append(backend.op)
     return [f"left out, with no measurements on this card: {name} for {', '.join(of)}" for name, of in ops.items()]
@@ -78,58 +75,54 @@ def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) ->
     counts = Counter(call.timed_as for call in plan.calls)
     for backend in candidates:
         calls = [call for call in counts if call.op == backend.op]
+        kinds = {call: (call.phase, OPS[call.op].case(call.shape)) for call in calls}
         try:
-            shapes = {call.shape for call in calls}
-            surfaces = {phase: estimator.surface(backend, values, shapes, phase) for phase in {c.phase for c in calls}}
+            surfaces = {
+                kind: estimator.surface(backend, values, {c.shape for c in calls if kinds[c][1] == kind[1]}, kind[0])
+                for kind in set(kinds.values())
+            }
         except LayersimError:
             continue
-        found = [estimator.call(surfaces[call.phase], call, values, step.throttle) for call in calls]
+        found = [estimator.call(surfaces[kinds[call]], call, values, step.throttle) for call in calls]
         ms = sum(each.ms * counts[call] * plan.repeats(call) for call, each in zip(calls, found, strict=True))
         times[backend.op, backend.name] = BackendTime(backend.name, ms, least_sure(each.source for each in found))
     return times
 
 
 def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tuple[Times, list[str]]:
-    plan, request, warnings = setup.plan, setup.request, []
-    for backend in [backend for backend in candidates if needs_check(backend)]:
+    plan, request, failures = setup.plan, setup.request, dict[Backend, LayersimError]()
+    for backend in filter(needs_check, candidates):
         try:
             require_correct(plan, [backend], setup.card, request.timeout_s, progress)
         except LayersimError as error:
-            candidates.remove(backend)
-            warnings.append(f"left out: {error}")
+            failures[backend] = error
     if not setup.card.is_cpu:
-        for backend, failure in _compile(setup, candidates, progress):
-            candidates.remove(backend)
-            warnings.append(f"left out: {failure}")
+        failures |= _compile(setup, [b for b in candidates if b.slow_compile and b not in failures], progress)
     # Each candidate is timed on the inputs of the real call. So is the backend in use, to make the times comparable.
-    counts, alternatives = Counter[Call](), {}
-    for at, call in enumerate(plan.calls):
-        counts[call.timed_as] += 1
-        # In training, a candidate's backward pass is timed right after its forward pass.
-        if counts[call.timed_as] <= MOST_REPEATS and call.phase in ("", FORWARD):
-            alternatives[at] = tuple(backend.name for backend in candidates if backend.op == call.op)
-    found, unkept = run_job(setup, progress, (StepSettings(request.values, alternatives),) * STEPS)
+    # In training, a candidate's backward pass is timed right after its forward pass.
+    counts, seen, alternatives = Counter(call.timed_as for call in plan.calls), Counter[Call](), {}
+    for at, call in enumerate(plan.block_calls):
+        seen[call] += 1
+        if seen[call] <= MOST_REPEATS:
+            alternatives[at] = tuple(b.name for b in candidates if b.op == call.op and b not in failures)
+    warnings = [f"left out: {error}" for error in failures.values()]
+    found, job_warnings = run_job(setup, progress, (StepSettings(request.values, alternatives),) * STEPS)
     each: dict[tuple[str, str], dict[Call, list[float]]] = {}
     for timing in found.alternatives:
         call = plan.calls[timing.position]
         each.setdefault((call.op, timing.backend), {}).setdefault(call, []).append(timing.ms)
-    times = {
-        (op, name): BackendTime(
-            name, sum(fmean(ms) * counts[call] * plan.repeats(call) for call, ms in by_call.items()), "measured"
-        )
-        for (op, name), by_call in each.items()
-        if len(by_call) == sum(call.op == op for call in counts)
-    }
-    return times, [*warnings, *unkept, *(f"left out: {failure}" for failure in dict.fromkeys(found.failures))]
+    times = {}
+    for (op, name), by_call in each.items():
+        if len(by_call) == sum(call.op == op for call in counts):
+            ms = sum(fmean(times_ms) * counts[call] * plan.repeats(call) for call, times_ms in by_call.items())
+            times[op, name] = BackendTime(name, ms, "measured")
+    return times, [*warnings, *job_warnings, *(f"left out: {failure}" for failure in dict.fromkeys(found.failures))]
 
 
-def _compile(setup: Setup, candidates: list[Backend], progress: Progress) -> list[tuple[Backend, LayersimError]]:
-    """Compiles the slow kernels side by side, and returns those that fail."""
-    job, tasks = Job(setup.plan, setup.request.values, setup.card, setup.choice), {}
-    for backend in candidates:
-        if backend.slow_compile:
-            call = next(call for call in setup.plan.calls if call.op == backend.op)
-            tasks[compile_task(job, call.block, backend, backend.name)] = backend
+def _compile(setup: Setup, backends: list[Backend], progress: Progress) -> dict[Backend, LayersimError]:
+    """Compiles the backends in parallel, and returns the errors of those that fail."""
+    job = Job(setup.plan, setup.request.values, setup.card, setup.choice)
+    blocks = {call.op: call.block for call in reversed(setup.plan.calls)}
+    tasks = {compile_task(job, blocks[backend.op], backend, backend.name): backend for backend in backends}
     with Pool(setup.card.memory_bytes, setup.request.timeout_s) as pool:
-        outcomes = list(pool.run(list(tasks), progress))
-    return [(tasks[task], outcome) for task, outcome in outcomes if isinstance(outcome, LayersimError)]
+        return {tasks[task]: out for task, out in pool.run(list(tasks), progress) if isinstance(out, LayersimError)}

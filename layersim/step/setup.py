@@ -1,25 +1,17 @@
-"""Settles a request's plan, card and backends, and makes the result from the times of its calls."""
+"""Chooses a request's plan, card and backends, and builds the result from the times of its calls."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from layersim.backends import find_backend
-from layersim.backends.selection import (
-    Choice,
-    Obstacle,
-    checked_names,
-    not_installed,
-    select,
-    stand_ins,
-    unfused_sites,
-)
+from layersim.backends import Backend, find_backend
+from layersim.backends.selection import Choice, checked_names, not_installed, select, stand_ins, unfused_sites
 from layersim.estimate import links, own_links, store
 from layersim.estimate.estimator import Estimator, StepEstimate, estimator_of
 from layersim.ops import OPS
 from layersim.planning.modes import mode_of, plan_of
 from layersim.planning.plan import Plan
-from layersim.spec.calls import Call, Footprint
+from layersim.spec.calls import Call
 from layersim.spec.cards import CARDS, GIB, Card, card_key
 from layersim.spec.engines import Engine
 from layersim.spec.errors import LayersimError, listing
@@ -33,20 +25,15 @@ from layersim.step import replicas, rows, what_if
 DEFAULT_GPU = "h200"
 
 
-def obstacle_for(request: Request, estimator: Estimator | None) -> Obstacle:
-    other: Obstacle = partial(estimator.why_not, values=request.values) if estimator else not_installed
-    return lambda backend: mode_of(request).why_not(backend) or other(backend)
-
-
 def preset_for(request: Request, card: Card) -> Preset:
-    """`fastest` starts from the default preset."""
+    """`--preset fastest` starts from the default preset."""
     default = "torch" if card.is_cpu else mode_of(request).default_preset
     return load_preset(default if request.fastest else request.preset or default)
 
 
 def plan_for(request: Request, card: Card, preset: Preset, overrides: Mapping[str, str]) -> Plan:
     """A fused op that the chosen backends lack runs as its parts."""
-    plan = plan_of(request, mode_of(request).with_preset(preset))
+    plan = plan_of(request, mode_of(request).with_separate_projections(preset.separate_projections))
     apart = unfused_sites(plan.calls, card, preset, overrides)
     return plan.changed(precision=Precision(request.dtype, apart)) if apart else plan
 
@@ -62,17 +49,13 @@ class Setup:
     estimator: Estimator | None
     """None if the step is to be measured."""
     engine: Engine
-    """With the host time that was asked for."""
-    preset_stand_ins: Mapping[Call, StandIn] = field(default_factory=dict)
+    """Its `host_us` is the one that the request asks for."""
+    stand_ins: Mapping[Call, StandIn]
+    """The calls whose backend is not the kernel that the preset's engine really runs."""
 
     @property
-    def stand_ins(self) -> Mapping[Call, StandIn]:
-        """The fastest backends are not meant to be any engine's."""
-        return {} if self.preset == "fastest" else self.preset_stand_ins
-
-    @property
-    def obstacle(self) -> Obstacle:
-        return obstacle_for(self.request, self.estimator)
+    def backends(self) -> list[Backend]:
+        return [find_backend(op, name) for (_, op), name in self.choice.items()]
 
     def estimate(self) -> StepEstimate:
         assert self.estimator
@@ -93,9 +76,7 @@ class Setup:
         return rows.op_rows(self.plan, self.choice, self.card, self.request.values, marked)
 
     def with_what_if(self, result: Result, gains: what_if.Gains) -> Result:
-        """Shorter passes hide less of the traffic between replicas."""
-        link = self.request.inter_node_bytes_per_s
-        return what_if.apply(result, gains, lambda ops: replicas.replica_rows(self.plan, self.card, ops, link)[0])
+        return what_if.apply(result, gains, self.plan, self.card, self.request.inter_node_bytes_per_s)
 
     def result(
         self,
@@ -104,32 +85,29 @@ class Setup:
         activation_bytes: float,
         versions: dict[str, str],
         load: Load,
+        warnings: Iterable[str],
+        notes: Iterable[str],
+        graph_ms: float | None,
         wall_ms: float | None = None,
-        warnings: Iterable[str] = (),
-        notes: Iterable[str] = (),
-        graph_ms: float | None = None,
-        footprints: Mapping[Call, Footprint] | None = None,
     ) -> Result:
-        """An estimate is a result without a wall time. In training, `footprints` give the memory.
-
-        With real ranks, `compute` holds the collectives' rows too.
-        """
+        """An estimate has no `wall_ms`. With real ranks, `compute` holds the collectives' rows too."""
         request, plan, card = self.request, self.plan, self.card
         ops, notes, cautions, traffic_ms = [*compute], [*notes], [*self.warnings, *warnings], 0.0
-        layout = plan.rank.parallelism
+        layout, link = plan.rank.parallelism, request.inter_node_bytes_per_s
         if layout.gpus > 1 and not request.real_ranks:
             cautions += own_links.warnings(card.key)
             if links.has_links(card.key, layout.gpus):
-                exposed, traffic_ms = replicas.replica_rows(plan, card, ops, request.inter_node_bytes_per_s)
-                ops += [*rows.collective_rows(plan, card, self.engine, request.inter_node_bytes_per_s), *exposed]
+                exposed, traffic_ms = replicas.replica_rows(plan, card, ops, link)
+                ops += [*rows.estimated_collective_rows(plan, card, self.engine, link), *exposed]
                 notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, layout)]
                 notes += [rows.FUSED_ALL_REDUCE] * any(rows.is_fused(call, self.engine) for call in plan.collectives)
             else:
                 smaller = f" with {layout.gpus} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
         notes += [entry.note for entry in self.stand_ins.values()]
-        caveats = (find_backend(op, name).caveat for (_, op), name in self.choice.items())
-        memory = plan.mode.memory(plan, self.engine, activation_bytes, footprints or {})
+        caveats = (find_backend(c.op, self.choice[c.block, c.op]).caveat_at(c.shape) for c in dict.fromkeys(plan.calls))
+        footprints = {call: cost.footprint for call, cost in zip(plan.calls, costs, strict=True)}
+        memory = plan.mode.memory(plan, self.engine, activation_bytes, footprints)
         budget_gib = None if card.is_cpu else self.engine.budget_bytes(card, memory.activations * GIB) / GIB
         used = {OPS[call.op].family for call in plan.calls}
         of_model = (*request.config.notes, *padding_notes(request.config, plan.precision))
@@ -160,15 +138,14 @@ class Setup:
             host=plan.host(self.engine, [cost.kernels for cost in costs]),
             budget_gib=budget_gib,
         )
-        return plan.mode.completed(result, plan, card, graph_ms, traffic_ms)
+        return plan.mode.add_figures(result, plan, card, graph_ms, traffic_ms)
 
 
 def make_setup(request: Request, local: Card | None) -> Setup:
-    """Measures on `local`, or with None estimates. Whatever cannot be done is refused here, before any work."""
+    """The step is measured on `local`, or estimated if that is None. An impossible one is refused before any work."""
     overrides, warnings = checked_names(request.backends), list[str]()
     card, estimator = local, None
-    if overrides:
-        mode_of(request).require_usable(plan_of(request).calls, overrides)
+    mode_of(request).check_backends(request, overrides)
     if card is None:
         estimator, warnings = _estimator(request)
         card = estimator.card
@@ -177,27 +154,20 @@ def make_setup(request: Request, local: Card | None) -> Setup:
     preset = preset_for(request, card)
     plan = plan_for(request, card, preset, overrides)
     if not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
-        plan = plan.mode.to_measure(plan, card)
-    what_if.check(request.what_if, plan, card, request.real_ranks)
-    by_default = not request.preset or request.fastest
-    chosen = select(plan.calls, card, preset, overrides, obstacle_for(request, estimator), substitute=by_default)
+        plan = plan.mode.plan_to_measure(plan, card)
+    what_if.check_gains(request.what_if, plan, card, request.real_ranks)
+    obstacle = plan.mode.obstacle(partial(estimator.why_not, values=request.values) if estimator else not_installed)
+    chosen = select(plan.calls, card, preset, overrides, obstacle, substitute=not request.preset or request.fastest)
     if preset.separate_projections != plan.mode.separate_projections:
         warnings.append(
             f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
         )
     engine = plan.mode.engine(preset)
     default_us = 0 if card.is_cpu else engine.fp8_host_us if plan.precision.scaling else engine.host_us
-    return Setup(
-        request,
-        plan,
-        card,
-        preset.name,
-        chosen.choice,
-        (*warnings, *chosen.warnings),
-        estimator,
-        replace(engine, host_us=default_us if request.host_us is None else request.host_us),
-        stand_ins(plan.calls, plan.rank.parallelism.ep, chosen.choice, preset, overrides),
-    )
+    engine = replace(engine, host_us=default_us if request.host_us is None else request.host_us)
+    warnings += chosen.warnings
+    substitutes = stand_ins(plan.calls, plan.rank.parallelism.ep, chosen.choice, preset, overrides)
+    return Setup(request, plan, card, preset.name, chosen.choice, tuple(warnings), estimator, engine, substitutes)
 
 
 def stored_for(gpu: str) -> store.Contents:

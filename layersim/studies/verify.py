@@ -1,9 +1,9 @@
-"""Holds backends against their references, at a model's own head counts and widths."""
+"""Checks backends against their references, at a model's own head counts and widths."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from layersim.backends import Backend, backends_for, find_in_family
+from layersim.backends import Backend, backends_for, find_in_family, plugins
 from layersim.backends.selection import for_other_variants, not_installed
 from layersim.measure.modes import MEASURING, Measuring
 from layersim.measure.workers.pool import Pool, Task
@@ -26,7 +26,6 @@ GPU_MODEL = "qwen35-122b", 4
 GPU_ROBOTS = "groot-n1.6", "pi0.5", "lingbot-vla"
 ROBOT_DTYPES = "bf16", "fp8-tensor"
 CPU_MODEL = "tiny", 1
-SLOW_OPS = ("gdn", "attention", "gdn_l2", "kda", "comba", "dplr", "ssd", "row_gdn")
 MIXER_HOST = "qwen35-9b"
 """The model whose head counts `calibrate` compiles too."""
 MIXER_MODELS = ("mamba2-2.7b", 2), ("nemotron-h-56b", 8)
@@ -53,6 +52,7 @@ def verify(
 
     Without a model or a dtype, it takes a language model and a robot model in each dtype. The ops of other
     mixers and of Nemotron-H are checked when they are named, or a `model` or `mixer` that has them is.
+    Without a model, each of `ops` is also checked with each of its switches on.
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
     With `mode="train"`, the calls are those of a training step in bf16, and every gradient is checked too.
     """
@@ -70,16 +70,17 @@ def verify(
     requests = [make_request(model, **given)] if model else _default_requests(card, given)
     calls = _with_wanted([call for each in requests for call in _calls(each)], wanted_ops, not model, card, mode)
     used = _used_ops(calls, wanted_ops, requests[0].config.name)
-    named = [backend for kin in kinds for backend in _called(kin, used)]
+    named = [backend for variants in kinds for backend in _called(variants, used)]
     chosen = [op for op in used if op.name in asked or op.family in asked] if asked or named else used
     every = [backend for op in chosen for backend in backends_for(op.name, with_plugins=True).values()]
-    verdicts, tasks = _planned([*every, *named], named, calls, card, mode_of(requests[0]))
+    calls += [] if model else _with_switches(calls, asked)
+    verdicts, tasks = _planned([*every, *named], named, calls, card, mode_of(requests[0]), not model)
     with Pool(card.memory_bytes, request.timeout_s) as pool:
         for task, outcome in pool.run(tasks, progress):
             key = task.args[0], task.args[1]
-            found = Verdict(*key, "failed", reason=str(outcome)) if isinstance(outcome, LayersimError) else outcome
-            verdicts[key] = _worse(verdicts[key], found)
-    return [replace(verdict, on_cpu=card.is_cpu) for verdict in verdicts.values() if verdict]
+            failed = isinstance(outcome, LayersimError)
+            verdicts[key].append(Verdict(*key, "failed", reason=str(outcome)) if failed else outcome)
+    return [replace(_worst(each), on_cpu=card.is_cpu) for each in verdicts.values()]
 
 
 def _default_requests(card: Card, given: Options) -> list[Request]:
@@ -95,12 +96,27 @@ def _default_requests(card: Card, given: Options) -> list[Request]:
 
 def _with_wanted(calls: list[Call], wanted_ops: list[str], any_model: bool, card: Card, mode: str) -> list[Call]:
     """Adds calls of the ops that were named and that the models lack."""
-    if "gdn_l2" in wanted_ops:  # it is for benchmarks, so no model calls it
-        calls = calls + [replace(call, op="gdn_l2") for call in calls if call.op == "gdn"]
     missing = set(wanted_ops) - {name for call in calls for name in (call.op, OPS[call.op].family)}
     if any_model and missing:
         calls = calls + [call for call in _mixer_calls(card, mode) if call.op in missing]
     return calls
+
+
+def _with_switches(calls: list[Call], op_names: list[str]) -> list[Call]:
+    """The first call of each of these ops, once with each of the op's switches turned on."""
+    found = []
+    for op in (OPS[name] for name in op_names):
+        for call in [call for call in calls if call.op == op.name][:1]:
+            for switch in (name for name, default in op.options.items() if default is False):
+                dims = op.sized(call.shape.tokens, **op.sizes(call.shape) | {switch: 1}).dims
+                found.append(replace(call, shape=replace(call.shape, dims=dims)))
+    return found
+
+
+def _in_first_case(op: Op, calls: list[Call]) -> list[Call]:
+    """A user's kernel need not support an option unless the model that was named sets it."""
+    own = [call for call in calls if call.op == op.name]
+    return [call for call in own if op.options_set(call.shape) == op.options_set(own[0].shape)]
 
 
 def _used_ops(calls: list[Call], wanted_ops: list[str], model_name: str) -> list[Op]:
@@ -112,33 +128,35 @@ def _used_ops(calls: list[Call], wanted_ops: list[str], model_name: str) -> list
     return used
 
 
-def _called(kin: tuple[Backend, ...], used: list[Op]) -> list[Backend]:
-    """`kin` are the backends that one `--backend OP=NAME` stands for."""
-    if found := [backend for backend in kin if OPS[backend.op] in used]:
+def _called(variants: tuple[Backend, ...], used: list[Op]) -> list[Backend]:
+    """`variants` are the backends that one `--backend OP=NAME` stands for."""
+    if found := [backend for backend in variants if OPS[backend.op] in used]:
         return found
-    raise for_other_variants(kin, [op for op in used if op.family == OPS[kin[0].op].family])
+    raise for_other_variants(variants, [op for op in used if op.family == OPS[variants[0].op].family])
 
 
 def _planned(
-    backends: list[Backend], named: list[Backend], calls: list[Call], card: Card, mode: Mode
-) -> tuple[dict[tuple[str, str], Verdict | None], list[Task]]:
-    """A verdict for each backend that cannot run and None for the others, and their tasks with the slow ones first."""
-    verdicts: dict[tuple[str, str], Verdict | None] = {}
+    backends: list[Backend], named: list[Backend], calls: list[Call], card: Card, mode: Mode, any_model: bool
+) -> tuple[dict[tuple[str, str], list[Verdict]], list[Task]]:
+    """Returns the verdicts of the backends that cannot run, and the others' tasks with the slow ones first."""
+    verdicts: dict[tuple[str, str], list[Verdict]] = {}
     tasks: list[Task] = []
+    obstacle = mode.obstacle(lambda backend: backend.why_not_card(card) or not_installed(backend))
     for key, backend in {(b.op, b.name): b for b in backends}.items():
-        shapes, reason = trials(backend, calls, mode)
-        if reason := mode.why_not(backend) or backend.why_not_card(card) or not_installed(backend) or reason:
-            verdicts[key] = Verdict(*key, "failed" if backend in named else "skipped", reason=reason)
+        own = _in_first_case(OPS[backend.op], calls) if any_model and plugins.is_plugin(backend) else calls
+        shapes, reason = trials(backend, own, mode)
+        if reason := obstacle(backend) or reason:
+            verdicts[key] = [Verdict(*key, "failed" if backend in named else "skipped", reason=reason)]
         else:
-            verdicts[key] = None
+            verdicts[key] = []
             tasks += _tasks(backend, shapes, card, MEASURING[mode.name])
-    return verdicts, sorted(tasks, key=lambda task: task.args[0] not in SLOW_OPS)
+    return verdicts, sorted(tasks, key=lambda task: not OPS[task.args[0]].slow_to_check)
 
 
 def _tasks(backend: Backend, shapes: list[Shape], card: Card, measuring: Measuring) -> Iterator[Task]:
-    """One for each dtype."""
+    """Yields a task for each dtype."""
     # Backends that compile in seconds share a worker, and so its import of their library.
-    alone = backend.op in SLOW_OPS or backend.library.name == "compile"
+    alone = OPS[backend.op].slow_to_check or backend.library.name == "compile"
     family = (backend.op, backend.name) if alone else backend.library.name
     op = OPS[backend.op]
     for kind in dict.fromkeys(map(op.dtype, shapes)):
@@ -163,18 +181,17 @@ def _mixer_calls(card: Card, mode: str) -> list[Call]:
     return [call for request in requests for call in _calls(request)]
 
 
-def _worse(first: Verdict | None, second: Verdict) -> Verdict:
-    """One verdict for a backend's dtypes."""
-    both = [verdict for verdict in (first, second) if verdict]
-    if reasons := [verdict.reason for verdict in both if verdict.status == "failed"]:
-        return Verdict(second.op, second.backend, "failed", reason="\n".join(reasons))
-    return max(both, key=lambda verdict: verdict.error or 0)
+def _worst(verdicts: list[Verdict]) -> Verdict:
+    """Merges the verdicts of a backend's dtypes."""
+    if reasons := [verdict.reason for verdict in verdicts if verdict.status == "failed"]:
+        return Verdict(verdicts[0].op, verdicts[0].backend, "failed", reason="\n".join(reasons))
+    return max(verdicts, key=lambda verdict: verdict.error or 0)
 
 
 def _calls(request: Request) -> tuple[Call, ...]:
-    """In each layout of the blocks, both with the fused ops and with their parts."""
+    """The calls with merged and with separate projections, and both with the fused ops and with their parts."""
     calls: list[Call] = []
-    for mode in mode_of(request).block_layouts():
+    for mode in dict.fromkeys(map(mode_of(request).with_separate_projections, (False, True))):
         plan = plan_of(request, mode)
         apart = frozenset((call.block, call.op) for call in plan.calls if OPS[call.op].fused)
         calls += [*plan.block_calls, *(plan.changed(precision=Precision(request.dtype, apart)).calls if apart else ())]

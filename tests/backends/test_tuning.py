@@ -5,7 +5,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from layersim.backends import fla, fla_mixers, fla_training
+from layersim.backends.fla import glue, scans
 from layersim.backends.inductor import Compiled
 from layersim.backends.tuning import TUNING_TOKENS, tuned_at
 from layersim.ops import OPS
@@ -71,7 +71,7 @@ def test_lengths_that_share_the_tiles_of_flas_norms_are_tuned_on_one_call_in_the
     def plain_key(tokens):
         return (-(-tokens // 2048) - 1).bit_length()
 
-    for key, probe in [(gated_key, fla.gated_norm_range), (plain_key, fla._norm_range)]:
+    for key, probe in [(gated_key, glue._gated_norm_range), (plain_key, glue._norm_range)]:
         found = {}
         for tokens in (1, 100, 2048, 2049, 4096, 5461, 5462, 8192, 11_000, 32_768, 65_537):
             [(tuned,)] = probe(Shape.of(tokens, heads=heads, dim=128, hidden=128))
@@ -83,8 +83,8 @@ def test_flas_scans_are_tuned_on_the_kernels_that_other_lengths_take():
     def shape(*lengths):
         return Shape.of(sum(lengths), lengths, value_heads=32)
 
-    assert fla_mixers._kda_range(shape(512)) == [(2048,)]
-    assert fla_mixers._kda_range(shape(3000)) == fla_mixers._kda_range(shape(8192, 8192)) == [(2048,), (8192,)]
-    assert fla_mixers._kda_range(shape(32_768)) == [(8192,)]
-    assert fla_training._same_rows(shape(70, 70)) == fla_training._same_rows(shape(9000, 9000)) == [(4096, 4096)]
-    assert fla_training._same_rows(shape(70, 3)) == fla_training._same_rows(shape(1, 2, 3)) == [(8191, 1)]
+    assert scans._kda_range(shape(512)) == [(2048,)]
+    assert scans._kda_range(shape(3000)) == scans._kda_range(shape(8192, 8192)) == [(2048,), (8192,)]
+    assert scans._kda_range(shape(32_768)) == [(8192,)]
+    assert scans._same_rows(shape(70, 70)) == scans._same_rows(shape(9000, 9000)) == [(4096, 4096)]
+    assert scans._same_rows(shape(70, 3)) == scans._same_rows(shape(1, 2, 3)) == [(8191, 1)]

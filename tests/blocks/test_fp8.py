@@ -7,7 +7,7 @@ from layersim.blocks.base import BuildContext
 from layersim.blocks.fp8 import Fp8Matrix
 from layersim.blocks.model import Model
 from layersim.ops import OPS
-from layersim.ops.quantize import dequantized
+from layersim.ops.fp8.quantize import dequantized
 from layersim.planning.modes import Prefill
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.config import ModelConfig

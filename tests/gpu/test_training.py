@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layersim
-from layersim.backends.trained_experts import swiglu_experts
+from layersim.backends import find_backend
 from layersim.measure.workers.worker import quiet
 from layersim.ops import OPS
 from layersim.ops.base import Sampler
@@ -15,7 +15,7 @@ from scripts import check_reference
 
 pytestmark = pytest.mark.gpu
 SMALL = {"model": "qwen35-0.8b", "mode": "train"}
-MIXER_OPS = "ssd kda comba dplr comba_inputs token_mix dplr_inputs dplr_norm sigmoid_norm group_norm group_squares"
+MIXER_OPS = "ssd kda comba dplr comba_inputs token_mix dplr_inputs dplr_norm conv gated_norm group_norm group_squares"
 MIXER_OPS += " relu2 moe_relu2 route_sigmoid moe_add"
 
 
@@ -35,7 +35,7 @@ def test_every_backend_that_trains_has_the_references_gradients():
 
 @pytest.mark.parametrize("mode", ["prefill", "train"])
 def test_the_other_mixers_match_their_references(mode):
-    found = passed(layersim.verify(mode=mode, ops=MIXER_OPS.split() + ["conv_bias"] * (mode == "prefill")))
+    found = passed(layersim.verify(mode=mode, ops=MIXER_OPS.split()))
     assert found >= {("kda", "fla"), ("comba", "fla"), ("dplr", "fla"), ("ssd", "mamba_ssm")}
 
 
@@ -47,7 +47,7 @@ def test_experts_without_a_token_get_exactly_zero(held):
     torch.full((2**26,), torch.nan, device="cuda", dtype=torch.bfloat16)
     leaves = [arg.requires_grad_() for arg in args[:4]]
     with torch.enable_grad():
-        found = torch.autograd.grad(swiglu_experts(*args).square().sum(), leaves)
+        found = torch.autograd.grad(find_backend("moe", "torch").runner(training=True)(*args).square().sum(), leaves)
     idle = [expert for expert in range(held) if expert + args[5] not in args[4]]
     assert idle
     assert all(gradient.isfinite().all() for gradient in found)

@@ -54,14 +54,15 @@ CASES = [
         ]
     ),
     *mixer_cases.CASES,
-    *((name, {"hidden": 24, "vocab": 50}) for name in ("lookup", "loss")),
-    *((name, {"channels": 24, "width": 4, "bias": name == "fresh_conv"}) for name in ("fresh_conv", "row_conv")),
+    *((name, {"hidden": 24, "vocab": 50}) for name in ("embedding", "loss")),
+    ("conv", {"channels": 24, "width": 4, "bias": True, "no_cache": True}),
+    ("row_conv", {"channels": 24, "width": 4, "bias": False}),
     *((name, GDN) for name in ("row_gdn_inputs", "row_gdn")),
     *(("optimizer", {"masters": masters}) for masters in (False, True)),
     *((name, {}) for name in ("autograd", "accumulate")),
-    ("fresh_shift", {"hidden": 24}),
+    ("token_shift", {"hidden": 24, "no_cache": True}),
     ("swiglu_pair", {"width": 24}),
-    ("linear_bias", {"inputs": 24, "outputs": 40}),
+    ("linear", {"inputs": 24, "outputs": 40, "bias": True}),
     *((name, NORM | {"centered": centered}) for name in ("adaptive_norm", "padded_norm") for centered in (False, True)),
     *(("gelu", {"width": 24, "gated": gated}) for gated in (False, True)),
     *(("padded_gelu", {"batch": 2, "dim": 24, "gated": gated}) for gated in (False, True)),
@@ -113,7 +114,7 @@ def test_the_reference_changes_exactly_the_arguments_that_it_declares(name, dims
     changed = [
         i for i, arg in enumerate(args) if isinstance(arg, Tensor) and not torch.equal(arg.float(), before[i].float())
     ]
-    assert tuple(changed) == op.updates
+    assert tuple(changed) == tuple(at for at in op.updates if args[at] is not None)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_flops_and_bytes_counted_by_hand(name, shape, flops, size_bytes):
     ("names", "wrong", "reason"),
     [
         (
-            "gdn gdn_l2 kda comba row_gdn row_gdn_inputs",
+            "gdn kda comba row_gdn row_gdn_inputs",
             {"key_heads": 3},
             "value_heads 4 is no multiple of key_heads 3",
         ),

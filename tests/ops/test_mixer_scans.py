@@ -60,7 +60,7 @@ def ssd_step(state, t, x, b, c, dt, a_log, dt_bias, skip):
 
 # The sizes, the recurrence, and the argument that sets the decay with a value that makes it strong.
 SCANS = {
-    "gdn_l2": (DELTA, gdn_step, 3, lambda log_decay: 40 * log_decay),
+    "gdn": (DELTA | {"l2_norm": True}, gdn_step, 3, lambda log_decay: 40 * log_decay),
     "kda": (DELTA, kda_step, 5, lambda a_log: a_log + 3.5),
     "comba": (DELTA, comba_step, 4, lambda log_decay: 40 * log_decay),
     "dplr": (DPLR | {"bounded": False}, dplr_step, 5, lambda log_decay: 10 * log_decay),

@@ -2,8 +2,10 @@ import json
 import re
 
 import pytest
+from typer.testing import CliRunner
 
 import layersim
+from layersim.cli import app
 from layersim.measure.workers import pool
 
 KERNELS = "tests.kernels_under_test:"
@@ -18,12 +20,17 @@ WRONG = [
     ("swiglu", "overwrites_input", "it overwrote argument 0"),
     ("swiglu", "no_such_function", "has no no_such_function"),
 ]
+SLIPS = {
+    "no_such_module:swiglu": "there is no module no_such_module",
+    "tests.kernels_under_test.py:right_swiglu": "leave out .py",
+    "operator:add": "cannot take the op's 1 argument",
+}
 
 
 @pytest.fixture(scope="module")
 def verdicts():
     """One call with one worker checks them all."""
-    named = {"gdn": ["fla"], "swiglu": []}
+    named = {"gdn": ["fla"], "swiglu": list(SLIPS)}
     for op, name in [*RIGHT, *((op, KERNELS + kernel) for op, kernel, _ in WRONG)]:
         named[op].append(name)
     with pytest.MonkeyPatch.context() as patch:
@@ -57,20 +64,13 @@ def test_an_op_that_the_model_lacks_is_refused():
 
 
 def test_a_named_kernel_that_the_step_never_calls_is_refused_even_beside_another():
-    with pytest.raises(layersim.LayersimError, match="give --backend fresh_conv=mine:conv"):
-        layersim.verify("tiny", mode="train", backends={"swiglu": "torch", "conv": "mine:conv"}, device="cpu")
+    with pytest.raises(layersim.LayersimError, match="give --backend moe_fp8=mine:moe"):
+        layersim.verify("tiny", dtype="fp8", backends={"swiglu": "torch", "moe": "mine:moe"}, device="cpu")
 
 
-@pytest.mark.parametrize(
-    ("target", "words"),
-    [
-        ("no_such_module:swiglu", "there is no module no_such_module"),
-        ("tests.kernels_under_test.py:right_swiglu", "leave out .py"),
-        ("operator:add", "cannot take the op's 1 argument"),
-    ],
-)
-def test_a_slip_in_naming_a_kernel_is_explained(target, words):
-    (verdict,) = layersim.verify("tiny", backends={"swiglu": target}, device="cpu")
+@pytest.mark.parametrize(("target", "words"), SLIPS.items())
+def test_a_slip_in_naming_a_kernel_is_explained(verdicts, target, words):
+    verdict = verdicts["swiglu", target]
     assert verdict.status == "failed" and words in verdict.reason
 
 
@@ -91,8 +91,8 @@ def test_entry_points_are_checked_and_a_failure_exits_with_1(shell, tmp_path):
     assert checked == {"mine": "passed", "forgetful": "failed", "torch": "passed"}
 
 
-def test_a_check_on_the_cpu_says_so(verdicts, shell):
+def test_a_check_on_the_cpu_says_so(verdicts):
     assert all(verdict.on_cpu for verdict in verdicts.values())
-    done = shell("verify", "--backend", "swiglu=torch", "--device", "cpu")
-    assert done.returncode == 0, done.stderr
+    done = CliRunner().invoke(app, ["verify", "--backend", "swiglu=torch", "--device", "cpu"])
+    assert done.exit_code == 0, done.output
     assert "checked on the CPU" in done.stdout

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.attention_limits import FUSED_HEADS
-from layersim.backends.base import offsets_fit
+from layersim.backends.limits import FUSED_HEADS, offsets_fit
 from layersim.backends.shared import norm_then_rotate
 from layersim.backends.vllm.dense import norm
 from layersim.backends.vllm.library import LIBRARY
@@ -26,18 +25,10 @@ def _projection_width(shape: Shape) -> int:
 @LIBRARY.backend(
     "rotary", "_fused_qk_rmsnorm_rope_gate_kernel", limits=(_gated_and_normed, offsets_fit(_projection_width))
 )
-def fused_rotary(
-    q_gate: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    table: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    eps: float,
-    zero_centered: bool,
-) -> tuple[Tensor, ...]:
+def fused_rotary(*args: Any) -> tuple[Tensor, ...]:
     from vllm.model_executor.layers.fused_qk_norm_rope import fused_qk_rmsnorm_rope_gate
 
+    q_gate, k, positions, table, q_weight, k_weight, eps, zero_centered = args
     scales = (norm_scale(weight, zero_centered) for weight in (q_weight, k_weight))
     sizes = q_gate.shape[1], k.shape[1], k.shape[2], table.shape[1]
     results = fused_qk_rmsnorm_rope_gate(q_gate.flatten(1), k.flatten(1), *scales, table, positions, eps, *sizes)
@@ -67,12 +58,7 @@ def kv_cache(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
     reshape_and_cache_flash(k, v, *_pages(cache), batch.new_kv_rows, "auto", one, one)
 
 
-@LIBRARY.backend(
-    "attention",
-    "FlashAttnFwdSm90",
-    limits=FUSED_HEADS,
-    generations=(9,),
-)
+@LIBRARY.backend("attention", "FlashAttnFwdSm90", limits=FUSED_HEADS, generations=(9,))
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 

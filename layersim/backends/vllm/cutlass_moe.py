@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import at_most, multiple_of, scaled_by
+from layersim.backends.limits import at_most, multiple_of, scaled_by
 from layersim.backends.shared import expert_map
 from layersim.backends.vllm.library import LIBRARY
-from layersim.spec.models.precision import GEMM_MULTIPLE, Scaling
+from layersim.spec.models.precision import GEMM_MULTIPLE
 
 
 @cache
@@ -39,24 +39,12 @@ def _sort_buffers(most_tokens: int, top_k: int, experts: int, held: int, device:
     generations=(9,),
     sensitive=True,
 )
-def experts(
-    x: Tensor,
-    x_scales: Tensor,
-    gate_up: Tensor,
-    gate_up_scales: Tensor,
-    down: Tensor,
-    down_scales: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    first: int,
-    experts: int,
-    scale: None,
-    scaling: Scaling,
-) -> Tensor:
-    """Its last kernel puts the rows back in the tokens' order, weighs them and sums them."""
+def experts(*args: Any) -> Tensor:
+    """vLLM's last kernel puts the rows back in the tokens' order, weighs them and sums them."""
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import run_cutlass_moe_fp8
 
+    x, x_scales, gate_up, gate_up_scales, down, down_scales, weights, ids, first, experts, _, _ = args
     (tokens, top_k), (held, hidden, width) = ids.shape, down.shape
     out = x.new_empty(tokens, hidden, dtype=torch.bfloat16)
     run_cutlass_moe_fp8(

@@ -24,6 +24,6 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
 def swiglu(gate_up: Tensor) -> Tensor:
     import vllm._custom_ops  # noqa: F401 (registers the ops)
 
-    out = Swiglu.outputs(gate_up)
+    out = Swiglu().outputs(gate_up)
     torch.ops._C.silu_and_mul(out, gate_up)
     return out

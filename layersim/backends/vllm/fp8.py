@@ -1,11 +1,13 @@
 """vLLM's quantisers, alone and fused, and its CUTLASS GEMMs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from layersim.backends.base import FP8_CARDS, multiple_of, scaled_by
+from layersim.backends.limits import FP8_CARDS, multiple_of, scaled_by
 from layersim.backends.vllm.library import LIBRARY
-from layersim.ops.quantize import E4M3, Quantize, column_major
+from layersim.ops.fp8.quantize import E4M3, Quantize, column_major
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK, Scaling
 
@@ -28,25 +30,17 @@ def _only_fp8(shape: Shape) -> str | None:
 
 
 @LIBRARY.backend("norm_fp8", "rms_norm", limits=(_only_fp8, multiple_of("hidden", 8)), generations=FP8_CARDS)
-def norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    zero_centered: bool,
-    keep: bool,
-    scale: Tensor | None,
-    scaling: Scaling,
-) -> tuple[Tensor, Tensor, None, Tensor]:
+def norm(*args: Any) -> tuple[Tensor, Tensor, None, Tensor]:
     from vllm import _custom_ops as ops
 
+    x, residual, weight, eps, zero_centered, _, scale, scaling = args
     weight = weight + 1 if zero_centered else weight
     if scaling == "block":
         out, scales = ops.rms_norm_per_block_quant(x, weight, eps, E4M3, [1, BLOCK], None, residual, True)
     elif scale is None:
         out, scales = ops.rms_norm_dynamic_per_token_quant(x, weight, eps, E4M3, None, residual)
     else:
-        out, scales = Quantize.outputs(x, scale, scaling)
+        out, scales = Quantize().outputs(x, scale, scaling)
         if residual is None:
             torch.ops._C.rms_norm_static_fp8_quant(out, x, weight, scale, eps)
         else:

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import at_most, offsets_fit, one_of
-from layersim.backends.gradients import refuse_gradients
-from layersim.backends.shared import packed_scan
+from layersim.backends.limits import at_most, offsets_fit, one_of
+from layersim.backends.shared import packed_scan, refuse_gradients
 from layersim.backends.tuning import tuned_at
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import CHUNK_TOKENS, qkv_channels
+from layersim.ops.scan import CHUNK_TOKENS, qkv_channels
 from layersim.spec.calls import Shape
 
-CONV_LIMITS = (one_of("width", 2, 3, 4),)
 
-
-@LIBRARY.backend("conv_bias", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS)
-def conv_bias(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=(one_of("width", 2, 3, 4),), options=("bias",))
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
     refuse_gradients("conv backend vllm has no backward pass; use fla for that", x, weight, bias)
     from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn
     from vllm.v1.attention.backends.utils import compute_causal_conv1d_metadata
@@ -37,11 +34,6 @@ def conv_bias(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, bat
     ).T
 
 
-@LIBRARY.backend("conv", "_causal_conv1d_fwd_kernel", limits=CONV_LIMITS)
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    return conv_bias(x, weight, None, cache, batch)
-
-
 @LIBRARY.backend("gdn_inputs", "_fused_post_conv_kernel", limits=(offsets_fit(qkv_channels),))
 def gdn_inputs(
     qkv: Tensor, ba: Tensor, a_log: Tensor, dt_bias: Tensor, key_heads: int, key_dim: int
@@ -53,7 +45,7 @@ def gdn_inputs(
     return fused_post_conv_prep(qkv, a, b, a_log, dt_bias, key_heads, key_dim, value_dim)
 
 
-@LIBRARY.backend("state_load")
+@LIBRARY.backend("state_load", options=("cache_bytes",))
 def state_load(cache: Tensor, batch: Batch) -> Tensor:
     state = cache[batch.slots]
     state[~batch.continues] = 0
@@ -98,7 +90,7 @@ def _tune_for(op: str) -> None:
     tunes_alone=True,
     revision=1,
     caveat="vllm's gdn keeps the tiles that win a near tie at its first call; tuned on a busy host, it can take twice "
-    "as long (see docs/method.md)",
+    "as long (see docs/reference/measuring.md)",
 )
 @tuned_at("gdn", 64)  # the length of vLLM's own warm-up
 def gdn(
@@ -158,7 +150,7 @@ def kda(
     )
 
 
-@LIBRARY.backend("state_store")
+@LIBRARY.backend("state_store", options=("cache_bytes",))
 def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     cache[batch.slots] = state.to(cache.dtype)
     # The scan runs inside an opaque op, which fills a buffer that the compiled graph has zeroed.

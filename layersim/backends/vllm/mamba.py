@@ -1,33 +1,22 @@
 """The steps of vLLM's Mamba2 layer."""
 
+from typing import Any
+
 from torch import Tensor
 
-from layersim.backends.base import one_of
-from layersim.backends.gradients import refuse_gradients
-from layersim.backends.ssd_limits import WHOLE_GROUPS
+from layersim.backends.limits import WHOLE_GROUPS, one_of
+from layersim.backends.shared import refuse_gradients
 from layersim.backends.tuning import tuned_at
 from layersim.backends.vllm.library import LIBRARY
 from layersim.ops.base import empty
-from layersim.ops.batch import Batch
 from layersim.spec.models.blocks import SSD_CHUNKS
 
 
 @LIBRARY.backend("ssd", "_chunk_scan_fwd_kernel", limits=(one_of("chunk_size", *SSD_CHUNKS),), slow_compile=True)
 @tuned_at("ssd")
-def ssd(
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    dt: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    skip: Tensor,
-    states: Tensor,
-    batch: Batch,
-    chunk_size: int,
-) -> tuple[Tensor, Tensor]:
-    inputs = x, b, c, dt, a_log, dt_bias, skip, states
-    refuse_gradients("ssd backend vllm has no backward pass; use mamba_ssm for that", *inputs)
+def ssd(*args: Any) -> tuple[Tensor, Tensor]:
+    x, b, c, dt, a_log, dt_bias, skip, states, batch, chunk_size = args
+    refuse_gradients("ssd backend vllm has no backward pass; use mamba_ssm for that", *args)
     from vllm.model_executor.layers.mamba.ops.ssd_combined import mamba_chunk_scan_combined_varlen
     from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
 

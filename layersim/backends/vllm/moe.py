@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.backends.base import FP8_CARDS, at_most
-from layersim.backends.gradients import refuse_gradients
-from layersim.backends.shared import expert_map
+from layersim.backends.limits import FP8_CARDS, at_most
+from layersim.backends.shared import expert_map, refuse_gradients
 from layersim.backends.vllm.dense import swiglu
 from layersim.backends.vllm.fp8 import quantize
 from layersim.backends.vllm.library import LIBRARY
@@ -95,22 +94,10 @@ def experts_relu2(
 
 
 @LIBRARY.backend("moe_fp8", "fused_moe_kernel", generations=FP8_CARDS, note=_tiles_used, **EXPERTS)
-def experts_fp8(
-    x: Tensor,
-    x_scales: Tensor,
-    gate_up: Tensor,
-    gate_up_scales: Tensor,
-    down: Tensor,
-    down_scales: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    first: int,
-    experts: int,
-    scale: Tensor | None,
-    scaling: Scaling,
-) -> Tensor:
+def experts_fp8(*args: Any) -> Tensor:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
+    x, x_scales, gate_up, gate_up_scales, down, down_scales, weights, ids, first, experts, scale, scaling = args
     project = _projector(gate_up, down, ids, first, experts, scaling)
     # vLLM gives this kernel row-major scales.
     hidden = swiglu(project(x, gate_up, scales=(x_scales.contiguous(), gate_up_scales)).flatten(0, 1))

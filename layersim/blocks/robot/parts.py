@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from layersim.blocks.attention import fill_rotary
 from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.context import Reader
+from layersim.ops.attention import key_mask
 from layersim.ops.batch import Layout
-from layersim.ops.open_attention import key_mask
 from layersim.spec.models.fp8_sizes import padded_width
 from layersim.spec.models.robot import StageAttention, StageMlp, StageNorm, VlaConfig
 
@@ -24,7 +24,7 @@ class Scene:
 
     positions: Tensor
     groups: int = 1
-    """Equal runs of rows that attend only within themselves: the views."""
+    """The number of camera views. The rows of each view attend only to each other."""
     time: Tensor | None = None
     prefix: Any = None
     """The last prefix stage's output, for cross-attention."""
@@ -126,7 +126,7 @@ class Attention(Block):
     def allocate(self, layout: Layout) -> None:
         config, stages = self.config, self.config.stages
         positions = max(stages.vision.patches, config.prefix_tokens + stages.action.rows)
-        # Few distinct sizes, because compiled code is specialised to the table's.
+        # The table gets one of a few sizes, because compiled code is specialised to its size.
         self.table = self.context.empty(max(2048, 1 << (positions - 1).bit_length()), self.spec.rotary_dim)
         seen = {"image": slice(config.image_tokens), "text": slice(config.image_tokens, None)}.get(self.spec.mask)
         self.mask = None if seen is None else key_mask(self.table, config.prefix_tokens, seen)
@@ -142,10 +142,8 @@ class Mlp(Block):
         self.activation, width = spec.activation, padded_width(spec.width, context.precision)
         inner = width if spec.activation == "gelu" else 2 * width
         self.up_proj, self.up_bias = self.ops.matrix(inner, hidden), context.parameter(inner) if spec.bias else None
-        self.down_proj, self.down_bias = (
-            self.ops.matrix(hidden, width),
-            context.parameter(hidden) if spec.bias else None,
-        )
+        self.down_proj = self.ops.matrix(hidden, width)
+        self.down_bias = context.parameter(hidden) if spec.bias else None
 
     def forward(self, x: Any, scene: Scene) -> Tensor:
         ops = self.ops

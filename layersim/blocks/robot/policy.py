@@ -48,12 +48,8 @@ class Observation(Block):
         return self.ops.concat(image_tokens, self.ops.embedding(ids[len(image_tokens) :], self.weight, 0))
 
     def allocate(self, layout: Layout) -> None:
-        context, config, vision, action = (
-            self.context,
-            self.config,
-            self.config.stages.vision,
-            self.config.stages.action,
-        )
+        context, config = self.context, self.config
+        vision, action = config.stages.vision, config.stages.action
         self.patches = context.empty(config.views * vision.patches, vision.patch_values)
         self.noise = context.empty(action.rows, action.action_size)
         self.time = context.empty(1, action.time[0] if action.time else 1)

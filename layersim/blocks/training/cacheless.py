@@ -1,4 +1,4 @@
-"""Training beneath the blocks: their calls stay the same, and are answered without the caches."""
+"""Training for any block. The blocks make the same calls as in a prefill, and this class leaves out the caches."""
 
 from typing import Any
 
@@ -10,19 +10,16 @@ from layersim.ops.batch import Batch
 
 
 class CachelessOps(Ops):
-    """The caches that it is handed have no rows."""
+    """In training, the caches that the blocks pass have no rows."""
 
-    def conv(self, x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return self.call("fresh_conv", x, weight, None, batch)
-
-    def conv_bias(self, x: Tensor, weight: Tensor, bias: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return self.call("fresh_conv", x, weight, bias, batch)
+    def conv(self, x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, *bias: Tensor) -> Tensor:
+        return self.call("conv", x, weight, None, batch, *bias)
 
     def token_shift(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return self.call("fresh_shift", x, batch)
+        return self.call("token_shift", x, None, batch)
 
     def state_load(self, cache: Tensor, batch: Batch) -> Tensor:
-        """Zeros that all layers share. No backend that trains writes to them."""
+        """Returns zeros that all layers share. No backend that trains writes to them."""
 
         def zeros() -> Tensor:
             state = self._context.empty(len(batch.pieces), *cache.shape[1:], dtype=torch.float32)

@@ -58,7 +58,7 @@ class TrainedModel(Model):
 
     def forward(self, ids: Tensor, batch: Batch, around: Around = directly) -> Tensor:
         """The mean loss of predicting each sequence's next tokens."""
-        x, residual = self.norms[0](self.embedding.ops.lookup(ids, self.embedding.weight), None)
+        x, residual = self.norms[0](self.embedding.ops.embedding(ids, self.embedding.weight, None), None)
         for layer in self.layers:
             x, residual = around(partial(_run_layer, layer, batch), x, residual)
         return self.head.ops.loss(x, self.head.weight, batch.memo("targets", lambda: _next_tokens(ids, batch)))

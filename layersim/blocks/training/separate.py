@@ -7,7 +7,6 @@ from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.ffn import MixtureOfExperts, Mlp
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.ops.batch import Batch
-from layersim.ops.separate import in_rows
 from layersim.spec.models.blocks import AttentionSpec, GdnSpec, MlpSpec, MoeSpec
 
 
@@ -27,7 +26,7 @@ class SeparateGatedDeltaNet(GatedDeltaNet):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec = self.ops, self.spec
         qkv, z = ops.linear(x, self.in_proj_qkv), ops.linear(x, self.in_proj_z)
-        b, a = (in_rows(ops.linear(x, weight), batch) for weight in (self.in_proj_b, self.in_proj_a))
+        b, a = (batch.in_rows(ops.linear(x, weight)) for weight in (self.in_proj_b, self.in_proj_a))
         qkv = ops.row_conv(qkv, self.conv_weight, None, batch)
         inputs = ops.row_gdn_inputs(qkv, b, a, self.a_log, self.dt_bias, spec.key_heads, spec.key_dim)
         mixed = ops.row_gdn(*inputs, batch).flatten(0, 1)

@@ -15,7 +15,7 @@ from layersim.measure.tensors import Arguments, tensors_in
 from layersim.measure.workers.status import announce
 from layersim.ops import OPS, Op
 from layersim.ops.base import Sampler
-from layersim.ops.quantize import E4M3
+from layersim.ops.fp8.quantize import E4M3
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.results.verdict import Verdict
@@ -57,7 +57,7 @@ def check(op_name: str, name: str, shapes: list[Shape], card: Card, run: Callabl
                 if ours is None or expected is None:
                     continue
                 error, row_error, row = _errors(ours, expected)
-                if not (error <= op.tolerance and row_error <= ROW_SLACK * op.tolerance):
+                if not (error <= op.allowed_error(shape) and row_error <= ROW_SLACK * op.allowed_error(shape)):
                     fault = f"result {position} is off by {error:.2%}, and by {row_error:.2%} in row {row}"
                     break
                 worst = max(worst, error)

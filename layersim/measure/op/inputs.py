@@ -1,11 +1,9 @@
-"""GpuLock the sizes that a user gives into an op's shape, and draws the inputs that the op is timed on."""
+"""Turns the sizes that a user gives into an op's shape, and draws the inputs that the op is timed on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from layersim.measure.tensors import Arguments
@@ -40,8 +38,6 @@ class _PartialShape(Shape):
 @lru_cache(maxsize=1024)
 def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int, ...], prefix: int = 0) -> Shape:
     """Asks the op itself for the shape, so that it equals the shapes of a model's calls and of the store."""
-    if op_name == "open_attention" and "keys" not in dict(dims):  # the rows then attend to themselves
-        dims += (("keys", sum(lengths)),)
     op, asked = OPS[op_name], _PartialShape(dims, sum(lengths), lengths, (prefix,) * len(lengths))
     sizes, shape, problem = " ".join(f"{name}={size}" for name, size in dims), None, ""
     try:
@@ -51,36 +47,18 @@ def shape_of(op_name: str, dims: tuple[tuple[str, int], ...], lengths: tuple[int
             problem = "an input would be empty"
     except (RuntimeError, ValueError, ArithmeticError, LookupError) as error:
         problem = str(error).partition("\n")[0][:200]
-    names = [name for name, _ in shape.dims] if shape else []
-    if shape and (stray := [name for name, _ in dims if name not in names]):
-        raise unknown(f"{op_name} size", stray[0], names)
+    found = op.sizes(shape) if shape else {}
+    if shape and (stray := [name for name, _ in dims if name not in found]):
+        raise unknown(f"{op_name} size", stray[0], found)
     if asked.missing:
         needed = listing(asked.missing, "and")
         raise LayersimError(f"{op_name} needs the sizes {needed}; give them by --dim or dims, or take a --model")
-    if shape and (changed := [name for name, size in dims if shape[name] != size]):
-        problem = problem or f"{changed[0]} would be {shape[changed[0]]}"
+    if shape and (changed := [name for name, size in dims if found[name] != size]):
+        problem = problem or f"{changed[0]} would be {found[changed[0]]}"
     if problem or not shape:
         raise LayersimError(f"{op_name} cannot have the sizes {sizes}: {problem}")
     return shape
 
 
 def timed_inputs(op_name: str, shape: Shape, values: Values, device: torch.device) -> Arguments:
-    """`Op.sample` draws values that expose mistakes. Those that a kernel's time depends on are drawn again."""
-    make = Sampler(device, torch.bfloat16, values.seed)
-    args = OPS[op_name].sample(shape, make)
-    return _REDRAWN[op_name](args, values, make) if op_name in _REDRAWN else args
-
-
-def _with_gates(args: Arguments, values: Values, make: Sampler) -> Arguments:
-    """The gates of a model's GDN block. `mixed` is FlashQLA's benchmark: a quarter of the heads never forget."""
-    tokens, heads = args[3].shape
-    a, b = (make.normal(tokens, heads, dtype=torch.float32) for _ in range(2))
-    if values.gates == "init":
-        log_decay = -make.uniform(heads, low=0.01, high=16) * F.softplus(a - 4)
-    else:
-        log_decay = F.logsigmoid(a) / 16
-        log_decay[:, : {"decaying": 0, "mixed": -(-heads // 4), "none": heads}[values.gates]] = 0
-    return *args[:3], log_decay, b.sigmoid(), *args[5:]
-
-
-_REDRAWN: dict[str, Callable[[Arguments, Values, Sampler], Arguments]] = dict.fromkeys(("gdn", "gdn_l2"), _with_gates)
+    return OPS[op_name].timed_sample(shape, Sampler(device, torch.bfloat16, values.seed), values)

@@ -109,10 +109,10 @@ class TrainingRankRunner(RankRunner):
 
     def _split_vocabulary(self, embedding: str, head: str) -> None:
         backends, index = self.local.backends, self._context.rank.index
-        lookup, loss = backends[embedding, "lookup"], backends[head, "loss"]
+        lookup, loss = backends[embedding, "embedding"], backends[head, "loss"]
         reductions = self._collective(head, FORWARD, group.all_reduce_max), self._collective(head, FORWARD)
         split_lookup = partial(vocabulary.split_lookup, lookup.runner(training=True), index)
         split_loss = partial(vocabulary.split_loss, *reductions, index)
         fused_loss = partial(vocabulary.local_loss, loss.runner(training=True), *reductions)
-        backends[embedding, "lookup"] = replace(lookup, trains=split_lookup)
+        backends[embedding, "embedding"] = replace(lookup, trains=split_lookup)
         backends[head, "loss"] = replace(loss, trains=split_loss if loss.name == EXACT_LOSS else fused_loss)

@@ -13,9 +13,9 @@ from layersim.planning.training.calls import LOSS_REDUCTIONS
 Reduce = Callable[[Tensor], Tensor]
 
 
-def split_lookup(lookup: Callable[..., Tensor], index: int, ids: Tensor, weight: Tensor) -> Tensor:
+def split_lookup(lookup: Callable[..., Tensor], index: int, ids: Tensor, weight: Tensor, first: None) -> Tensor:
     """The ids count over the whole vocabulary, and those that another rank holds give zeros."""
-    return lookup(ids % len(weight), weight) * (ids // len(weight) == index)[:, None]
+    return lookup(ids % len(weight), weight, first) * (ids // len(weight) == index)[:, None]
 
 
 def split_loss(

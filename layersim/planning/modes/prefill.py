@@ -12,9 +12,6 @@ from layersim.spec.engines import Engine
 from layersim.spec.models.config import Layer
 from layersim.spec.request.workload import schedule
 
-EAGER_FAMILIES = ("moe", "state_load")
-"""An engine runs a block with one of these ops from Python, and not from compiled code."""
-
 
 class Prefill(Mode):
     name, default_preset = "prefill", "vllm"
@@ -24,7 +21,7 @@ class Prefill(Mode):
 
     def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
         collectives = sum(map(plan.runs, plan.collectives))
-        dense = plan.precision.scaling is None and not any(OPS[call.op].family in EAGER_FAMILIES for call in plan.calls)
+        dense = plan.precision.scaling is None and not any(OPS[call.op].eager for call in plan.calls)
         weight, own = engine.dense_launches if dense and engine.dense_launches else (1.0, engine.own_launches)
         passes = schedule(plan.seqlens, plan.chunk)
         size, total = len(plan.calls) // len(passes), 0.0

@@ -16,6 +16,7 @@ from layersim.spec.io.counts import shown
 from layersim.spec.io.fields import Count, Name, Spec, Text, as_list, lower_case_keys
 from layersim.spec.io.files import read_yaml, validated
 from layersim.spec.io.own_files import TUNED_PRESET
+from layersim.spec.merged_ops import preset_key
 from layersim.spec.models.config import Dtype
 
 SCHEMA = 1
@@ -26,7 +27,7 @@ _FOLDER = Path(__file__).parent / "preset_files"
 class StandIn(Spec):
     """Where the preset chooses `backend` for `op`, the engine really runs another kernel."""
 
-    op: Name
+    op: Annotated[Name, AfterValidator(preset_key)]
     backend: Name
     real: Annotated[str, Field(min_length=1)]
     """The engine's kernel, in words."""
@@ -43,7 +44,10 @@ class StandIn(Spec):
 class Preset:
     name: str
     backends: Mapping[str, tuple[str, ...]]
-    """For each op, backends in order of preference. An op that is not listed uses `torch`."""
+    """For each op, backends in order of preference. An op that is not listed uses `torch`.
+
+    A key such as `conv(bias)` chooses for the calls that set that option.
+    """
     separate_projections: bool = False
     """Whether a training step has a GEMM for each projection, where an engine merges them."""
     engine: str | None = None
@@ -59,6 +63,10 @@ def _plain_name(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9_]+([.-][a-z0-9_]+)*", name):
         raise ValueError(f"{shown(name)} is not a name; write one name, or a list such as [vllm, compile]")
     return name
+
+
+def _op_key(key: str) -> str:
+    return key if re.fullmatch(r"\w+\(\w+\)", key) else preset_key(_plain_name(key))
 
 
 def _known_schema(schema: int) -> int:
@@ -84,7 +92,8 @@ class _PresetFile(Spec):
     separate_projections: StrictBool = False
     engine: Annotated[Name, AfterValidator(_known_engine)] | None = None
     backends: Annotated[
-        dict[_PlainName, _Choices], BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops))
+        dict[Annotated[Name, AfterValidator(_op_key)], _Choices],
+        BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops)),
     ]
     stand_ins: tuple[StandIn, ...] = ()
 

@@ -4,12 +4,13 @@ import os
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from layersim.spec.errors import LayersimError, inside
 from layersim.spec.io.counts import shown
 from layersim.spec.io.fields import ANY_CASE, ANY_CASE_KEYS, ONE_OR_MORE, Count, Spec
 from layersim.spec.io.files import read_yaml, shipped, validated
+from layersim.spec.merged_ops import by_current_op
 from layersim.spec.models.catalog import Config, load_model
 from layersim.spec.models.mixers import MIXERS, with_mixer
 from layersim.spec.request.options import ModelSource, parse_option
@@ -19,6 +20,7 @@ from layersim.spec.scenarios.scenario import check_size
 
 _Models = Annotated[tuple[str, ...], Field(max_length=64), ONE_OR_MORE]
 _Splits = Annotated[tuple[Annotated[Count, Field(ge=1, le=MAX_TP)], ...], ONE_OR_MORE]
+_OPS = AfterValidator(by_current_op)
 _TokenLimits = Annotated[dict[str, Annotated[Count, Field(ge=0)]], ANY_CASE_KEYS]
 
 
@@ -30,7 +32,7 @@ class GridWorkload(Spec):
     views: int | None = None
     dtype: str = "bf16"
     preset: str | None = None
-    backends: Annotated[dict[str, str], ANY_CASE_KEYS] = Field(default_factory=dict)
+    backends: Annotated[dict[str, str], ANY_CASE_KEYS, _OPS] = Field(default_factory=dict)
     models: _Models = ()
     tp: _Splits = ()
     """`models` replaces the grid's own list and `tp` narrows it. The command's options override both."""
@@ -71,7 +73,7 @@ class Grid(Spec):
     tp: _Splits = Field((1,), min_length=1, max_length=8)
     preset: str = "vllm"
     workloads: tuple[GridWorkload, ...] = Field(min_length=1, max_length=128)
-    most_tokens: Annotated[dict[str, _TokenLimits], ANY_CASE_KEYS] = Field(default_factory=dict)
+    most_tokens: Annotated[dict[str, _TokenLimits], ANY_CASE_KEYS, _OPS] = Field(default_factory=dict)
 
 
 def load_grid_model(source: ModelSource) -> Config:

@@ -8,6 +8,7 @@ from itertools import combinations, pairwise, product
 from typing import Any
 
 from layersim.spec.errors import LayersimError, inside, listing, unknown
+from layersim.spec.merged_ops import MERGED, by_current_op
 from layersim.spec.request.workload import parse_seqlens
 from layersim.spec.scenarios.settings import Settings, group_of, text_of
 
@@ -82,10 +83,21 @@ class Scenario:
                 places |= dict.fromkeys(entry.settings, f"grid.{axis}[{at}]")
                 labels[axis] = entry.label
             settings = {key: value for key, value in merged.items() if value is not None}
-            points.append(SweepPoint(labels, settings, self.file, places))
+            points.append(SweepPoint(labels, _with_current_ops(settings) if self.file else settings, self.file, places))
         for key, wanted in (only or {}).items():
             points = _filtered(points, key.strip().lower(), wanted if isinstance(wanted, list | tuple) else [wanted])
         return points
+
+
+def _with_current_ops(settings: Settings) -> Settings:
+    """A saved file may name an op that is now an option of another."""
+    if merged := MERGED.get(settings.get("op", "")):
+        option = {f"dims.{name}": size for name, size in merged.dims(group_of(settings, "dims")).items()}
+        return settings | {"op": merged.op} | option
+    if not MERGED.keys() & (backends := group_of(settings, "backends")):
+        return settings
+    others = {key: value for key, value in settings.items() if not key.startswith("backends.")}
+    return others | {f"backends.{op}": name for op, name in by_current_op(backends).items()}
 
 
 def check_size(axis_lengths: Iterable[int]) -> None:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from layersim.backends import Backend, backends_for, find_backend
+from layersim.backends import backends_for, find_backend
 from layersim.backends.selection import CannotRun, Obstacle, checked_names, select, why_not
 from layersim.estimate.records import MeasuredStep, Series
 from layersim.measure.modes import MEASURING
 from layersim.measure.step.job import Job, Pace, StepSettings
 from layersim.ops import OPS
-from layersim.planning.modes import Mode
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import inside
@@ -18,7 +16,7 @@ from layersim.spec.models.fp8_sizes import fits_dtype
 from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.options import Request, check_dtype_name, make_request
 from layersim.spec.request.parallelism import Rank
-from layersim.spec.request.training import BACKWARD
+from layersim.spec.request.presets import load_preset
 from layersim.spec.request.values import GATES, ROUTINGS, Values
 from layersim.spec.scenarios.calibration_grid import Grid, GridWorkload
 from layersim.step.setup import plan_for, preset_for
@@ -26,7 +24,6 @@ from layersim.step.store_points import series_of
 
 Key = tuple[Series, Shape]
 
-MIXERS = ("conv", "conv_bias", "gdn", "attention", "ssd", "kda", "comba", "dplr")
 SETTLE_S = 0.24
 REST_S = 0.15
 OTHER_VALUES = tuple(Values(gates, ROUTINGS[index % len(ROUTINGS)]) for index, gates in enumerate(GATES))[1:]
@@ -74,11 +71,11 @@ def plan_points(
             if not (request := _request(workload, rank)):
                 continue
             asked = workload.preset or (grid.preset if workload.seqlens else None)
-            preset = preset_for(replace(request, preset=asked), card)
+            preset = load_preset(asked) if asked else preset_for(request, card)
             plan = plan_for(request, card, preset, overrides)
-            mode, usable = plan.mode, partial(_why_not_usable, plan.mode, obstacle)
-            if mode.least_bytes(plan) > room_bytes / 3 or mode.ample_bytes(plan) > room_bytes:
-                plan = mode.lightest(plan)
+            mode, usable = plan.mode, plan.mode.obstacle(obstacle)
+            if mode.parameter_bytes(plan) > room_bytes / 3 or mode.ample_bytes(plan) > room_bytes:
+                plan = plan.changed(layers=mode.fewest_layers(plan))
             if mode.ample_bytes(plan) > room_bytes:
                 warnings[f"{rank.subject} does not fit with {sum(plan.seqlens)} tokens"] = None
                 continue
@@ -99,8 +96,7 @@ def plan_points(
                 for at, (series, _) in missing:
                     alternatives[at] = (*alternatives.get(at, ()), series.backend)
                 extras += [StepSettings(values, alternatives)] if alternatives else []
-                new.update(key for _, key in missing)
-                new.update((replace(series, phase=BACKWARD), shape) for _, (series, shape) in missing if series.phase)
+                new.update((replace(series, phase=p), shape) for _, (series, shape) in missing for p in mode.phases)
                 known |= new
             # The head's few rows differ with every number of sequences, and are not worth a point.
             if any(shape.tokens > len(plan.seqlens) for _, shape in new):
@@ -108,23 +104,17 @@ def plan_points(
     return points, list(warnings)
 
 
-def _why_not_usable(mode: Mode, obstacle: Obstacle, backend: Backend) -> str | None:
-    return mode.why_not(backend) or obstacle(backend)
-
-
 def _request(workload: GridWorkload, rank: Rank) -> Request | None:
-    """None if the workload is not for this rank. A rank's config, unsplit, has that rank's shapes."""
+    """Returns None if the workload is not for this rank. The rank's config is already split, so it runs at TP 1."""
     robot, layout = isinstance(rank.config, VlaConfig), rank.parallelism
     listed = rank.config.name in (workload.models or [rank.config.name]) and layout.tp in (workload.tp or [layout.tp])
     suited = layout.ep == workload.ep and robot == (workload.seqlens is None)
     if not (listed and suited and fits_dtype(rank, check_dtype_name(workload.dtype))):
         return None
-    if robot:  # every denoising step makes the same calls
+    if workload.seqlens is None:  # every denoising step makes the same calls
         return make_request(rank.config, dtype=workload.dtype, views=workload.views, steps=1)
-    options = workload.model_dump(
-        include={"dtype", "seqlens", "batch", "chunk", "mode", "accumulate", "optimizer_state"}
-    )
-    return replace(make_request(rank.config, **options), rank=rank)
+    options = {"dtype", "seqlens", "batch", "chunk", "mode", "accumulate", "optimizer_state"}
+    return replace(make_request(rank.config, **workload.model_dump(include=options)), rank=rank)
 
 
 def _key(call: Call, backend: str, values: Values) -> Key:
@@ -139,7 +129,7 @@ def _alternatives(
         op = OPS[call.op]
         wanted = {
             "all": True,
-            "mixers": (op.family if call.phase else call.op) in MIXERS,
+            "mixers": op.mixer,
             "fp8": op.dtype(call.shape) != "bf16",
             "none": False,
         }
@@ -147,15 +137,10 @@ def _alternatives(
             candidates = [find_backend(call.op, job.choice[call.block, call.op])]
         else:
             # Calibration checks no results, so it leaves out what may be timed only after a check.
-            candidates = [
-                backend
-                for backend in backends_for(call.op).values()
-                if not backend.check_first and not backend.imitates
-            ]
+            candidates = [b for b in backends_for(call.op).values() if not b.check_first and not b.imitates]
         for backend in candidates:
-            too_long = backend.is_slow_to_profile(call.shape) or call.shape.tokens > grid.most_tokens.get(
-                call.op, {}
-            ).get(backend.name, call.shape.tokens)
+            most_tokens = grid.most_tokens.get(call.op, {}).get(backend.name, call.shape.tokens)
+            too_long = backend.is_slow_to_profile(call.shape) or call.shape.tokens > most_tokens
             # Each layer draws its own gates, so a backend that is sensitive to them is timed in every layer.
             repeated = (call.op, backend.name, call.shape) in seen and not (backend.sensitive and op.sequential)
             if too_long or repeated or (values != job.values and not backend.sensitive):
@@ -166,38 +151,27 @@ def _alternatives(
 
 
 def _paced(job: Job, workload: GridWorkload, new: frozenset[Key]) -> PlannedPoint:
-    roofline_ms, busy = job.roofline_ms, job.can_throttle
-    # A training step is warmed with a smaller head and experts.
-    pace = Pace(
-        SETTLE_S * busy, profile_s=0.03, warmed=workload.mode == "prefill", rest_s=REST_S * (busy and workload.rested)
-    )
+    plan, busy = job.plan, job.can_throttle
+    # The first-call costs are paid only if the worker has compiled the step at its real sizes.
+    warmed = plan.mode.rank_for_compiling(plan.rank) == plan.rank
+    pace = Pace(SETTLE_S * busy, profile_s=0.03, warmed=warmed, rest_s=REST_S * (busy and workload.rested))
     job = replace(job, pace=pace).under_load() if workload.long_run else replace(job, pace=pace)
-    seconds = (
-        POINT_S
-        + job.pace.profile_s
-        + CALL_S * len(job.plan.calls)
-        + pace.settle_s
-        + pace.rest_s
-        + STEPS_OVER_ROOFLINE * MEASURING[job.plan.mode.name].calibration_cost * roofline_ms / 1e3
-    )
-    return PlannedPoint(job, new, job.plan.mode.ample_bytes(job.plan), seconds)
+    steps_s = STEPS_OVER_ROOFLINE * MEASURING[plan.mode.name].calibration_cost * job.roofline_ms / 1e3
+    seconds = POINT_S + job.pace.profile_s + CALL_S * len(plan.calls) + pace.settle_s + pace.rest_s + steps_s
+    return PlannedPoint(job, new, plan.mode.ample_bytes(plan), seconds)
 
 
-def compile_units(point: PlannedPoint) -> set[tuple[Backend, tuple[tuple[str, int], ...]]]:
-    return {(find_backend(series.op, series.backend), shape.dims) for series, shape in point.new}
-
-
-def within(
+def fit_budget(
     points: Sequence[PlannedPoint], budget_s: float | None, workers: int, gpus: int = 1
 ) -> tuple[int, float, float]:
     """How many of the first points fit the budget, with their seconds of compiling (from cold) and of timing.
 
-    Each of `gpus` has that many workers.
+    `workers` is the number on each of the `gpus`.
     """
     compiled: set[object] = set()
     compile_s, timing_s = IMPORT_S if points else 0.0, 0.0
     for count, point in enumerate(points):
-        units = compile_units(point) - compiled
+        units = {(find_backend(series.op, series.backend), shape.dims) for series, shape in point.new} - compiled
         more_s = sum(SLOW_COMPILE_CORE_S if b.slow_compile else COMPILE_CORE_S * bool(b.kernels) for b, _ in units)
         more_s, point_s = more_s / (workers * gpus), point.seconds / gpus
         if count and budget_s is not None and compile_s + more_s + timing_s + point_s > budget_s:

@@ -1,7 +1,7 @@
 """A sweep's points of one op alone: measured in a worker, or estimated from the times of calls inside layers."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from layersim.backends import Backend, find_backend
@@ -29,10 +29,10 @@ IN_LAYER = (
     "in the L2 cache, and are scaled to the card's full clock"
 )
 CHECK_COPIES = 24
-"""GPU memory over the op's own bytes, for the reference's fp32 temporaries or a backward pass's."""
+"""A check needs this many times the op's own bytes, for the fp32 temporaries of the reference or a backward pass."""
 FORWARD_COPIES = 8
 MOST_COPIED_BYTES = GIB // 2
-"""A copy is at its full rate here. In a CUDA graph, some of 1 GiB or more reach only 60% of it."""
+"""A copy reaches its full rate at this size. In a CUDA graph, some copies of 1 GiB or more reach only 60% of it."""
 
 
 def backend_and_shape(settings: Settings) -> tuple[Backend, Shape]:
@@ -41,7 +41,7 @@ def backend_and_shape(settings: Settings) -> tuple[Backend, Shape]:
 
 
 def check_names(point: SweepPoint) -> None:
-    """A misspelt name or an impossible size is an error. A point that is well named but cannot run is a row."""
+    """A misspelt name or an impossible size is an error, whereas a point that cannot run only gets a row."""
     with point.blame("op"):
         op = find_op(point.settings["op"])
     with point.blame("backend"):
@@ -53,7 +53,7 @@ def check_names(point: SweepPoint) -> None:
 
 
 class OpPoints:
-    """Settles the points of one sweep, and holds what they share."""
+    """Prepares the op points of one sweep, and holds what they share."""
 
     def __init__(self, local: Card | None, gpu: str, timeout_s: float) -> None:
         self.local, self.timeout_s = local, timeout_s
@@ -61,8 +61,8 @@ class OpPoints:
         self._copies_ms: dict[tuple[int, bool], float] = {}
         self.not_capturable: dict[Hashable, NotCapturable] = {}
 
-    def settle(self, settings: Settings) -> Work:
-        """Raises with the reason if the point cannot run."""
+    def work_for(self, settings: Settings) -> Work | Figures:
+        """Returns an estimate's figures at once. Raises with the reason if the point cannot run."""
         backend, shape = backend_and_shape(settings)
         op, passes = OPS[backend.op], settings.get("pass", FORWARD)
         values = Values(gates=settings.get("gates", Values().gates), seed=settings.get("seed", 0))
@@ -71,7 +71,7 @@ class OpPoints:
                 raise LayersimError("only an op's forward pass can be estimated; measure this on a GPU")
             if reason := why_not(backend, [shape], estimator.card, lambda b: estimator.why_not(b, values)):
                 raise LayersimError(reason)
-            return _Estimated(_estimate(estimator, backend, shape, values))
+            return _estimate(estimator, backend, shape, values)
         card = self.local
         assert card
         if reason := why_not(backend, [shape], card, not_installed):
@@ -82,7 +82,7 @@ class OpPoints:
                 f"{card.memory_bytes / GIB:,.0f}; use fewer tokens"
             )
         graphs = settings.get("graphs", False) and not card.is_cpu
-        return _Measured(self, OpCase(op.name, backend.name, shape, values, passes, graphs, card), backend)
+        return _OpWork(self, OpCase(op.name, backend.name, shape, values, passes, graphs, card), backend)
 
     def copy_ms(self, moved_bytes: int, graphs: bool, worker: Worker) -> float:
         """Each size is timed once, and a large one is scaled from the largest that is timed."""
@@ -92,18 +92,15 @@ class OpPoints:
         return self._copies_ms[timed] * max(1, moved_bytes / MOST_COPIED_BYTES)
 
 
-def _is_counted(backend: Backend, passes: str) -> bool:
-    """How a backend that makes its gradients early shares the work between the passes is not known, only the sum."""
+def _has_rates(backend: Backend, passes: str) -> bool:
+    """If a backend computes its gradients in the forward pass, only the work of both passes together is known."""
     return passes == BOTH or not backend.early_gradients
 
 
 def _rates(op: Op, card: Card, ms: float, flops: float, moved_bytes: float) -> dict[str, Any]:
     roofline_ms = None if card.is_cpu else card.roofline_ms(flops / (1 + op.fp8_math), moved_bytes)
-    return {
-        "gb_per_s": moved_bytes / ms / 1e6,
-        "roofline_ms": roofline_ms,
-        "over_roofline": roofline_ms and ms / roofline_ms,
-    }
+    over_roofline = roofline_ms and ms / roofline_ms
+    return {"gb_per_s": moved_bytes / ms / 1e6, "roofline_ms": roofline_ms, "over_roofline": over_roofline}
 
 
 def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Values) -> Figures:
@@ -111,7 +108,7 @@ def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Valu
     found = estimator.call(estimator.surface(backend, values, [shape]), Call("", op.name, shape), values, 0.0)
     rates = _rates(op, estimator.card, found.ms, op.flops(shape), op.bytes(shape))
     return Figures(
-        **(rates if _is_counted(backend, FORWARD) else {}),
+        **(rates if _has_rates(backend, FORWARD) else {}),
         gpu=estimator.card.key,
         ms=found.ms,
         source="extrapolated" if found.extrapolated else "interpolated",
@@ -120,49 +117,15 @@ def _estimate(estimator: Estimator, backend: Backend, shape: Shape, values: Valu
     )
 
 
-@dataclass(frozen=True)
-class _Estimated:
-    figures: Figures
-    card = None
-    backends = ()
-
-    def identity(self) -> None:
-        return None
-
-    def stages(self) -> tuple[Stage, ...]:
-        return ()
-
-    def accept(self, outcome: object) -> None:
-        """It has no tasks."""
-
-    def run(self, pool: Pool, progress: Progress) -> Figures:
-        return self.figures
-
-
-@dataclass
-class _Measured:
-    shared: OpPoints
-    case: OpCase
-    backend: Backend
-    errors: list[float] = field(default_factory=list)
-
-    @property
-    def card(self) -> Card:
-        return self.case.card
-
-    @property
-    def backends(self) -> tuple[Backend, ...]:
-        return (self.backend,)
-
-    @property
-    def family(self) -> Hashable:
-        return self.case.op, self.case.backend, self.case.shape.dims
+class _OpWork(Work):
+    def __init__(self, shared: OpPoints, case: OpCase, backend: Backend) -> None:
+        self.shared, self.case, self.backend, self.card, self.backends = shared, case, backend, case.card, [backend]
+        self.family = case.op, case.backend, case.shape.dims
+        self.errors: list[float] = []
 
     def identity(self) -> str | None:
         code = code_of(self.backends)
-        # A saved point with rates must not stand for one that has none.
-        uncounted = () if _is_counted(self.backend, self.case.passes) else ("no rates",)
-        return code and repr((self.case, code, *uncounted))
+        return code and repr((self.case, code))
 
     def stages(self) -> tuple[Stage, ...]:
         case, op = self.case, OPS[self.case.op]
@@ -188,7 +151,7 @@ class _Measured:
 
     def run(self, pool: Pool, progress: Progress) -> Figures:
         case, shared, worker = self.case, self.shared, pool.worker_of(self.family)
-        # Each failed capture costs a new process, so one stands for the other lengths.
+        # Each failed capture costs a new process, so the other lengths are not tried after one.
         if case.graphs and (known := shared.not_capturable.get((self.family, case.passes))):
             raise known
         try:
@@ -205,7 +168,7 @@ class _Measured:
             BOTH: (3 * flops, 2 * moved + timing.result_bytes),
         }[case.passes]
         rates: dict[str, Any] = {}
-        if _is_counted(self.backend, case.passes):
+        if _has_rates(self.backend, case.passes):
             copy_ms = shared.copy_ms(round(moved), case.graphs, worker)
             rates = _rates(OPS[case.op], case.card, timing.ms, flops, moved)
             rates |= {"copy_ms": copy_ms, "share_of_copy": copy_ms / timing.ms}
@@ -220,5 +183,5 @@ class _Measured:
             error=max(self.errors),
             kernels=timing.kernels,
             versions=versions_of([self.backend]),
-            warnings=(self.backend.caveat,) if self.backend.caveat else (),
+            warnings=(caveat,) if (caveat := self.backend.caveat_at(case.shape)) else (),
         )

@@ -12,7 +12,7 @@ from layersim.blocks.base import BuildContext
 from layersim.blocks.fp8 import Fp8Matrix
 from layersim.blocks.robot.parts import Scene
 from layersim.blocks.robot.policy import Policy
-from layersim.ops.quantize import dequantized
+from layersim.ops.fp8.quantize import dequantized
 from layersim.planning.modes import RobotCall
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.precision import Precision

@@ -2,7 +2,7 @@
 
 import torch
 
-from layersim.backends.gradients import refuse_gradients
+from layersim.backends.shared import refuse_gradients
 from layersim.ops.gdn import Gdn
 
 

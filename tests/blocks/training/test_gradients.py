@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from layersim.backends.trained_experts import swiglu_experts
+from layersim.backends import find_backend
 from layersim.blocks.training.optimizer import AdamW
 from layersim.measure.training.checking import check_training
 from layersim.measure.training.stepper import checkpointed
@@ -68,7 +68,9 @@ def test_experts_gradients_ignore_what_the_grouped_gemm_leaves_unwritten(monkeyp
 
     real = torch._grouped_mm
     monkeypatch.setattr(torch, "_grouped_mm", grouped)
-    assert max(map(error, found(swiglu_experts), found(OPS["moe"].reference))) < 1e-4
+    assert (
+        max(map(error, found(find_backend("moe", "torch").runner(training=True)), found(OPS["moe"].reference))) < 1e-4
+    )
 
 
 @pytest.mark.parametrize(("state", "dtype"), [("bf16", torch.float32), ("fp32", torch.bfloat16)])

@@ -23,19 +23,17 @@ backends:
   route: sglang
   moe: [sglang, vllm]
   moe_sum: [sgl_kernel, torch]
-  conv_bias: sglang
   ssd: vllm
   group_squares: torch
   group_norm: vllm
   kda: fla
-  sigmoid_norm: fla
+  gated_norm(sigmoid): fla
   comba_inputs: compile
   comba: fla
   token_mix: compile
   dplr_inputs: compile
   dplr: fla
   dplr_norm: compile
-  gdn_l2: fla
   relu2: [sglang, torch]
   route_sigmoid: compile
   moe_add: compile

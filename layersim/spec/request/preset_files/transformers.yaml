@@ -7,7 +7,7 @@ backends:
   row_conv: transformers
   gdn: [fla, torch]
   gated_norm: transformers
-  sigmoid_norm: torch
+  gated_norm(sigmoid): torch
   group_norm: torch
   group_squares: torch
   dplr_norm: torch

@@ -20,7 +20,6 @@ backends:
   route: vllm
   moe: [vllm_cutlass, vllm]
   moe_sum: vllm
-  conv_bias: vllm
   ssd: vllm
   kda: [vllm, fla]
   comba_inputs: compile
@@ -28,7 +27,6 @@ backends:
   token_mix: compile
   dplr_inputs: compile
   dplr: fla
-  gdn_l2: fla
   relu2: compile
   route_sigmoid: [vllm, compile]
   moe_add: compile

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.adaptive_norm import AdaptiveNorm
-from layersim.ops.base import BF16, Op, Sampler, empty
-from layersim.ops.quantize import E4M3, REQUANTISED_TOLERANCE, sample_scale, to_e4m3
+from layersim.ops.base import BF16, Arguments, Op, Sampler, empty
+from layersim.ops.fp8.quantize import E4M3, REQUANTISED_TOLERANCE, sample_scale, to_e4m3
+from layersim.ops.norm import AdaptiveNorm
 from layersim.spec.calls import Shape
 
 
@@ -29,15 +29,13 @@ def _store(values: Tensor, scale: Tensor, out: Tensor) -> None:
 
 
 class Producer(Op):
-    tolerance = REQUANTISED_TOLERANCE
+    tolerance, fixed_rows = REQUANTISED_TOLERANCE, True
     inputs: ClassVar[int] = 1
 
-    @staticmethod
-    def shape(x: Tensor, *rest: Any) -> Shape:
+    def shape(self, x: Tensor, *rest: Any) -> Shape:
         return Shape.of(x.shape[1], batch=len(x), dim=x.shape[2])
 
-    @staticmethod
-    def outputs(*args: Any) -> Tensor | None:
+    def outputs(self, *args: Any) -> Tensor | None:
         return None
 
     def dtype(self, shape: Shape) -> str:
@@ -50,15 +48,15 @@ class Producer(Op):
     def bytes(self, shape: Shape) -> float:
         return shape["batch"] * shape["dim"] * (self.read(shape) * shape.tokens * BF16 + padded_rows(shape.tokens))
 
-    def sources(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sources(self, shape: Shape, make: Sampler) -> Arguments:
         count = self.read(shape)
         return make.normal(shape["batch"], shape.tokens, count * shape["dim"], std=2).chunk(count, dim=2)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         stale = torch.full((shape["batch"] * padded_rows(shape.tokens), shape["dim"]), 448.0, device=make.device)
         return *self.sources(shape, make), sample_scale(make, "tensor"), stale.to(E4M3)
 
-    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
         return args[-1].float(), result
 
 
@@ -83,18 +81,16 @@ class PaddedNorm(Producer):
         _store(normed, scale, out)
         return total
 
-    @staticmethod
-    def shape(x: Tensor, *rest: Any) -> Shape:
-        return AdaptiveNorm.shape(x, *rest)
+    def shape(self, x: Tensor, *rest: Any) -> Shape:
+        return AdaptiveNorm().shape(x, *rest)
 
-    @staticmethod
-    def outputs(*args: Any) -> Tensor:
+    def outputs(self, *args: Any) -> Tensor:
         return args[0] if args[1] is None else empty(args[0])
 
     def read(self, shape: Shape) -> int:
         return 3 if shape["residual"] else 1
 
-    def sources(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sources(self, shape: Shape, make: Sampler) -> Arguments:
         return AdaptiveNorm().sample(shape, make)
 
 
@@ -116,14 +112,13 @@ class PaddedGelu(Producer):
         values = F.gelu(x.float(), approximate="tanh")
         _store((values if up is None else values * up.float()).flatten(0, 1)[None], scale, out)
 
-    @staticmethod
-    def shape(x: Tensor, *rest: Any) -> Shape:
+    def shape(self, x: Tensor, *rest: Any) -> Shape:
         return Shape.of(x.shape[1], batch=len(x), dim=x.shape[2], gated=rest[0] is not None)
 
     def read(self, shape: Shape) -> int:
         return 1 + shape["gated"]
 
-    def sources(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sources(self, shape: Shape, make: Sampler) -> Arguments:
         return (*super().sources(shape, make), None)[:2]
 
 

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import BF16, Sampler, empty, require_at_most
+from layersim.ops.base import BF16, Arguments, Sampler, empty, require_at_most
 from layersim.ops.dense import Linear, Swiglu
-from layersim.ops.moe import Moe, Route, distinct_logits
-from layersim.ops.quantize import (
+from layersim.ops.fp8.quantize import (
     REQUANTISED_TOLERANCE,
     Fp8Op,
     Quantize,
@@ -19,6 +18,7 @@ from layersim.ops.quantize import (
     scaling_dims,
     scaling_of,
 )
+from layersim.ops.moe import Experts, Moe, Route, distinct_logits
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import Scaling
 
@@ -45,34 +45,30 @@ class LinearFp8(Fp8Op):
         out = F.linear(dequantized(x, x_scales), dequantized(weight, scales))
         return (out if bias is None else out + bias).bfloat16()
 
-    @staticmethod
     def shape(
-        x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scaling: Scaling
+        self, x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scaling: Scaling
     ) -> Shape:
         outputs, inputs = weight.shape
-        return Shape.of(len(x), (), (), inputs=inputs, outputs=outputs, bias=bias is not None, **scaling_dims(scaling))
+        return self.sized(len(x), inputs=inputs, outputs=outputs, bias=bias is not None, **scaling_dims(scaling))
 
-    @staticmethod
-    def outputs(x: Tensor, x_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    def outputs(self, x: Tensor, x_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         return empty(x, len(x), len(weight), dtype=torch.bfloat16)
 
     def bytes(self, shape: Shape) -> float:
         inputs, outputs = shape["inputs"], shape["outputs"]
         return inputs * outputs + shape.tokens * (inputs + outputs * BF16)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         scaling, outputs, inputs = scaling_of(shape), shape["outputs"], shape["inputs"]
         bias = make.normal(outputs) if shape["bias"] else None
         return *_sample_input(shape, inputs, make), *sample_weight(make, scaling, outputs, inputs), bias, scaling
 
 
-class MoeFp8(Fp8Op):
+class MoeFp8(Fp8Op, Experts):
     name, variant_of = "moe_fp8", "moe"
-    fp8_math = reads_weights = True
+    fp8_math = True
     tables = (3, 5)
     tolerance = REQUANTISED_TOLERANCE
-    setting, flops, drivers, place = Moe.setting, Moe.flops, Moe.drivers, Moe.place
-    footprint, least_bytes = Moe.footprint, Moe.least_bytes
 
     @staticmethod
     def reference(
@@ -101,21 +97,19 @@ class MoeFp8(Fp8Op):
                 out[token, choice] = (projected * weights[token, choice, None]).bfloat16()
         return out
 
-    @staticmethod
-    def shape(*args: Any) -> Shape:
+    def shape(self, *args: Any) -> Shape:
         x, _, gate_up, _, down, _, *routing, _, scaling = args
-        return Shape.of(len(x), (), (), **dict(Moe.shape(x, gate_up, down, *routing).dims), **scaling_dims(scaling))
+        return self.sized(len(x), **dict(Moe().shape(x, gate_up, down, *routing).dims), **scaling_dims(scaling))
 
-    @staticmethod
-    def outputs(*args: Any) -> Tensor:
+    def outputs(self, *args: Any) -> Tensor:
         x, ids = args[0], args[7]
         return empty(x, *ids.shape, x.shape[1], dtype=torch.bfloat16)
 
     def bytes(self, shape: Shape) -> float:
         written = shape.tokens * shape["top_k"] * shape["hidden"] * BF16
-        return (Moe().bytes(shape) - written) / BF16 + written
+        return (super().bytes(shape) - written) / BF16 + written
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         scaling, held, hidden, width = scaling_of(shape), shape["held"], shape["hidden"], shape["width"]
         require_at_most(shape, "held", "experts")
         return (
@@ -135,8 +129,7 @@ class MoeSummed(MoeFp8):
         """`moe_fp8` with each token's choices summed: [tokens, 1, hidden]. `moe_sum` then adds the shared expert."""
         return MoeFp8.reference(*args).sum(dim=1, keepdim=True)
 
-    @staticmethod
-    def outputs(*args: Any) -> Tensor:
+    def outputs(self, *args: Any) -> Tensor:
         x = args[0]
         return empty(x, len(x), 1, x.shape[1], dtype=torch.bfloat16)
 

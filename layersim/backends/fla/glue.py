@@ -1,56 +1,35 @@
-"""flash-linear-attention's Triton kernels."""
+"""fla's convolution, norms, activations and loss."""
 
-import os
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.backends.base import Library, at_most
-from layersim.backends.shared import norm_then_rotate, packed_scan
+from layersim.backends.fla.library import LIBRARY
+from layersim.backends.limits import WHOLE_GROUPS, at_most
+from layersim.backends.shared import norm_then_rotate
 from layersim.backends.tuning import Lengths, tuned_at
 from layersim.ops.batch import Batch
-from layersim.ops.gdn import L2_EPS, split_heads
+from layersim.ops.gdn import split_heads
+from layersim.ops.loss import NO_TARGET
 from layersim.ops.norm import norm_scale
+from layersim.ops.scan import L2_EPS
 from layersim.spec.calls import Shape
 
-LIBRARY = Library("fla", ("fla-core",), "fla")
 WIDEST_TILED_ROW = 512
 """Up to this width, fla's norms take several rows at once and are tuned for each range of row counts."""
 
 
 def _norm_range(shape: Shape) -> list[Lengths]:
-    """The ranges end at 2,048 rows and at each doubling of that."""
+    """The length to tune at. fla's ranges end at 2,048 rows and at each doubling of that."""
     return [(max(2048, 1 << (shape.tokens - 1).bit_length()),)] if shape["hidden"] <= WIDEST_TILED_ROW else []
 
 
-def gated_norm_range(shape: Shape) -> list[Lengths]:
-    """The ranges end at the multiples of 65,536 rows, and each head of a token is a row."""
+def _gated_norm_range(shape: Shape) -> list[Lengths]:
+    """The length to tune at. fla's ranges end at the multiples of 65,536 rows, and each head of a token is a row."""
     rows = -(-shape.tokens * shape["heads"] // 2**16) * 2**16
     return [(rows // shape["heads"],)] if shape["dim"] <= WIDEST_TILED_ROW else []
-
-
-def delta_rule(*inputs: Tensor, state: Tensor, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
-    # Otherwise fla hands the call to FlashQLA whenever that is installed.
-    os.environ["FLA_FLASH_QLA"] = "0"
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    return packed_scan(chunk_gated_delta_rule, *inputs, state=state, batch=batch, state_v_first=True, **options)
-
-
-@LIBRARY.backend(
-    "gdn",
-    "chunk_gated_delta_rule_fwd_kernel_inter_solve",
-    limits=(at_most("key_dim", 256),),
-    slow_compile=True,
-    trains=True,
-)
-@tuned_at("gdn")
-def gdn(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch)
 
 
 @LIBRARY.backend("gdn_inputs", "l2norm_fwd_kernel", trains=True)
@@ -67,9 +46,14 @@ def gdn_inputs(
     return l2norm(q, L2_EPS), l2norm(k, L2_EPS), v, log_decay, b.float().sigmoid()
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel", options=("bias", "no_cache"), trains=True)
+@tuned_at("conv")
+def conv(x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
+    if cache is None:
+        # The backward pass of indexing would fill and copy, and that of `squeeze` is a view.
+        return causal_conv1d(x[None], weight, bias, activation="silu", cu_seqlens=batch.cu_seqlens)[0].squeeze(0)
     # fla's state is [sequences, channels, width], with one column that it never reads.
     before = F.pad(cache[batch.slots].mT * batch.continues[:, None, None], (1, 0))
     out, after = causal_conv1d(
@@ -85,13 +69,9 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None, cache: Tensor, batch: 
     return out[0]
 
 
-@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel")
-@tuned_at("conv")
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    return _conv(x, weight, None, cache, batch)
-
-
-LIBRARY.backend("conv_bias", "causal_conv1d_fwd_kernel")(tuned_at("conv_bias")(_conv))
+@LIBRARY.backend("row_conv", "causal_conv1d_fwd_kernel", trains=True)
+def row_conv(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+    return batch.in_rows(conv(x, weight, None, batch, bias))
 
 
 @LIBRARY.backend("norm", "layer_norm_fwd_kernel", trains=True)
@@ -105,12 +85,19 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_ce
     return rms_norm(x, scale, None, residual=residual, eps=eps, prenorm=True)
 
 
-@LIBRARY.backend("gated_norm", "layer_norm_gated_fwd_kernel", trains=True)
-@tuned_at("gated_norm", then=gated_norm_range)
-def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+@LIBRARY.backend("gated_norm", "layer_norm_gated_fwd_kernel", options=("sigmoid",), trains=True)
+@tuned_at("gated_norm", then=_gated_norm_range)
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
-    return rms_norm_gated(x, z, weight, None, eps=eps).flatten(1)
+    return rms_norm_gated(x, z, weight, None, eps=eps, **({"activation": "sigmoid"} if sigmoid else {})).flatten(1)
+
+
+@LIBRARY.backend("group_norm", "layer_norm_fwd_kernel_group", limits=WHOLE_GROUPS, trains=True)
+def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
+    from fla.modules.norm.layernorm_gated import rmsnorm_fn
+
+    return rmsnorm_fn(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)
 
 
 @LIBRARY.backend("swiglu", "swiglu_fwd_kernel", trains=True)
@@ -119,6 +106,14 @@ def swiglu(gate_up: Tensor) -> Tensor:
     from fla.modules.activations import swiglu
 
     return swiglu(*gate_up.chunk(2, dim=1))
+
+
+@LIBRARY.backend("swiglu_pair", "swiglu_fwd_kernel", trains=True)
+@tuned_at("swiglu_pair")
+def swiglu_pair(gate: Tensor, up: Tensor) -> Tensor:
+    from fla.modules.activations import swiglu
+
+    return swiglu(gate, up)
 
 
 @LIBRARY.backend("rotary", "rotary_embedding", limits=(at_most("head_dim", 256),))
@@ -131,3 +126,18 @@ def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         return q, k
 
     return norm_then_rotate(norm, rotate, *args)
+
+
+@LIBRARY.backend(
+    "loss",
+    "cross_entropy_fwd_kernel",
+    "cross_entropy_bwd_kernel",
+    caveat="fla's loss makes its gradients in the forward pass, and is set to sum the weight's in bf16",
+    early_gradients=True,
+    trains=True,
+)
+def loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    from fla.modules.fused_linear_cross_entropy import fused_linear_cross_entropy_loss
+
+    # By default the weight's gradient is an fp32 GEMM, which takes longer than all the rest.
+    return fused_linear_cross_entropy_loss(x, targets, weight, ignore_index=NO_TARGET, accumulate_grad_in_fp32=False)

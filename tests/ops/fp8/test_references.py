@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from layersim.ops import OPS
-from layersim.ops.padded import padded_rows
-from layersim.ops.quantize import E4M3, Quantize, dequantized
+from layersim.ops.fp8.padded import padded_rows
+from layersim.ops.fp8.quantize import E4M3, Quantize, dequantized
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CARDS
 from tests.kernels import producers

@@ -1,11 +1,11 @@
-"""What a training step does besides its blocks' ops. These shapes count elements as tokens."""
+"""What a training step does besides its blocks' ops. The shapes of these ops count elements as tokens."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Arguments, Op, Rowwise, Sampler
 from layersim.spec.calls import Shape
 from layersim.spec.request.values import Values
 
@@ -50,56 +50,43 @@ class Optimizer(Op):
         for weight, master in zip(weights, masters, strict=False):
             weight.copy_(master)
 
-    @staticmethod
     def shape(
-        weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors, masters: Tensors, *rest: Any
+        self, weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors, masters: Tensors, *rest: Any
     ) -> Shape:
         return Shape.of(sum(weight.numel() for weight in weights), masters=bool(masters))
 
-    @staticmethod
-    def outputs(*args: Any) -> None:
+    def outputs(self, *args: Any) -> None:
         return None
 
     def bytes(self, shape: Shape) -> float:
         return shape.tokens * (2 * BF16 + 6 * FP32 if shape["masters"] else 7 * BF16)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         weight, gradient = make.normal(shape.tokens), make.normal(shape.tokens)
         masters = (weight.to(torch.float32, copy=True),) if shape["masters"] else ()
         mean, square = (torch.zeros_like(masters[0] if masters else weight) for _ in range(2))
         return (weight,), (gradient,), (mean,), (square,), masters, torch.zeros((), device=make.device), 0.1
 
 
-class Autograd(Op):
-    """No block calls it. Autograd adds the gradients of a tensor that several ops read, and joins those of slices."""
+class Autograd(Rowwise):
+    """Autograd's own work, which no block calls: summing the gradients of a shared tensor, and joining slices."""
 
-    name = "autograd"
+    name, axes, inputs = "autograd", (), 2
 
     @staticmethod
     def reference(first: Tensor, second: Tensor) -> Tensor:
         """The sum of two gradients [elements, 1]."""
         return first + second
 
-    @staticmethod
-    def shape(first: Tensor, second: Tensor) -> Shape:
-        return Shape.of(len(first))
-
-    @staticmethod
-    def outputs(first: Tensor, second: Tensor) -> Tensor:
-        return empty(first)
-
-    def bytes(self, shape: Shape) -> float:
-        return 3 * shape.tokens * BF16
-
     def least_bytes(self, shape: Shape, values: Values, backward: bool) -> float:
         """Autograd can join the gradients of slices by a copy, which moves two thirds of what a sum does."""
         return 2 * shape.tokens * BF16
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         return make.normal(shape.tokens, 1), make.normal(shape.tokens, 1)
 
 
 class Accumulate(Autograd):
-    """Autograd's adding of a micro-batch's weight gradients to those of the earlier ones."""
+    """Autograd adds a micro-batch's weight gradients to those of the earlier micro-batches."""
 
     name, variant_of = "accumulate", "autograd"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layersim.ops.base import BF16, FP32, Op, Sampler, empty
+from layersim.ops.base import BF16, FP32, Arguments, Op, Sampler, empty
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK, Scaling
 
@@ -29,7 +29,7 @@ def to_e4m3(values: Tensor) -> Tensor:
 
 
 def dequantized(values: Tensor, scales: Tensor) -> Tensor:
-    """fp32. Each scale covers an equal share of the last two axes."""
+    """Returns fp32. Each scale covers an equal share of the last two axes."""
     tiles = values.float().unflatten(-1, (scales.shape[-1], -1)).unflatten(-3, (scales.shape[-2], -1))
     return (tiles * scales[..., None, :, None]).flatten(-2).flatten(-3, -2)
 
@@ -57,7 +57,7 @@ def sample_weight(make: Sampler, scaling: Scaling, *size: int) -> tuple[Tensor, 
 
 
 def sample_scale(make: Sampler, scaling: Scaling) -> Tensor | None:
-    """Small enough that some values are clamped."""
+    """A fixed scale that is small enough for some values to be clamped."""
     return make.uniform(1, 1, low=0.01, high=0.012) if scaling == "tensor" else None
 
 
@@ -73,7 +73,7 @@ class Quantizer(Fp8Op):
 
     tolerance = REQUANTISED_TOLERANCE
 
-    def comparable(self, args: tuple[Any, ...], result: Any) -> tuple[Tensor | None, ...]:
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
         values, scales, *rest = result
         return dequantized(values, scales), scales, *rest
 
@@ -95,12 +95,10 @@ class Quantize(Quantizer):
         scales = groups.abs().amax(dim=2).clamp_min(LEAST_AMAX) / E4M3_MAX
         return to_e4m3(groups / scales[..., None]).flatten(1), column_major(scales) if scaling == "block" else scales
 
-    @staticmethod
-    def shape(x: Tensor, scale: Tensor | None, scaling: Scaling) -> Shape:
-        return Shape.of(len(x), (), (), width=x.shape[1], **scaling_dims(scaling))
+    def shape(self, x: Tensor, scale: Tensor | None, scaling: Scaling) -> Shape:
+        return self.sized(len(x), width=x.shape[1], **scaling_dims(scaling))
 
-    @staticmethod
-    def outputs(x: Tensor, scale: Tensor | None, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    def outputs(self, x: Tensor, scale: Tensor | None, scaling: Scaling) -> tuple[Tensor, Tensor]:
         tokens, width = x.shape
         if scale is None and scaling == "block":
             scale = empty(x, width // BLOCK, tokens, dtype=torch.float32).T
@@ -109,7 +107,7 @@ class Quantize(Quantizer):
     def bytes(self, shape: Shape) -> float:
         return shape.tokens * shape["width"] * (BF16 + 1 + shape["by_block"] * FP32 / BLOCK)
 
-    def sample(self, shape: Shape, make: Sampler) -> tuple[Any, ...]:
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
         scaling = scaling_of(shape)
         require_whole_blocks(scaling, shape["width"])
         x = make.normal(shape.tokens, shape["width"], std=2) * make.uniform(shape.tokens, 1, low=0.3).to(make.dtype)

@@ -1,4 +1,4 @@
-"""flash-linear-attention's kernels for the mixers other than GDN."""
+"""fla's scans for the linear mixers."""
 
 import os
 from typing import Any
@@ -7,39 +7,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.backends.base import at_most
-from layersim.backends.fla import LIBRARY, delta_rule, gated_norm_range
-from layersim.backends.gradients import refuse_gradients
-from layersim.backends.shared import packed_scan
-from layersim.backends.ssd_limits import WHOLE_GROUPS
-from layersim.backends.tuning import Lengths, tuned_at
+from layersim.backends.fla.library import LIBRARY
+from layersim.backends.limits import at_most
+from layersim.backends.shared import packed_scan, refuse_gradients
+from layersim.backends.tuning import TUNING_TOKENS, Lengths, tuned_at
 from layersim.ops.batch import Batch
 from layersim.ops.dplr import LEAST_LOG_DECAY
-from layersim.ops.gdn import CHUNK_TOKENS
+from layersim.ops.scan import CHUNK_TOKENS
 from layersim.spec.calls import Shape
 
 SCAN: dict[str, Any] = {"slow_compile": True, "trains": True}
 KEYS = (at_most("key_dim", 256),)
+GDN_KERNEL = "chunk_gated_delta_rule_fwd_kernel_inter_solve"
 
 
-def _triton_lacks_gated_backward() -> bool:
-    from fla import utils
-
-    return utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
-
-
-def _can_use_tilelang() -> bool:
-    from fla.backends import TileLangBackend
-
-    return os.environ.get("FLA_DISABLE_BACKEND_DISPATCH") != "1" and TileLangBackend.can_use()
-
-
-@LIBRARY.backend("gdn_l2", "chunk_gated_delta_rule_fwd_kernel_inter_solve", limits=KEYS, **SCAN)
-@tuned_at("gdn_l2")
-def gdn_l2(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+@LIBRARY.backend("gdn", GDN_KERNEL, limits=KEYS, options=("l2_norm",), **SCAN)
+@tuned_at("gdn")
+def gdn(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, l2_norm: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return delta_rule(q, k, v, log_decay, beta, state=state, batch=batch, use_qk_l2norm_in_kernel=True)
+    # Otherwise fla hands the call to FlashQLA whenever that is installed.
+    os.environ["FLA_FLASH_QLA"] = "0"
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    options = {"state_v_first": True, "use_qk_l2norm_in_kernel": l2_norm}
+    return packed_scan(chunk_gated_delta_rule, q, k, v, log_decay, beta, state=state, batch=batch, **options)
+
+
+def _same_rows(shape: Shape) -> list[Lengths]:
+    """fla tunes some kernels anew for packed sequences, and for each number of rows."""
+    if len(set(shape.lengths)) > 1:
+        return [(TUNING_TOKENS - 1, 1)]
+    return [(-(-TUNING_TOKENS // len(shape.lengths)),) * len(shape.lengths)]
+
+
+def dispatched_gdn(to_flash_qla: bool, batch: Batch, *inputs: Tensor) -> Tensor:
+    """Makes the same call as transformers. fla reads the environment variable in every call."""
+    os.environ["FLA_FLASH_QLA"] = str(int(to_flash_qla))
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    cu_seqlens = batch.cu_seqlens if batch.is_ragged else None
+    return chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=cu_seqlens)[0]
+
+
+@LIBRARY.backend("row_gdn", GDN_KERNEL, limits=KEYS, **SCAN)
+@tuned_at("row_gdn", then=_same_rows)
+def row_gdn(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:
+    return dispatched_gdn(False, batch, q, k, v, log_decay, beta)
 
 
 def _kda_range(shape: Shape) -> list[Lengths]:
@@ -71,6 +85,18 @@ def kda(
         use_beta_sigmoid_in_kernel=True,
         state_v_first=True,
     )
+
+
+def _triton_lacks_gated_backward() -> bool:
+    from fla import utils
+
+    return utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
+
+
+def _can_use_tilelang() -> bool:
+    from fla.backends import TileLangBackend
+
+    return os.environ.get("FLA_DISABLE_BACKEND_DISPATCH") != "1" and TileLangBackend.can_use()
 
 
 @LIBRARY.backend("comba", "chunk_scaled_dot_comba_pkt_fwd_kernel", limits=KEYS, **SCAN)
@@ -116,21 +142,11 @@ def dplr(
     "ssd", "chunk_fwd_kernel_h", caveat="fla's ssd works in chunks of 64 tokens, whatever chunk_size is", **SCAN
 )
 @tuned_at("ssd")
-def ssd(
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    dt: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    skip: Tensor,
-    states: Tensor,
-    batch: Batch,
-    chunk_size: int,
-) -> tuple[Tensor, Tensor]:
+def ssd(*args: Any) -> tuple[Tensor, Tensor]:
     """Runs as simple gated linear attention, whose kernels hold a chunk's scores in one tile of a fixed size."""
     from fla.ops.simple_gla import chunk_simple_gla
 
+    x, b, c, dt, a_log, dt_bias, skip, states, batch, _ = args
     if _triton_lacks_gated_backward():
         refuse_gradients(
             "ssd backend fla has no backward pass on Hopper with Triton below 3.7.1; use mamba_ssm for that",
@@ -142,18 +158,3 @@ def ssd(
     inputs = q, k, x * step.to(x.dtype)[..., None], -a_log.float().exp() * step
     out, states = packed_scan(chunk_simple_gla, *inputs, state=states, batch=batch, scale=1.0, state_v_first=True)
     return torch.addcmul(out, x, skip[:, None]), states
-
-
-@LIBRARY.backend("group_norm", "layer_norm_fwd_kernel_group", limits=WHOLE_GROUPS, trains=True)
-def group_norm(x: Tensor, z: Tensor, mean_square: None, weight: Tensor, groups: int, eps: float) -> Tensor:
-    from fla.modules.norm.layernorm_gated import rmsnorm_fn
-
-    return rmsnorm_fn(x, weight, None, z=z, eps=eps, group_size=x.shape[1] // groups, norm_before_gate=False)
-
-
-@LIBRARY.backend("sigmoid_norm", "layer_norm_gated_fwd_kernel", trains=True)
-@tuned_at("sigmoid_norm", then=gated_norm_range)
-def sigmoid_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
-    from fla.modules.norm.fused_norm_gate import rms_norm_gated
-
-    return rms_norm_gated(x, z, weight, None, activation="sigmoid", eps=eps).flatten(1)

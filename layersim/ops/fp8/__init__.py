@@ -1,0 +1,1 @@
+"""The ops that make and multiply FP8 values."""
