@@ -1,4 +1,4 @@
-"""A kernel of one's own, for docs/own-kernels.md. From the repository's root:
+"""A kernel of one's own, for docs/guides/kernel-author.md. From the repository's root:
 
 layersim compare qwen35-9b --backend swiglu=compile,examples.my_kernels:swiglu
 """

@@ -1,7 +1,7 @@
 description: Mamba2's scan against fla's simple GLA, forward, on the grid of fla's benchmark
 notes:
   - fla's time includes turning SSD's inputs into simple GLA's and adding the skip, which mamba_ssm's kernels do inside
-  - tiles are tuned on one sequence, and near ties there can move the time at 16k by up to a quarter (docs/method.md)
+  - tiles are tuned on one sequence, where near ties can move the time at 16k by a quarter (docs/reference/benchmarks.md)
 
 set:
   op: ssd

@@ -1,4 +1,4 @@
-"""Redraws the pictures of docs/benchmarks.md from saved sweeps. It needs no GPU.
+"""Redraws the pictures of docs/reference/benchmarks.md from saved sweeps. It needs no GPU.
 
     layersim sweep ssd --out sweeps/ssd
     python scripts/benchmark_plots.py sweeps/*

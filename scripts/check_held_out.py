@@ -16,6 +16,7 @@ from typing import Any
 import layersim
 from layersim.estimate import store
 from layersim.estimate.estimator import Estimator
+from layersim.estimate.records import MeasuredStep
 from layersim.spec.calls import Call
 from layersim.spec.io.folders import write_whole
 from layersim.spec.models.catalog import model_names
@@ -70,22 +71,28 @@ def measure() -> None:
         write_whole(DATA / "held_out" / f"{result.gpu}.json", text.encode())
 
 
+def off_grid(path: Path) -> list[tuple[dict[str, Any], layersim.Result]]:
+    """Each saved measurement with its estimate."""
+    return [(entry, simulate(entry["point"], path.stem)) for entry in json.loads(path.read_text())]
+
+
+def is_inside_range(entry: dict[str, Any], result: layersim.Result) -> bool:
+    low, high = result.compute_range_ms or (0, 0)
+    return bool(low <= entry["compute_ms"] <= high)
+
+
 def report(path: Path) -> bool:
     errors, inside = [], 0
     print(f"{path.stem}: measured ms, estimated ms, error, point")
-    for entry in json.loads(path.read_text()):
-        result, truth_ms = simulate(entry["point"], path.stem), entry["compute_ms"]
-        low, high = result.compute_range_ms or (0, 0)
-        errors.append(abs(result.compute_ms / truth_ms - 1))
-        inside += low <= truth_ms <= high
-        print(
-            f"{truth_ms:9.2f} {result.compute_ms:9.2f} {result.compute_ms / truth_ms - 1:+6.1%}",
-            *entry["point"].values(),
-        )
+    for entry, result in off_grid(path):
+        error = result.compute_ms / entry["compute_ms"] - 1
+        errors.append(abs(error))
+        inside += is_inside_range(entry, result)
+        print(f"{entry['compute_ms']:9.2f} {result.compute_ms:9.2f} {error:+6.1%}", *entry["point"].values())
     return summarise(f"{path.stem}, off the grid ({inside} inside their range)", errors)
 
 
-def report_models_left_out(gpu: str) -> bool:
+def left_out_errors(gpu: str) -> dict[str, list[float]]:
     """Estimates each Qwen3.5 size's calibration points from a store without that size."""
     contents, errors = store.read(gpu), dict[str, list[float]](bf16=[], FP8=[], training=[])
     assert contents.card
@@ -93,18 +100,34 @@ def report_models_left_out(gpu: str) -> bool:
         unseen = [p for p in contents.points if p.subject.startswith(f"{model},") and p.mode == mode]
         others = [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
         estimator = Estimator(contents.card, others, mode)
-        for own in ([sample for sample in point.samples if sample.calls] for point in unseen):
-            calls = [Call("", s.series.op, s.shape, s.series.phase) for s in own for _ in range(s.calls)]
-            step = estimator.step(calls, {("", s.series.op): s.series.backend for s in own}, Values())
-            kind = "training" if mode == "train" else "bf16" if all(s.series.dtype == "bf16" for s in own) else "FP8"
-            errors[kind].append(abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1))
+        for point in unseen:
+            bf16 = all(sample.series.dtype == "bf16" for sample in point.samples if sample.calls)
+            errors["training" if mode == "train" else "bf16" if bf16 else "FP8"].append(_error(estimator, point))
+    return errors
+
+
+def _error(estimator: Estimator, point: MeasuredStep) -> float:
+    """At the pace at which the point was measured, since a step that waited for its host ran cooler."""
+    own = [sample for sample in point.samples if sample.calls]
+    calls = [Call("", s.series.op, s.shape, s.series.phase) for s in own for _ in range(s.calls)]
+    choice = {("", s.series.op): s.series.backend for s in own}
+    step = estimator.step(calls, choice, Values(), period_ms=lambda busy_ms, kernels: point.wall_ms)
+    return abs(sum(call.ms for call in step.calls) / sum(s.ms * s.calls for s in own) - 1)
+
+
+def report_models_left_out(gpu: str) -> bool:
+    errors = left_out_errors(gpu)
     for kind, each in errors.items():
         summarise(f"{gpu}, each size left out in turn, {kind} alone", each)
     return summarise(f"{gpu}, each size left out in turn, prefill", [*errors["bf16"], *errors["FP8"]])
 
 
+def median_and_p90(errors: list[float]) -> tuple[float, float]:
+    return statistics.median(errors), statistics.quantiles(errors, n=10, method="inclusive")[-1]
+
+
 def summarise(subject: str, errors: list[float]) -> bool:
-    median, p90 = statistics.median(errors), statistics.quantiles(errors, n=10, method="inclusive")[-1]
+    median, p90 = median_and_p90(errors)
     print(f"{subject}: median {median:.1%}, 90th percentile {p90:.1%}, worst {max(errors):.1%}, {len(errors)} points")
     return median <= MEDIAN_LIMIT and p90 <= P90_LIMIT
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 IMAGE = Path(__file__).resolve().parents[1] / "docs" / "images" / "report.png"
-COMMAND = "compare qwen35-122b --tp 4 --backend gdn=fla,flashinfer,flash_qla --gpu h200"
+COMMAND = "compare qwen35-122b --tp 4 --seqlens 32k --backend gdn=fla,flashinfer,flash_qla --gpu h200"
 WINDOW = "1040,987"
 
 

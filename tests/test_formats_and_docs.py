@@ -1,6 +1,7 @@
 """What users have stored keeps working, and the docs show what the code gives."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from layersim.spec.results.sweep import Figures
 from layersim.spec.scenarios.calibration_grid import load_grid
 from layersim.spec.scenarios.files import load_scenario
 from layersim.studies.sweep.saved_points import SavedPoints
-from scripts import flashqla_worth
+from scripts import write_figures
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ROOT / "tests" / "data" / "formats"
@@ -55,18 +56,38 @@ def test_users_yaml_files_keep_their_meaning():
     assert [workload.mode for workload in load_grid(FORMATS / "grid.yaml").workloads] == ["train"] * 10
 
 
-def test_the_flashqla_tables_are_those_of_the_shipped_data():
-    assert (ROOT / "docs" / "flashqla.md").read_text().endswith(flashqla_worth.tables())
+each_page = pytest.mark.parametrize(
+    "page", [*write_figures.pages(), FORMATS.parent / "README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
-def test_the_readmes_reports_are_real(shell):
-    reports = re.findall(r"```\n\$ layersim (.*?)\n(.*?)(?:\.\.\.\n)?```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert len(reports) == 2
-    for command, shown in reports:
-        assert shown in shell(*command.split(), "--gpu", "h200").stdout
+@each_page
+def test_figures_are_up_to_date(page, monkeypatch):
+    monkeypatch.setenv("LAYERSIM_STORE", os.devnull)
+    text = page.read_text(encoding="utf-8")
+    assert text == write_figures.rewritten(text, write_figures.SLOW), "run `python -m scripts.write_figures`"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_figure_is_shown():
+    shown = {m[3] for page in write_figures.pages() for m in write_figures.BLOCK.finditer(page.read_text("utf-8"))}
+    assert {*write_figures.COMPUTED, *(path.stem for path in write_figures.FIGURES.glob("*.json"))} <= shown
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = "layersim", "scenarios", "examples", "scripts"
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []

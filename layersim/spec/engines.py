@@ -7,7 +7,7 @@ from layersim.spec.cards import GIB, MIB, Card
 
 @dataclass(frozen=True)
 class Engine:
-    """docs/host.md gives the origin of each figure."""
+    """docs/reference/host.md gives the origin of each figure."""
 
     name: str
     host_us: float

@@ -20,7 +20,7 @@ TOLERANCE = 0.05
 """The error allowed, relative to a gradient's norm. A gate's is a long sum of bf16 terms that nearly cancel."""
 NO_GRADIENT = (
     "it gives no gradient{}, so only its forward pass can be timed; to train with a kernel of your own, wrap it in a "
-    "torch.autograd.Function whose backward returns every gradient (see docs/own-kernels.md)"
+    "torch.autograd.Function whose backward returns every gradient (see docs/guides/kernel-author.md)"
 )
 
 
