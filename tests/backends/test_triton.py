@@ -9,7 +9,7 @@ from layersim.planning.modes import Prefill
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
 from layersim.spec.results.verdict import Verdict
-from layersim.studies import verify
+from layersim.step import checks
 
 
 def test_ours_never_stand_in_for_another():
@@ -22,10 +22,10 @@ def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monk
     request, ours = make_request("tiny"), replace(find_backend("swiglu", "triton"), check_first=True)
     plan = Prefill().plan(request.rank, request.layers, request.seqlens)
     verdicts = [Verdict("swiglu", "triton", "failed", reason="it is off"), Verdict("swiglu", "triton", "passed")]
-    monkeypatch.setattr(verify.SHARED, "call", lambda *args, **options: verdicts.pop())
+    monkeypatch.setattr(checks.SHARED, "call", lambda *args, **options: verdicts.pop())
 
     def require(backend):
-        return verify.require_correct(plan, [backend], None, 60, quiet)
+        return checks.require_correct(plan, [backend], None, 60, quiet)
 
     assert require(replace(ours, check_first=False)) == {}
     assert require(ours) == {}

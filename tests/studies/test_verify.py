@@ -65,7 +65,7 @@ def test_an_op_that_the_model_lacks_is_refused():
 
 def test_a_named_kernel_that_the_step_never_calls_is_refused_even_beside_another():
     with pytest.raises(layersim.LayersimError, match="give --backend moe_fp8=mine:moe"):
-        layersim.verify("tiny", dtype="fp8", backends={"swiglu": "torch", "moe": "mine:moe"}, device="cpu")
+        layersim.verify("tiny", dtype="fp8-row", backends={"swiglu": "torch", "moe": "mine:moe"}, device="cpu")
 
 
 @pytest.mark.parametrize(("target", "words"), SLIPS.items())

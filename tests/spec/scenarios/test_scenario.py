@@ -63,7 +63,7 @@ PUBLISHED = {
         [{"pass": "forward+backward", "gates": "decaying", "FLA_USE_TMA": "1"}],
         each("tokens", *doubling(256, 65536)),
         [
-            {"op": "gdn", "backend": "fla", **SCAN, "dims.l2_norm": 1},
+            {"op": "gdn", "backend": "fla", **SCAN, "l2_norm": 1},
             *({"op": op, "backend": "fla", **SCAN} for op in ("comba", "kda")),
             {"op": "dplr", "backend": "fla", "heads": 16, "key_dim": 128, "value_dim": 128, "bounded": 0},
             *({"op": "open_attention", "backend": "flash_attn", **ATTENTION, "causal": causal} for causal in (0, 1)),
