@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+# Two threads on shared cores spend their time waiting for each other. torch reads this when it is imported.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,8 +15,6 @@ def own_store(tmp_path_factory):
     """Neither reads the developer's measurements nor adds to them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAYERSIM_STORE", str(tmp_path_factory.mktemp("store")))
-        # Two threads on shared cores spend their time waiting for each other.
-        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 

@@ -21,17 +21,23 @@ MAY_IMPORT = {
     "blocks": {"spec", "ops"},
     "trace": {"spec"},
     "report": {"spec"},
-    "measure": {"spec", "ops", "blocks", "backends", "trace"},
-    "estimate": {"spec", "ops", "blocks", "backends"},
-    "studies": {"spec", "ops", "blocks", "backends", "trace", "measure", "estimate"},
+    "estimate": {"spec", "ops", "backends"},
+    "planning": {"spec", "ops", "blocks", "backends"},
+    "measure": {"spec", "ops", "blocks", "backends", "trace", "planning"},
+    "step": {"spec", "ops", "backends", "trace", "planning", "measure", "estimate"},
+    "studies": {"spec", "ops", "backends", "trace", "planning", "measure", "estimate", "step"},
+    "sweeping.py": {"spec", "measure", "studies", "report"},
+    "cli": {"spec", "trace", "step", "studies", "report"},
+    "__init__.py": {"spec", "studies", "sweeping"},
+    "__main__.py": {"cli"},
 }
 DATA_SUFFIXES = (".py", ".yaml", ".csv", ".json", ".css", ".js")
-FOLDERS = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+PARTS = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
 
 
 def imports(folder):
     """Each file with each dotted name that it imports, in functions too."""
-    for path in (PACKAGE / folder).rglob("*.py"):
+    for path in PACKAGE.glob(folder if folder.endswith(".py") else f"{folder}/**/*.py"):
         place = path.relative_to(ROOT)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
@@ -41,9 +47,12 @@ def imports(folder):
                 yield from ((str(place), f"{module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", sorted(FOLDERS - {"cli"}))
+@pytest.mark.parametrize("folder", sorted(PARTS | set(MAY_IMPORT)))
 def test_a_folder_imports_only_those_below_it(folder):
+    assert folder in PARTS
     allowed = [["layersim", name] for name in (folder, *MAY_IMPORT[folder])]
+    if folder == "cli":
+        allowed += [["layersim"], *(["layersim", name] for name in layersim.__all__)]
     ours = [(place, name.split(".")[:2]) for place, name in imports(folder) if name.split(".")[0] == "layersim"]
     assert [(place, name) for place, name in ours if name not in allowed] == []
 
@@ -51,6 +60,11 @@ def test_a_folder_imports_only_those_below_it(folder):
 @pytest.mark.parametrize("folder", ["spec", "trace", "report"])
 def test_a_folder_of_plain_data_needs_no_torch(folder):
     assert [place for place, name in imports(folder) if name.split(".")[0] == "torch"] == []
+
+
+@pytest.mark.parametrize("name", layersim.__all__)
+def test_every_public_name_loads(name):
+    assert getattr(layersim, name).__name__ == name
 
 
 def from_wheel(folder):

@@ -1,1 +1,1 @@
-"""The modes, and the calls and memory of one step, found by running the real blocks on meta tensors."""
+"""Defines the modes, and finds a step's calls and memory by running the real blocks on meta tensors."""

@@ -17,7 +17,7 @@ def inference_memory(plan: Plan, engine: Engine, activation_bytes: float) -> Mem
 
 
 def _in_hybrid_pages(plan: Plan) -> tuple[float, float]:
-    """The bytes of the states and of the KV cache, when one page of one layer must hold a sequence's state."""
+    """The bytes of the states and of the KV cache, when pages grow until one holds a sequence's state in one layer."""
     layers = Counter(name for layer in plan.rank.config.layer_list() for name in layer)
     sequences = len(plan.seqlens)
 

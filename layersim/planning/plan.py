@@ -10,7 +10,6 @@ from layersim.spec.engines import Engine
 from layersim.spec.models.config import Layer
 from layersim.spec.models.precision import Precision
 from layersim.spec.request.parallelism import Rank
-from layersim.spec.request.training import FORWARD
 from layersim.spec.results.step import Host, KernelRow
 
 if TYPE_CHECKING:
@@ -47,13 +46,13 @@ class Plan:
     calls: tuple[Call, ...]
     """The built layers' calls in order, without the collectives."""
     live_bytes: tuple[int, ...]
-    """For each call, the activations that exist when it returns. In training, all results of the forward pass."""
+    """For each call, the activations that exist when it returns. Training counts all results of the forward pass."""
     collectives: tuple[Call, ...]
     scales: dict[str, float]
     """For each block name, its count in the whole model over its count in the built layers."""
     built: ResidentMemory
     whole: dict[str, ResidentMemory]
-    """The whole rank, by block name."""
+    """What the rank holds with all of the model's layers, by block name."""
     precision: Precision
 
     def changed(self, **changes: Any) -> "Plan":
@@ -62,7 +61,7 @@ class Plan:
         return self.mode.plan(**own | changes)
 
     def runs(self, call: Call) -> float:
-        """How many calls of the whole model's step one of the plan's stands for."""
+        """How many calls of the whole model's step this call of the plan stands for."""
         return self.scales[call.block] * self.mode.runs(call)
 
     def repeats(self, call: Call) -> float:
@@ -70,21 +69,21 @@ class Plan:
         return self.runs(call) / self.mode.shards(call, self.rank.parallelism)
 
     def in_step(self, call: Call, kernel: KernelRow) -> KernelRow:
-        """What one call's kernel comes to in the whole model's step."""
+        """Scales a kernel of one call to the whole model's step."""
         runs, shards = self.runs(call), self.mode.shards(call, self.rank.parallelism)
         launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
         return KernelRow(kernel.name, runs * launches, runs / shards * kernel.ms)
 
     def host(self, engine: Engine, kernels: Sequence[Sequence[KernelRow]]) -> Host:
-        """`kernels` has those of each of the plan's calls."""
+        """The host's work for the step, given the kernels of each of the plan's calls."""
         pairs = zip(self.calls, kernels, strict=True)
         launches = [sum(self.in_step(call, kernel).calls for kernel in own) for call, own in pairs]
         return Host(engine.name, engine.host_us, self.mode.host_launches(self, engine, launches))
 
     @property
     def block_calls(self) -> tuple[Call, ...]:
-        """Those of the forward pass, which come first. Other backends can answer these."""
-        return tuple(call for call in self.calls if call.phase in ("", FORWARD))
+        """The calls of the forward pass, which come first. Alternative backends can be timed on these."""
+        return tuple(call for call in self.calls if call.phase == self.mode.phases[0])
 
     @property
     def total(self) -> ResidentMemory:

@@ -1,4 +1,4 @@
-"""Checks a user's kernel, or any other unproven backend, against its reference before it is timed."""
+"""Checks a user's kernel, or any backend that asks for it, against its reference before it is timed."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,6 +13,9 @@ from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError
 
+SourceDigests = dict[tuple[str, str], str]
+"""A digest of the source of each plug-in, by op and backend name."""
+
 
 def needs_check(backend: Backend) -> bool:
     return backend.check_first or plugins.is_plugin(backend)
@@ -20,13 +23,13 @@ def needs_check(backend: Backend) -> bool:
 
 def require_correct(
     plan: Plan, used: Iterable[Backend], card: Card, timeout_s: float, progress: Progress
-) -> dict[tuple[str, str], str]:
-    """An unproven kernel gets no time until it has matched the reference. Returns each plug-in's source digest."""
-    unproven = {(backend.op, backend.name): backend for backend in used if needs_check(backend)}
-    own = {key: backend for key, backend in unproven.items() if plugins.is_plugin(backend)}
+) -> SourceDigests:
+    """Raises unless each of the `used` backends that needs a check matches the reference."""
+    to_check = {(backend.op, backend.name): backend for backend in used if needs_check(backend)}
+    own = {key: backend for key, backend in to_check.items() if plugins.is_plugin(backend)}
     if len(own) > 0 and SHARED.call(plugins.edited_since_import, progress=progress):
         SHARED.stop()
-    for (op, name), backend in unproven.items():
+    for (op, name), backend in to_check.items():
         shapes, _ = trials(backend, plan.calls, plan.mode)
         job = MEASURING[plan.mode.name].check
         verdict = SHARED.call(job, op, name, shapes, card, timeout_s=timeout_s, progress=progress)
@@ -38,7 +41,7 @@ def require_correct(
 
 
 def trials(backend: Backend, calls: Iterable[Call], mode: Mode) -> tuple[list[Shape], str | None]:
-    """The shapes to try, or why there are none."""
+    """Returns the shapes to check the backend at and, if it accepts none, the reason."""
     kinds = dict.fromkeys(replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op)
     shapes = [shape for kind in kinds for shape in MEASURING[mode.name].trials(OPS[backend.op], kind)]
     accepted = [shape for shape in shapes if not backend.why_not_shapes([shape])]

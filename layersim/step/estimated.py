@@ -1,11 +1,9 @@
 """Looks a setup's calls up in the store and scales them to the whole model."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from layersim.backends import find_backend, plugins
-from layersim.estimate.estimator import Estimator, StepEstimate
 from layersim.ops import OPS
 from layersim.spec.cards import REFERENCE_CARD
 from layersim.spec.errors import LayersimError, listing
@@ -20,9 +18,9 @@ REPEAT_ERROR = 0.01
 NOTABLE_SHARE = 0.02
 
 
-def estimated(setup: Setup, estimator: Estimator) -> Result:
-    plan = setup.plan
-    step = setup.estimate()
+def estimated(setup: Setup) -> Result:
+    assert setup.estimator
+    plan, step = setup.plan, setup.estimate()
     pairs = list(zip(plan.calls, step.calls, strict=True))
     uneven = plan.rank.parallelism.ep and setup.request.values.routing == "skewed"
     if uneven and any(OPS[call.op].family == "moe" and each.extrapolated for call, each in pairs):
@@ -44,25 +42,20 @@ def estimated(setup: Setup, estimator: Estimator) -> Result:
             names = listing(dict.fromkeys(OPS[call.op].family for _, call in ordered), "and")
             warnings.append(f"{share:.0%} of the compute time is {source} from {origin}: {names}")
     warnings += _assumptions(setup)
-    series = sorted({(call.series.library, call.series.version) for call in step.calls if call.series.library})
-    launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), estimator.graph_gap_ms
+    versions = sorted({(call.series.library, call.series.version) for call in step.calls if call.series.library})
+    launches, gap_ms = sum(kernel.calls for row in ops for kernel in row.kernels), setup.estimator.graph_gap_ms
+    notes = ((find_backend(c.op, setup.choice[c.block, c.op]).stored_note, c.shape, each.series) for c, each in pairs)
     result = setup.result(
         ops,
         costs,
         activation_bytes=max(live + c.footprint.scratch_bytes for live, c in zip(plan.live_bytes, costs, strict=True)),
-        versions={library: " and ".join(v for of, v in series if of == library) for library, _ in series},
+        versions={library: " and ".join(v for of, v in versions if of == library) for library, _ in versions},
         load=Load(step.clock_mhz),
         warnings=warnings,
-        notes=_backend_notes(setup, step),
+        notes=[note(shape, setup.card, series.version) for note, shape, series in notes if note],
         graph_ms=compute_ms + launches * gap_ms if gap_ms is not None else None,
     )
     return replace(result, compute_range_ms=(compute_ms / factor, compute_ms * factor))
-
-
-def _backend_notes(setup: Setup, step: StepEstimate) -> Iterator[str]:
-    for call, found in zip(setup.plan.calls, step.calls, strict=True):
-        if note := find_backend(call.op, setup.choice[call.block, call.op]).stored_note:
-            yield note(call.shape, setup.card, found.series.version)
 
 
 def _assumptions(setup: Setup) -> list[str]:

@@ -1,29 +1,30 @@
-"""The two halves of every question: settle the backends, then measure or estimate."""
+"""Every study takes two steps: `prepare` chooses the backends, and `evaluate` measures or estimates."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from layersim.measure.workers.worker import Progress
+from layersim.measure.workers.worker import SHARED, Progress, Worker
 from layersim.spec.cards import Card
 from layersim.spec.request.options import Request
+from layersim.spec.results.comparison import OpRanking
 from layersim.spec.results.step import Result
 from layersim.step.estimated import estimated
 from layersim.step.fastest import rank_backends
-from layersim.step.measured import measured
+from layersim.step.measured import result_of, run_job
 from layersim.step.setup import Setup, make_setup
 
 
 def prepare(request: Request, local: Card | None, progress: Progress) -> Setup:
     setup = make_setup(request, local)
-    if not request.fastest:
-        return setup
-    ranking, warnings = rank_backends(setup, progress)
-    return with_fastest(setup, {entry.op: entry.fastest for entry in ranking}, warnings)
+    return with_fastest(setup, *rank_backends(setup, progress)) if request.fastest else setup
 
 
-def with_fastest(setup: Setup, fastest: dict[str, str], warnings: list[str]) -> Setup:
+def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: list[str]) -> Setup:
+    """The fastest backends are not meant to match any engine, so none of them is a stand-in."""
+    fastest = {entry.op: entry.fastest for entry in ranking}
     choice = {(block, op): fastest.get(op, name) for (block, op), name in setup.choice.items()}
-    return replace(setup, preset="fastest", choice=choice, warnings=(*setup.warnings, *warnings))
+    return replace(setup, preset="fastest", choice=choice, warnings=(*setup.warnings, *warnings), stand_ins={})
 
 
-def evaluate(setup: Setup, progress: Progress) -> Result:
-    return estimated(setup, setup.estimator) if setup.estimator else measured(setup, progress)
+def evaluate(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:
+    return estimated(setup) if setup.estimator else result_of(setup, *run_job(setup, progress, worker=worker))

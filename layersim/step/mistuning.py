@@ -1,21 +1,22 @@
-"""Notices a kernel whose autotuner kept bad tiles, by holding its time against the shipped measurements."""
+"""Notices a kernel whose autotuner kept bad tiles, by comparing its time with the shipped measurements."""
 
 from layersim.backends import find_backend
 from layersim.estimate import store
-from layersim.estimate.estimator import Estimator, estimator_of
+from layersim.estimate.estimator import estimator_of
 from layersim.measure.step.job import Job, Measurement
 from layersim.spec.errors import LayersimError
 
 SLOWER = 1.4
-"""Well beyond an estimate's error. Bad tiles have cost 2 to 3 times."""
+"""This is well beyond an estimate's error, and below the factor of 2 to 3 that bad tiles cost."""
 
 
 def why_mistuned(job: Job, found: Measurement) -> str | None:
-    """Only for backends whose tuning a busy host upsets, and where this very version was shipped for such shapes."""
+    """Judges only backends whose tuning a busy host upsets, at versions and shapes that the shipped data covers."""
     for (block, op), name in job.choice.items():
         backend = find_backend(op, name)
-        if not backend.tunes_alone or not (estimator := _shipped(job.card.key)):
+        if not backend.tunes_alone or not (shipped := store.read(job.card.key, store.SHIPPED, shipped=False)).card:
             continue
+        estimator = estimator_of(shipped)
         calls = [(job.plan.calls[timing.position], timing.ms) for timing in found.calls]
         own = [(call, ms) for call, ms in calls if (call.block, call.op) == (block, op)]
         try:
@@ -32,8 +33,3 @@ def why_mistuned(job: Job, found: Measurement) -> str | None:
                 "probably tuned on a busy host; delete the *.autotune.json files in Triton's cache and run again"
             )
     return None
-
-
-def _shipped(card_key: str) -> Estimator | None:
-    contents = store.read(card_key, store.SHIPPED, shipped=False)
-    return estimator_of(contents) if contents.card else None

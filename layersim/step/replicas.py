@@ -9,6 +9,8 @@ from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
 from layersim.spec.results.step import OpRow, RowSource
 
 BLOCK = "replicas"
+DP_COLLECTIVES = {BACKWARD: ("all_reduce",)}
+FSDP_COLLECTIVES = {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
 OVERLAP = (
     "traffic between replicas is assumed to hide behind the pass that it belongs to, without slowing it; the rows hold "
     "what exceeds that pass, and the embedding's, which has no compute beside it"
@@ -18,24 +20,19 @@ OVERLAP = (
 def replica_rows(
     plan: Plan, card: Card, compute: Sequence[OpRow], inter_node_bytes_per_s: float | None
 ) -> tuple[list[OpRow], float]:
-    """The rows of exposed time, and all the time on the links."""
+    """Returns rows for the traffic that compute does not hide, and the time of all the traffic."""
     layout, micro_batches = plan.rank.parallelism, plan.mode.micro_batches
     if layout.dp == 1:
         return [], 0.0
     # Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each.
     rounds = micro_batches if layout.fsdp else 1
-    passes = (
-        {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
-        if layout.fsdp
-        else {BACKWARD: ("all_reduce",)}
-    )
     messages = {
         block: (round(plan.scales[block] * max(1, sum(layer.count(block) for layer in plan.layers))), held.weight_bytes)
         for block, held in plan.whole.items()
         if held.weight_bytes
     }
     rows, traffic_ms = [], 0.0
-    for phase, collectives in passes.items():
+    for phase, collectives in (FSDP_COLLECTIVES if layout.fsdp else DP_COLLECTIVES).items():
         beside = (BACKWARD, RECOMPUTE) if phase == BACKWARD else (FORWARD,)
         window_ms = sum(row.ms for row in compute if row.phase in beside) / micro_batches
         for op in collectives:

@@ -1,7 +1,8 @@
-"""From the built layers' calls to the whole model's rows and memory."""
+"""Scales the times of the built layers' calls to the whole model's rows."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from layersim.backends import find_backend
 from layersim.backends.roofline import least_work
@@ -9,7 +10,7 @@ from layersim.backends.selection import Choice
 from layersim.estimate import links
 from layersim.ops import COLLECTIVES, OPS
 from layersim.planning.plan import Plan
-from layersim.spec.calls import Call
+from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import Card
 from layersim.spec.engines import Engine
 from layersim.spec.request.training import FORWARD
@@ -28,31 +29,32 @@ class CallCost:
     source: RowSource
     kernels: tuple[KernelRow, ...] = ()
     error_ms: float | None = None
+    footprint: Footprint = field(default_factory=Footprint)
+
+
+Group = list[tuple[Call, CallCost]]
+"""The calls that share a row."""
 
 
 def op_rows(plan: Plan, choice: Choice, card: Card, values: Values, costs: Sequence[CallCost]) -> list[OpRow]:
     """An op's variants share its row, unless they differ in backend or dtype."""
-    groups: dict[tuple[str, str, str, str, str], list[tuple[Call, CallCost]]] = {}
-    for call, cost in zip(plan.calls, costs, strict=True):
-        op = OPS[call.op]
-        key = call.block, op.family, choice[call.block, call.op], op.dtype(call.shape), call.phase
-        groups.setdefault(key, []).append((call, cost))
-    least = {
-        call: least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card)
-        for call in set(plan.calls)
-    }
-    rows = []
-    for (block, family, backend, dtype, _), calls in groups.items():
-        sized = [(plan.repeats(call), least[call]) for call, _ in calls]
-        row = replace(
-            _row(plan, block, family, backend, calls),
+    least = cache(lambda call: least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card))
+
+    def key(call: Call) -> tuple[str, ...]:
+        return OPS[call.op].family, choice[call.block, call.op], OPS[call.op].dtype(call.shape)
+
+    def row(group: Group) -> OpRow:
+        family, backend, dtype = key(group[0][0])
+        sized = [(plan.repeats(call), least(call)) for call, _ in group]
+        return replace(
+            _row(plan, family, backend, group),
             roofline_ms=None if card.is_cpu else sum(n * work.ms for n, work in sized),
             dtype=dtype,
             flops=sum(n * work.flops for n, work in sized),
             moved_bytes=sum(n * work.moved_bytes for n, work in sized),
         )
-        rows.append(row)
-    return rows
+
+    return [row(group) for group in _groups(plan.calls, costs, key)]
 
 
 def is_fused(call: Call, engine: Engine) -> bool:
@@ -60,30 +62,25 @@ def is_fused(call: Call, engine: Engine) -> bool:
     return call.op == "all_reduce" and COLLECTIVES[call.op].bytes(call.shape) <= limit
 
 
-def collective_rows(plan: Plan, card: Card, engine: Engine, inter_node_bytes_per_s: float | None) -> list[OpRow]:
-    sizes = [(call.op, COLLECTIVES[call.op].bytes(call.shape)) for call in plan.collectives]
+def estimated_collective_rows(plan: Plan, card: Card, engine: Engine, network_rate: float | None) -> list[OpRow]:
+    """`network_rate` is the bytes per second between nodes."""
     tp, library = plan.rank.parallelism.tp, plan.mode.all_reduce_library
     # Each look-up reads the user's link table, and most calls are alike.
-    costs = {
-        (op, size): CallCost(*links.collective_ms(card.key, op, tp, size, inter_node_bytes_per_s, library))
-        for op, size in dict.fromkeys(sizes)
-    }
-    libraries = {op: links.library_of(card.key, op, tp, library) for op, _ in costs}
-    priced = [
-        replace(costs[size], source="extrapolated") if is_fused(call, engine) else costs[size]
-        for call, size in zip(plan.collectives, sizes, strict=True)
-    ]
-    return [
-        _row(plan, block, op, libraries[op], calls, collective=True)
-        for (block, op, _), calls in _by_site(plan.collectives, priced).items()
-    ]
+    look_up = cache(lambda op, size: links.collective_ms(card.key, op, tp, size, network_rate, library))
+
+    def cost(call: Call) -> CallCost:
+        ms, source = look_up(call.op, COLLECTIVES[call.op].bytes(call.shape))
+        return CallCost(ms, "extrapolated" if is_fused(call, engine) else source)
+
+    library_of = cache(lambda op: links.library_of(card.key, op, tp, library))
+    return collective_rows(plan, plan.collectives, list(map(cost, plan.collectives)), library_of)
 
 
-def measured_collective_rows(plan: Plan, made: Sequence[Call], costs: Sequence[CallCost], library: str) -> list[OpRow]:
-    return [
-        _row(plan, block, op, library, calls, collective=True)
-        for (block, op, _), calls in _by_site(made, costs).items()
-    ]
+def collective_rows(
+    plan: Plan, calls: Sequence[Call], costs: Sequence[CallCost], library_of: Callable[[str], str]
+) -> list[OpRow]:
+    groups = ((group[0][0].op, group) for group in _groups(calls, costs, lambda call: call.op))
+    return [replace(_row(plan, op, library_of(op), group), collective=True) for op, group in groups]
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
@@ -92,30 +89,24 @@ def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:
     return OpRow(UNATTRIBUTED, "-", "-", FORWARD, calls, ms, "measured", kernels=merged)
 
 
-def _by_site(
-    calls: Sequence[Call], costs: Sequence[CallCost]
-) -> dict[tuple[str, str, str], list[tuple[Call, CallCost]]]:
-    sites: dict[tuple[str, str, str], list[tuple[Call, CallCost]]] = {}
+def _groups(calls: Sequence[Call], costs: Sequence[CallCost], key: Callable[[Call], object]) -> Iterable[Group]:
+    groups: dict[object, Group] = {}
     for call, cost in zip(calls, costs, strict=True):
-        sites.setdefault((call.block, call.op, call.phase), []).append((call, cost))
-    return sites
+        groups.setdefault((call.block, call.phase, key(call)), []).append((call, cost))
+    return groups.values()
 
 
-def _row(
-    plan: Plan, block: str, op: str, backend: str, calls: list[tuple[Call, CallCost]], collective: bool = False
-) -> OpRow:
-    source = least_sure(cost.source for _, cost in calls)
+def _row(plan: Plan, op: str, backend: str, calls: Group) -> OpRow:
     weighed = [(plan.repeats(call), cost) for call, cost in calls]
     errors_ms = [n * cost.error_ms for n, cost in weighed if cost.error_ms is not None]
     return OpRow(
         op,
-        block,
+        calls[0][0].block,
         backend,
         calls[0][0].phase or FORWARD,
         round(sum(plan.runs(call) for call, _ in calls)),
         sum(n * cost.ms for n, cost in weighed),
-        source,
-        collective=collective,
+        least_sure(cost.source for _, cost in calls),
         kernels=merged_kernels((plan.in_step(call, kernel) for call, cost in calls for kernel in cost.kernels), 1),
         error_ms=sum(errors_ms) if errors_ms else None,
     )

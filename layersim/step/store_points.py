@@ -1,6 +1,6 @@
-"""GpuLock a measurement into a point of the store."""
+"""Turns a measurement into a point of the store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.request.training import RECOMPUTE
 from layersim.spec.request.values import Values
 from layersim.spec.request.workload import describe_seqlens
+from layersim.step.checks import SourceDigests
 from layersim.step.rows import merged_kernels
 
 
@@ -33,16 +34,14 @@ def subject_of(job: Job) -> str:
     return ", ".join([plan.rank.config.name, layout.describe_replica(), work, *plan.mode.describe(layout)])
 
 
-def point_of(job: Job, found: Measurement, plugin_codes: Mapping[tuple[str, str], str]) -> MeasuredStep:
-    """`plugin_codes` has a digest of the source for each op and backend that is a user's own."""
-
+def point_of(job: Job, found: Measurement, digests: SourceDigests) -> MeasuredStep:
     def grouped(timings: Sequence[Timing]) -> dict[tuple[Series, Shape], list[Timing]]:
         groups: dict[tuple[Series, Shape], list[Timing]] = {}
         for timing in timings:
             call = job.plan.calls[timing.position]
             if call.phase == RECOMPUTE:  # estimates take the forward call's time
                 continue
-            code, dtype = plugin_codes.get((call.op, timing.backend)), OPS[call.op].dtype(call.shape)
+            code, dtype = digests.get((call.op, timing.backend)), OPS[call.op].dtype(call.shape)
             series = series_of(call.op, timing.backend, timing.values, code, dtype, call.phase)
             groups.setdefault((series, call.shape), []).append(timing)
         return groups

@@ -1,11 +1,11 @@
-"""Whether a request is measured or estimated, and on what."""
+"""Finds the device that a request is measured on, and checks that it is fit for that."""
 
 import ctypes
 
+from layersim.measure.ranks.team import Team
 from layersim.measure.workers.worker import SHARED, Progress
 from layersim.spec.cards import CPU, Card
 from layersim.spec.errors import LayersimError
-from layersim.spec.request.options import Request
 
 
 def has_driver() -> bool:
@@ -27,11 +27,9 @@ def local_gpu(progress: Progress) -> Card | None:
     return SHARED.call(local_card, progress=progress)
 
 
-def where(request: Request, progress: Progress) -> Card | None:
-    """The device to measure on, or None for an estimate."""
-    if request.gpu:
-        return None
-    return local_device(request.device, progress) if request.device else local_gpu(progress)
+def card_to_measure(gpu: str | None, device: str | None, progress: Progress) -> Card | None:
+    """Takes the `--gpu` and `--device` options, and returns None if they lead to an estimate."""
+    return None if gpu else local_device(device, progress) if device else local_gpu(progress)
 
 
 def local_device(device: str | None, progress: Progress) -> Card:
@@ -47,3 +45,16 @@ def require_idle(card: Card, progress: Progress) -> None:
 
     if not card.is_cpu and SHARED.call(other_processes_busy, progress=progress):
         raise LayersimError("something else is running on the GPU, and would spoil the times; stop it first")
+
+
+def require_same_card(card: Card | None, team: Team, progress: Progress) -> None:
+    names = team.gather(card and card.name, progress)
+    if len(set(names)) == 1:
+        return
+    if None in names:
+        raise LayersimError(
+            f"there is no GPU for rank {names.index(None)}; give torchrun no more processes on a node than it has "
+            "GPUs (in CUDA_VISIBLE_DEVICES, if that is set), or use --device cpu"
+        )
+    odd = next(rank for rank, name in enumerate(names) if name != names[0])
+    raise LayersimError(f"rank 0 has {names[0]} and rank {odd} has {names[odd]}; all ranks need the same kind of GPU")

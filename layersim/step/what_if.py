@@ -1,6 +1,6 @@
-"""What a kernel that is not yet written would be worth."""
+"""Applies `--what-if`: the speedup that a kernel which is not yet written is assumed to give."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from layersim.estimate import links
@@ -13,11 +13,9 @@ from layersim.spec.results.step import OpRow, Result, WhatIf
 from layersim.step import replicas
 
 Gains = Mapping[str, float | None]
-Exposed = Callable[[Sequence[OpRow]], Sequence[OpRow]]
-"""Takes the compute rows, and returns the rows of the traffic between replicas that they do not overlap."""
 
 
-def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
+def check_gains(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> None:
     timed = real_ranks or links.has_links(card.key, plan.rank.parallelism.gpus)
     collectives = dict.fromkeys(call.op for call in plan.collectives if timed)
     ops = dict.fromkeys(OPS[call.op].family for call in plan.calls) | collectives
@@ -29,12 +27,12 @@ def check(gains: Gains, plan: Plan, card: Card, real_ranks: bool = False) -> Non
             raise LayersimError(f"--what-if {op}=roofline: {subject} has no roofline; give a speedup such as 2x")
 
 
-def describe(gain: float | None) -> str:
+def describe_gain(gain: float | None) -> str:
     return "roofline" if gain is None else f"{gain:g}x"
 
 
-def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Result:
-    """The launches and the other kernels' times stay, though a faster kernel would draw more power and slow them."""
+def apply(result: Result, gains: Gains, plan: Plan, card: Card, inter_node_bytes_per_s: float | None) -> Result:
+    """Other kernels keep their times, although a faster kernel would draw more power and slow them a little."""
     if not gains:
         return result
 
@@ -44,33 +42,32 @@ def apply(result: Result, gains: Gains, exposed: Exposed | None = None) -> Resul
         gain = gains[row.op]
         ms = row.ms / gain if gain else min(row.ms, row.roofline_ms or row.ms)
         error_ms = row.error_ms and (row.error_ms / gain if gain else 0.0)
-        backend = f"{row.backend} at {describe(gain)}"
+        backend = f"{row.backend} at {describe_gain(gain)}"
         return replace(row, backend=backend, ms=ms, source="extrapolated", kernels=(), error_ms=error_ms)
 
     ops = [assumed(row) for row in result.ops]
     others = [row for row in ops if not (row.block == replicas.BLOCK and row.collective)]
-    if exposed and len(others) < len(ops):
-        ops = [*others, *map(assumed, exposed([row for row in others if not row.collective]))]
+    if len(others) < len(ops):
+        # Gradient traffic overlaps with the passes, so a faster pass can leave more of it exposed.
+        exposed, _ = replicas.replica_rows(plan, card, [r for r in others if not r.collective], inter_node_bytes_per_s)
+        ops = [*others, *map(assumed, exposed)]
     after = replace(result, ops=tuple(sorted(ops, key=lambda row: -row.ms)))
     beyond = [op for op, gain in gains.items() if gain and _is_below_roofline([row for row in ops if row.op == op])]
     shrink, spread = after.compute_ms / result.compute_ms, result.compute_range_ms
     after = replace(after, control=result.control and _control(result.control, result.compute_ms, after))
-    assumptions = {op: describe(gain) for op, gain in gains.items()}
+    assumptions = {op: describe_gain(gain) for op, gain in gains.items()}
+    warnings = [f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond]
+    speedup, step_speedup = result.total_ms / after.total_ms, result.step_ms / after.step_ms
     return replace(
         after,
-        warnings=(
-            *result.warnings,
-            *(f"--what-if puts {op} below its roofline, out of any kernel's reach" for op in beyond),
-        ),
+        warnings=(*result.warnings, *warnings),
         compute_range_ms=spread and (spread[0] * shrink, spread[1] * shrink),
-        what_if=WhatIf(
-            assumptions, result.total_ms, result.total_ms / after.total_ms, step_speedup=result.step_ms / after.step_ms
-        ),
+        what_if=WhatIf(assumptions, result.total_ms, speedup, step_speedup=step_speedup),
     )
 
 
 def _control(control: Control, before_ms: float, after: Result) -> Control:
-    """A graph keeps its gaps between kernels. The eager rate is the host's, and stays."""
+    """A CUDA graph keeps its gaps between kernels. The host sets the eager rate, so that does not change."""
     graph_ms = control.graph_ms and after.compute_ms + max(0.0, control.graph_ms - before_ms)
     hz = 1e3 / graph_ms if graph_ms else None
     return replace(control, stages_ms=after.stages_ms(control.stages_ms), graph_ms=graph_ms, hz=hz)
@@ -78,7 +75,5 @@ def _control(control: Control, before_ms: float, after: Result) -> Control:
 
 def _is_below_roofline(rows: Sequence[OpRow]) -> bool:
     """Whether any block is below it. Phases count together, because a backward pass's roofline is approximate."""
-    slack_ms: dict[str, float] = {}
-    for row in rows:
-        slack_ms[row.block] = slack_ms.get(row.block, 0.0) + row.ms - (row.roofline_ms or 0)
-    return any(ms < 0 for ms in slack_ms.values())
+    blocks = {row.block for row in rows}
+    return any(sum(row.ms - (row.roofline_ms or 0) for row in rows if row.block == block) < 0 for block in blocks)

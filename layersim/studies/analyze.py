@@ -29,10 +29,10 @@ def analyze(
     what_if: Mapping[str, str | float] | None = None,
     against: str | os.PathLike[str] | Result | None = None,
 ) -> Analysis:
-    """Sort the kernels of a PyTorch profiler trace into ops. Times are the whole trace's, or over `steps`."""
+    """Sort the kernels of a PyTorch profiler trace into ops. Times are the whole trace's, divided by `steps`."""
     gains = _gains(what_if)
     divisor = 1 if steps is None else parse_count(steps, "--steps")
-    simulation = None if against is None else _simulation(against)
+    simulation = against if against is None or isinstance(against, Result) else _read_simulation(against)
     file = _path(path, "the trace")
     recording = read_trace(file)
     device = _device(recording, gpu_index, file)
@@ -143,9 +143,7 @@ def _assume(analysis: Analysis, found: Sorted, gains: dict[str, float]) -> Analy
     return replace(after, what_if=WhatIf(described, analysis.total_ms, analysis.total_ms / after.total_ms))
 
 
-def _simulation(source: object) -> Result:
-    if isinstance(source, Result):
-        return source
+def _read_simulation(source: object) -> Result:
     file = _path(source, "--against")
     with inside("--against"):
         return read_result(file)
@@ -161,7 +159,7 @@ def _pair(analysis: Analysis, result: Result) -> Against:
 
 
 def _op_ms(rows: Iterable[OpRow]) -> dict[tuple[str, str], float]:
-    """By op and phase. A trace shows recomputing as part of the backward pass."""
+    """Sums the times by op and phase. A trace shows recomputing as part of the backward pass."""
     found: dict[tuple[str, str], float] = defaultdict(float)
     for row in rows:
         found[row.op, BACKWARD if row.phase == RECOMPUTE else row.phase] += row.ms

@@ -1,17 +1,15 @@
 """What a model is made of, and what can run here."""
 
 from collections import Counter
-from typing import Unpack
+from typing import Unpack, cast
 
 from layersim.backends import backends_for
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS
 from layersim.planning.modes import plan_of
 from layersim.spec.cards import GIB
-from layersim.spec.models.config import RESERVED_BLOCKS
-from layersim.spec.models.precision import BF16_PRECISION
+from layersim.spec.models.config import RESERVED_BLOCKS, ModelConfig
 from layersim.spec.request.options import ModelSource, Options, make_request
-from layersim.spec.request.parallelism import shard
 from layersim.spec.results.summary import BackendSummary, BlockSummary, ModelSummary
 from layersim.step.target import local_device
 
@@ -22,20 +20,20 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
     config, sliced, plan = request.config, request.rank.config, plan_of(request)
     counts = Counter(name for layer in config.layer_list() for name in layer)
     # The whole model is counted in bf16, where no width is padded.
-    whole = plan.changed(rank=shard(config), precision=BF16_PRECISION)
-    layout = request.rank.parallelism
+    whole, layout, total = plan_of(make_request(config, dtype="bf16")), request.rank.parallelism, plan.total
 
     def sizes(name: str) -> dict[str, object]:
+        if name in RESERVED_BLOCKS:
+            return {"vocab": cast(ModelConfig, sliced).vocab, "tied": cast(ModelConfig, sliced).tie_embeddings}
         if name not in sliced.blocks:
-            return (
-                {"vocab": vars(sliced)["vocab"], "tied": vars(sliced)["tie_embeddings"]}
-                if name in RESERVED_BLOCKS
-                else {}
-            )
+            return {}
         found = sliced.blocks[name].model_dump(exclude_none=True, exclude={"norm"})
         return found | ({"held": found["experts"] // layout.tp} if layout.ep and "experts" in found else {})
 
-    total = plan.total
+    def stage_parameters(stage: str) -> int:
+        names = (name for name in whole.whole if name.startswith(f"{stage}.") and name != f"{stage}.adapter")
+        return sum(whole.whole[name].parameters for name in names)
+
     return ModelSummary(
         model=config.name,
         description=config.description,
@@ -50,19 +48,8 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
         blocks=tuple(
             BlockSummary(name, counts.get(name, 1), sizes(name), held.parameters) for name, held in plan.whole.items()
         ),
-        memory_gib={
-            "weights": total.weight_bytes / GIB,
-            "state": total.state_bytes / GIB,
-            "kv": total.kv_bytes / GIB,
-        },
-        stage_parameters={
-            stage: sum(
-                held.parameters
-                for name, held in whole.whole.items()
-                if name.startswith(f"{stage}.") and name != f"{stage}.adapter"
-            )
-            for stage in config.stage_names
-        },
+        memory_gib={"weights": total.weight_bytes / GIB, "state": total.state_bytes / GIB, "kv": total.kv_bytes / GIB},
+        stage_parameters={stage: stage_parameters(stage) for stage in config.stage_names},
     )
 
 

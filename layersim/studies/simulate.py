@@ -6,7 +6,7 @@ from layersim.measure.ranks import team
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.spec.request.options import ModelSource, Options, make_request, require_effect
 from layersim.spec.results.step import Result
-from layersim.step.target import where
+from layersim.step.target import card_to_measure
 
 
 def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpack[Options]) -> Result:
@@ -14,12 +14,12 @@ def simulate(model: ModelSource, *, progress: Progress = quiet, **options: Unpac
     request = make_request(model, **options)
     require_effect(options, [request])
     if team.current().store is not None:
-        from layersim.step.ranks.run import simulate_together
+        from layersim.step.ranks.run import simulate_on_ranks
 
-        return simulate_together(request, team.current(), progress)
-    local = where(request, progress)
+        return simulate_on_ranks(request, team.current(), progress)
+    local = card_to_measure(request.gpu, request.device, progress)
     # Imported late, so that bad input is refused at once and the worker loads torch while this process does.
-    from layersim.step import evaluate as evaluating
+    from layersim.step.evaluate import evaluate, prepare
 
-    setup = evaluating.prepare(request, local, progress)
-    return setup.with_what_if(evaluating.evaluate(setup, progress), request.what_if)
+    setup = prepare(request, local, progress)
+    return setup.with_what_if(evaluate(setup, progress), request.what_if)

@@ -13,8 +13,8 @@ from layersim.spec.results.comparison import Tuning
 from layersim.step.evaluate import with_fastest
 from layersim.step.fastest import rank_backends
 from layersim.step.setup import make_setup
-from layersim.step.target import where
-from layersim.studies.compare.statistics import DEFAULT_ROUNDS, Candidate, contest
+from layersim.step.target import card_to_measure
+from layersim.studies.compare.statistics import DEFAULT_ROUNDS, Candidate, run_comparison
 
 
 def tune(
@@ -33,9 +33,9 @@ def tune(
         raise LayersimError("a preset cannot name package.module:function; give the kernel an entry point instead")
     if output is not None:
         TUNED_PRESET.check(output)
-    before = make_setup(request, where(request, progress))
+    before = make_setup(request, card_to_measure(request.gpu, request.device, progress))
     ranking, warnings = rank_backends(before, progress)
-    after = with_fastest(before, {entry.op: entry.fastest for entry in ranking}, warnings)
+    after = with_fastest(before, ranking, warnings)
     # Fused ops that ran unfused here are set to torch, so that the preset does not select a kernel that was not timed.
     apart = {op: "torch" for _, op in sorted(after.plan.precision.apart)}
     backends = apart | {op: name for (_, op), name in after.choice.items()}
@@ -45,7 +45,6 @@ def tune(
         separate = before.plan.mode.separate_projections
         engine = load_preset(request.preset).engine if request.preset and not request.fastest else None
         write_preset(output, backends, f"{subject}, {how} on {before.card.name}", separate, engine)
-    comparison = contest(
-        [Candidate(before.preset, before), Candidate(after.preset, after)], (), DEFAULT_ROUNDS, progress
-    )
+    candidates = [Candidate(before.preset, before), Candidate(after.preset, after)]
+    comparison = run_comparison(candidates, (), DEFAULT_ROUNDS, progress)
     return Tuning(backends, tuple(ranking), comparison, None if output is None else os.fspath(output))

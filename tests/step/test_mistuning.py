@@ -6,7 +6,7 @@ from layersim.backends import find_backend
 from layersim.measure.step.job import Job
 from layersim.measure.workers.worker import quiet
 from layersim.spec.request.options import make_request
-from layersim.step import measured as measuring
+from layersim.step import measured
 from layersim.step.mistuning import why_mistuned
 from layersim.step.setup import make_setup
 
@@ -36,8 +36,8 @@ def run(slower, gdn="vllm", **options):
 def test_a_run_with_bad_tiles_warns_and_keeps_nothing(monkeypatch, tmp_path):
     setup, _, found = run(2)
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
-    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: found)
-    _, (warning,) = measuring.run_job(setup, quiet)
+    monkeypatch.setattr(measured.SHARED, "call", lambda *args, **options: found)
+    _, (warning,) = measured.run_job(setup, quiet)
     assert "gdn backend vllm took 2.0 times" in warning and "not kept" in warning
     assert list(tmp_path.iterdir()) == []
 

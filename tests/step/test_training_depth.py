@@ -16,7 +16,7 @@ H200 = CARDS["h200"]
 
 
 def deepest(plan, card):
-    return plan.mode.to_measure(plan, card)
+    return plan.mode.plan_to_measure(plan, card)
 
 
 @pytest.mark.parametrize(

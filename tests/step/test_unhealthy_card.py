@@ -1,6 +1,5 @@
 """The times of a card that has overheated, or that others use too, look like any others."""
 
-import importlib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,11 +15,10 @@ from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import Load
+from layersim.step import measured
 from layersim.step.setup import make_setup
+from layersim.studies import calibrate
 
-measuring, calibrating = (
-    importlib.import_module(f"layersim.{name}") for name in ("step.measured", "studies.calibrate")
-)
 H200 = CARDS["h200"]
 SLOWED = SimpleNamespace(load=Load(345.5, 220), warnings=(), shared_gpu=False)
 
@@ -32,8 +30,8 @@ def test_no_shipped_point_counts_as_slowed():
 
 def test_a_run_warns_and_keeps_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
-    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: SLOWED)
-    _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
+    monkeypatch.setattr(measured.SHARED, "call", lambda *args, **options: SLOWED)
+    _, (warning,) = measured.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
     assert "346 MHz" in warning and "not kept" in warning
     assert list(tmp_path.iterdir()) == []
 
@@ -41,8 +39,8 @@ def test_a_run_warns_and_keeps_nothing(monkeypatch, tmp_path):
 def test_a_run_beside_another_process_warns_and_keeps_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
     found = SimpleNamespace(load=Load(1980, 500), warnings=(), shared_gpu=True)
-    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: found)
-    _, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
+    monkeypatch.setattr(measured.SHARED, "call", lambda *args, **options: found)
+    _, (warning,) = measured.run_job(make_setup(make_request("tiny", preset="torch"), H200), quiet)
     assert "something else is running" in warning and "not kept" in warning
     assert list(tmp_path.iterdir()) == []
 
@@ -50,7 +48,7 @@ def test_a_run_beside_another_process_warns_and_keeps_nothing(monkeypatch, tmp_p
 def test_calibration_stops(tmp_path):
     task = SimpleNamespace(args=(SimpleNamespace(card=H200),))
     with pytest.raises(LayersimError, match="do not stand for an H200"):
-        calibrating._time([], SimpleNamespace(run=lambda *args: [(task, SLOWED)]), tmp_path, float("inf"), quiet)
+        calibrate._time([], SimpleNamespace(run=lambda *args: [(task, SLOWED)]), tmp_path, float("inf"), quiet)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,12 +1,13 @@
 """Planning for real cards, and the whole loop with the CPU standing in for one."""
 
-import importlib
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 import layersim
+from layersim.cli import app
 from layersim.estimate import store
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.models.catalog import load_model
@@ -14,10 +15,10 @@ from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import Values
 from layersim.spec.scenarios.calibration_grid import Grid
 from layersim.step.store_points import series_of
-from layersim.studies.calibrate.points import plan_points, within
+from layersim.studies import calibrate
+from layersim.studies.calibrate.points import fit_budget, plan_points
 from layersim.studies.calibrate.scope import scope
 
-calibrating = importlib.import_module("layersim.studies.calibrate")
 GRID = Grid(models=("unused",), workloads=({"seqlens": 8192, "others": "all", "values": True}, {"seqlens": "8x1024"}))
 
 
@@ -50,9 +51,9 @@ def test_only_what_has_changed_is_measured_again(change):
 def test_a_budget_keeps_the_first_points_and_what_does_not_fit_is_reported():
     points, warnings = planned(("qwen35-2b", 1), ("qwen35-27b", 1), ("qwen35-397b", 1), room_gib=20)
     assert "qwen35-397b at TP 1 does not fit" in warnings[0]
-    count, compile_s, timing_s = within(points, None, 16)
+    count, compile_s, timing_s = fit_budget(points, None, 16)
     assert count == len(points)
-    fewer, *seconds = within(points, 0.8 * (compile_s + timing_s), 16)
+    fewer, *seconds = fit_budget(points, 0.8 * (compile_s + timing_s), 16)
     assert 0 < fewer < count
     assert sum(seconds) <= 0.8 * (compile_s + timing_s)
 
@@ -72,13 +73,13 @@ def test_a_kernel_is_tuned_alone_at_the_sizes_for_which_its_candidates_were_comp
     points, _ = planned(("qwen35-2b", 1), ("qwen35-122b", 4))  # 16 value heads, with 16 and with 4 key heads
     jobs = []
     worker = SimpleNamespace(call=lambda function, job, timeout_s: jobs.append(job))
-    calibrating._tune(points, SimpleNamespace(worker_of=lambda family: worker), 60, lambda status: None)
+    calibrate._tune(points, SimpleNamespace(worker_of=lambda family: worker), 60, lambda status: None)
     assert [job.plan.rank.config.name for job in jobs] == ["qwen35-2b"]
 
 
 def test_an_interrupted_calibration_resumes(tmp_path, monkeypatch):
     card = replace(CPU, generation=1, peak_flops=1e11, peak_bytes=1e10)
-    monkeypatch.setattr(calibrating, "local_gpu", lambda progress: card)
+    monkeypatch.setattr(calibrate, "local_gpu", lambda progress: card)
     grid = tmp_path / "grid.yaml"
     grid.write_text("models: [tiny]\npreset: torch\nworkloads: [{seqlens: 32, values: true}, {seqlens: 2x40}]\n")
     options = {"grid": grid, "store": tmp_path / "store"}
@@ -96,8 +97,8 @@ def test_an_interrupted_calibration_resumes(tmp_path, monkeypatch):
     assert {s.series.values for s in samples if s.series.op == "moe"} == {"random", "balanced", "skewed"}
 
 
-def test_the_command_prints_its_plan_and_expected_time(shell):
-    done = shell("calibrate", "qwen35-2b", "--tp", "1", "--dry-run", "--gpu", "h100", "--ignore-shipped")
+def test_the_command_prints_its_plan_and_expected_time():
+    done = CliRunner().invoke(app, "calibrate qwen35-2b --tp 1 --dry-run --gpu h100 --ignore-shipped")
     assert "qwen35-2b, TP 1, 1 sequence of 8,192 tokens" in done.stdout.splitlines()[0]
     assert "expected:" in done.stdout
 

@@ -2,9 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
 import layersim
-from layersim.studies.compare import statistics as contest
+from layersim.cli import app
+from layersim.studies.compare import statistics
 
 MAIN = {"model": "qwen35-122b", "tp": 4, "gpu": "h200"}
 
@@ -84,9 +86,9 @@ def test_measured_variants_are_interleaved_and_a_difference_within_the_noise_is_
         order.append(setup.name)
         return replace(model, ops=(replace(model.ops[0], ms=times[setup.name].pop()),))
 
-    monkeypatch.setattr(contest, "evaluate", evaluate)
-    candidates = [contest.Candidate(name, type("Setup", (), {"name": name, "estimator": None})) for name in times]
-    _, close, clear = contest.contest(candidates, (), 3, lambda status: None).variants
+    monkeypatch.setattr(statistics, "evaluate", evaluate)
+    candidates = [statistics.Candidate(name, type("Setup", (), {"name": name, "estimator": None})) for name in times]
+    _, close, clear = statistics.run_comparison(candidates, (), 3, lambda status: None).variants
     assert "".join(order) == "abccbaabc"
     assert (close.tie, clear.tie, clear.speedup) == (True, False, 1.25)
     assert close.interval[0] < 1 < close.interval[1]
@@ -94,7 +96,7 @@ def test_measured_variants_are_interleaved_and_a_difference_within_the_noise_is_
 
 @pytest.mark.parametrize(("freedom", "tabulated"), [(2, 4.303), (4, 2.776), (18, 2.101)])
 def test_students_t(freedom, tabulated):
-    assert contest._t_quantile(freedom) == pytest.approx(tabulated, rel=0.01)
+    assert statistics._t_quantile(freedom) == pytest.approx(tabulated, rel=0.01)
 
 
 def test_a_wrong_kernel_gets_no_speedup_and_the_others_go_on():
@@ -122,10 +124,13 @@ def test_tune_writes_what_fastest_uses_and_keeps_a_named_backend(tmp_path):
         assert times[entry.fastest] <= min(times.values()) / 0.98
 
 
-def test_the_commands_print_json_and_reports_of_100_columns(shell, tmp_path):
+def test_the_commands_print_json_and_reports_of_100_columns(tmp_path):
+    def command(*args):
+        return CliRunner().invoke(app, list(map(str, args)))
+
     common = "qwen35-122b", "--tp", 4, "--gpu", "h200"
     asked = "compare", *common, "--backend", "gdn=fla,flash_qla,my.own:kernel", "--what-if", "gdn=2.5x"
-    variants = json.loads(shell(*asked, "--json").stdout)["variants"]
+    variants = json.loads(command(*asked, "--json").stdout)["variants"]
     assert [variant["name"] for variant in variants] == [
         "gdn=fla",
         "gdn=flash_qla",
@@ -133,6 +138,9 @@ def test_the_commands_print_json_and_reports_of_100_columns(shell, tmp_path):
         "what if gdn=2.5x",
     ]
     assert [variant["speedup"] is None for variant in variants] == [False, False, True, False]
-    for done, words in ((shell(*asked), "upper bound"), (shell("tune", *common, "-o", tmp_path / "p.yaml"), "wrote")):
+    for done, words in (
+        (command(*asked), "upper bound"),
+        (command("tune", *common, "-o", tmp_path / "p.yaml"), "wrote"),
+    ):
         assert words in done.stdout
         assert max(map(len, done.stdout.splitlines())) <= 100

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import layersim
 from layersim import LayersimError
 from layersim.backends import find_backend
 from layersim.blocks.base import BuildContext
+from layersim.cli import app
 from layersim.measure.op.inputs import shape_of
 from layersim.ops import OPS
 from layersim.planning.modes import plan_of
@@ -22,7 +24,7 @@ def test_parameters_are_those_counted_from_the_config_json(model, count):
     assert layersim.show(model, tp=2).parameters == count
 
 
-def test_mixers_are_compared_with_their_parameters_even_without_measurements(shell):
+def test_mixers_are_compared_with_their_parameters_even_without_measurements():
     mixers, unseen = ["gdn", "kda", "attention"], "my.own:kernel"
     gdn, kda, attention = layersim.compare("qwen35-9b", mixer=mixers, backends={"kda": unseen}, gpu="h200").variants
     assert (gdn.parameters, gdn.speedup) == (8_953_803_264, 1)
@@ -30,7 +32,7 @@ def test_mixers_are_compared_with_their_parameters_even_without_measurements(she
     assert "no measurements" in kda.error
     assert "gdn" not in {row.op for row in attention.result.ops}
     options = "--mixer", ",".join(mixers), "--backend", f"kda={unseen}", "--gpu", "h200"
-    table = shell("compare", "qwen35-9b", *options).stdout
+    table = CliRunner().invoke(app, ["compare", "qwen35-9b", *options]).stdout
     assert all(f"{variant.parameters:,}" in table for variant in (gdn, kda, attention))
 
 

@@ -15,7 +15,7 @@ from layersim.spec.cards import CARDS, CPU, GIB
 from layersim.spec.results.sweep import Figures
 from layersim.spec.scenarios.scenario import Entry, Scenario
 from layersim.step.setup import make_setup
-from layersim.studies.sweep import run_scenario
+from layersim.studies.sweep import RESUMED_OWN, run_scenario
 from layersim.studies.sweep.model_points import ModelWork, request_of
 from layersim.studies.sweep.op_points import OpPoints
 from layersim.studies.sweep.saved_points import SavedPoints
@@ -30,14 +30,15 @@ def write(folder, text):
     return folder / "mine.yaml"
 
 
-@pytest.mark.parametrize("backend", ["torch", "mine"])
-def test_sigkill_loses_at_most_the_point_in_flight(backend, shell, tmp_path):
+def test_sigkill_loses_at_most_the_point_in_flight(shell, tmp_path):
     """`mine` is a user's kernel, installed by an entry point."""
     (info := tmp_path / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[layersim.backends]\nswiglu.mine = tests.kernels_for_sweeps:swiglu\n")
-    environment, lengths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}, list(range(32, 40))
-    scenario = write(tmp_path, f"set: {{op: swiglu, backend: {backend}, dims.width: 64}}\ngrid: {{seqlens: {lengths}}}")
+    environment, lengths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}, list(range(32, 36))
+    scenario = write(
+        tmp_path, f"set: {{op: swiglu, dims.width: 64}}\ngrid: {{seqlens: {lengths}, backend: [torch, mine]}}"
+    )
     # It reports each point as it starts it, so the one before has ended.
     script = (
         "import sys, layersim; "
@@ -51,20 +52,22 @@ def test_sigkill_loses_at_most_the_point_in_flight(backend, shell, tmp_path):
     assert process.returncode == -9
     started = max(int(line.split()[1]) for line in lines if line.startswith("point"))
     before = sorted(json.loads(path.read_text())["ms"] for path in tmp_path.glob("points/*.json"))
-    assert 2 <= started - 1 <= len(before) < len(lengths)
+    assert 2 <= started - 1 <= len(before) < 2 * len(lengths)
 
     done = shell("sweep", scenario, "--out", tmp_path, "--device", "cpu", "--plot", "none", "--json", **environment)
     found = json.loads(done.stdout)
-    assert [row["status"] for row in found["rows"]] == ["ok"] * len(lengths)
+    assert [row["status"] for row in found["rows"]] == ["ok"] * 2 * len(lengths)
     assert sorted(row["ms"] for row in found["rows"] if row["resumed"]) == before
-    left = len(list(tmp_path.glob("points/*.json")))
-    assert (left, len(found["warnings"])) == ((0, 1) if backend == "mine" else (len(lengths), 0))
+    assert {row["backend"] for row in found["rows"] if row["resumed"]} == {"torch", "mine"}
+    left = sorted(json.loads(path.read_text())["ms"] for path in tmp_path.glob("points/*.json"))
+    assert left == sorted(row["ms"] for row in found["rows"] if row["backend"] == "torch")
+    assert found["warnings"] == [RESUMED_OWN]
 
 
 @pytest.mark.parametrize(("module", "edited"), [("single", "helper.py"), ("package.api", "package/csrc/scan.cu")])
 def test_an_own_kernels_point_is_another_after_an_edit_near_it(module, edited, tmp_path, monkeypatch):
     def identity():
-        return OpPoints(CPU, "h200", 60).settle(SWIGLU | {"backend": f"{module}:swiglu"}).identity()
+        return OpPoints(CPU, "h200", 60).work_for(SWIGLU | {"backend": f"{module}:swiglu"}).identity()
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "package" / "csrc").mkdir(parents=True)
@@ -79,7 +82,7 @@ def test_an_own_kernels_point_is_another_after_an_edit_near_it(module, edited, t
 
 def test_a_point_is_another_when_anything_that_it_depends_on_changes(monkeypatch):
     def identity(card=CPU, **changes):
-        return OpPoints(card, "h200", 60).settle(SWIGLU | changes).identity()
+        return OpPoints(card, "h200", 60).work_for(SWIGLU | changes).identity()
 
     usual = identity()
     assert identity(seqlens="2x16", backend="Torch") == usual
@@ -147,7 +150,9 @@ def test_a_model_is_measured_once_and_is_another_point_when_its_file_changes(tmp
     scenario = write(tmp_path, "set: {model: own.yaml, seqlens: 128, split: 2}\ngrid: {tp: [1, 3]}")
 
     def rows():
-        return layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none").rows
+        done = layersim.sweep(scenario, out=tmp_path, device="cpu", plot="none")
+        assert done.warnings == ()
+        return done.rows
 
     (first, invalid), (second, _) = rows(), rows()
     assert (first.source, first.resumed, second.resumed, second.ms) == ("measured", False, True, first.ms)
@@ -286,7 +291,7 @@ def test_a_backend_with_early_gradients_has_rates_only_for_both_passes_together(
 
     def figures(backend):
         settings = {"op": "loss", "backend": backend, "dims.hidden": 64, "dims.vocab": 512, "pass": passes}
-        work = OpPoints(CARDS["h200"], "h200", 60).settle(settings)
+        work = OpPoints(CARDS["h200"], "h200", 60).work_for(settings)
         work.accept(0.0)
         found = work.run(SimpleNamespace(worker_of=lambda family: worker), print)
         return found.ms, found.roofline_ms, found.over_roofline, found.gb_per_s, found.share_of_copy

@@ -1,6 +1,5 @@
 """Training through the public functions, with the CPU standing in for a card where one is needed."""
 
-import importlib
 import json
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from layersim.spec.cards import CARDS, CPU
 from layersim.spec.request.options import make_request
 from layersim.spec.results.saved import read_result
 from layersim.step import setup
+from layersim.studies import calibrate
 from tests.blocks.small import HYBRID
 
 TRAIN = {"mode": "train", "seqlens": 48}
@@ -36,7 +36,7 @@ def calibrated(tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         card = replace(CPU, generation=1, peak_flops=1e11, peak_bytes=1e10)
-        patch.setattr(importlib.import_module("layersim.studies.calibrate"), "local_gpu", lambda progress: card)
+        patch.setattr(calibrate, "local_gpu", lambda progress: card)
         options = {"grid": folder / "grid.yaml", "store": folder / "cpu"}
         done = layersim.calibrate([HYBRID], **options)
         assert (done.measured, done.failures, layersim.calibrate([HYBRID], **options).planned) == (2, (), ())
@@ -100,7 +100,9 @@ def test_every_block_and_the_head_sum_their_inputs_gradient_over_the_ranks(estim
 def test_replicas_wait_only_for_what_compute_does_not_hide(estimate):
     alone, plain, sharded = estimate(), estimate(dp=8), estimate(dp=8, fsdp=True)
     embedding_bytes = 2 * HYBRID.hidden * (HYBRID.vocab + 1)
-    assert plain.comm_ms == pytest.approx(links.collective_ms("h200", "all_reduce", 8, embedding_bytes, None, True)[0])
+    assert plain.comm_ms == pytest.approx(
+        links.collective_ms("h200", "all_reduce", 8, embedding_bytes, None, "nccl")[0]
+    )
     assert plain.training.dp_traffic_ms > 5 * plain.comm_ms
     assert any("hide behind" in note for note in plain.notes)
     assert {row.op for row in sharded.ops if row.collective} == {"all_gather", "reduce_scatter"}
@@ -165,7 +167,7 @@ def test_without_training_data_an_estimate_says_how_to_get_some(monkeypatch):
     shipped = store.read("h200")
     prefill = replace(shipped, points=tuple(point for point in shipped.points if point.mode == "prefill"))
     monkeypatch.setattr(store, "read", lambda gpu: prefill)
-    with pytest.raises(LayersimError, match=r"no training step has been measured .* calibrate --mode train"):
+    with pytest.raises(LayersimError, match=r"no step with --mode train has been measured .* calibrate --mode train"):
         layersim.simulate("qwen35-2b", mode="train", gpu="h200")
 
 

@@ -73,7 +73,7 @@ def process_group(rendezvous: Rendezvous, card: Card) -> Iterator[Team]:
     except Exception as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
             time.sleep(GRACE_S)
-        team.fail(team.signed(explain(error)))
+        team.fail(team.with_rank(explain(error)))
         raise
 
 

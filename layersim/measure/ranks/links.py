@@ -21,7 +21,7 @@ GPU_BYTES = tuple(2**power for power in range(10, 30))
 CPU_BYTES = (2**10, 2**15, 2**20)
 CALLS, ROUNDS = 10, 3
 HEAD_START_CYCLES = 4_000_000
-"""About 2 ms, in which the host queues a round, so that a small message's time is not that of its launch."""
+"""The GPU spins for about 2 ms while the host queues a round, so that launches do not limit small messages."""
 
 
 def group_sizes(ranks: int) -> list[int]:
@@ -29,7 +29,7 @@ def group_sizes(ranks: int) -> list[int]:
 
 
 def measure_links(card: Card, rendezvous: group.Rendezvous) -> Times:
-    """Each group is the first ranks, which torchrun places on as few nodes as it can."""
+    """Each group holds the first ranks, which torchrun places on as few nodes as it can."""
     device, times = torch_device(card), Times()
     with group.process_group(rendezvous, card) as team:
         for ranks in group_sizes(team.size):

@@ -3,8 +3,9 @@
 import math
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from layersim.spec.errors import LayersimError, listing
@@ -23,19 +24,19 @@ _FAILURE, _LEFT, _CLOSED = "failure", "left", "closed"
 
 
 class Team:
-    """Without a store it is one process outside torchrun, for which sharing changes nothing.
+    """The ranks of a job. A team without a store is a single process outside torchrun.
 
-    Every rank must make the same calls in the same order. Waiting has no limit, because a `Watchdog` ends the process.
+    Every rank must make the same calls in the same order. Waits have no limit: a `Watchdog` ends a stuck job.
     """
 
     def __init__(self, launch: Launch | None = None, store: "Store | None" = None, name: str = "commands") -> None:
-        self.launch, self.store, self._name, self._turn = launch or Launch(), store, name, 0
+        self.launch, self.store, self._name, self._names_made = launch or Launch(), store, name, 0
         self.rank, self.size, self.leads = self.launch.rank, self.launch.size, self.launch.rank == 0
 
     def new_name(self) -> str:
-        """One that is the same on every rank, and new in this job."""
-        self._turn += 1
-        return f"{self._name}/{self._turn}"
+        """Returns a key prefix that is the same on every rank, and new in this job."""
+        self._names_made += 1
+        return f"{self._name}/{self._names_made}"
 
     def gather(self, value: T, progress: Callable[[str], None] = lambda status: None) -> list[T]:
         """Every rank's value, in the order of the ranks."""
@@ -62,14 +63,14 @@ class Team:
         return [value if rank == self.rank else read(f"{name}/{rank}") for rank in range(self.size)]
 
     def from_leader(self, make: Callable[[], T], progress: Callable[[str], None]) -> T:
-        """What `make` returns on rank 0, where alone it is called."""
+        """Calls `make` on rank 0 only, and returns its result on every rank."""
         return self.gather([make()] if self.leads else [], progress)[0][0]
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's run of them. Neighbours stay together, because they tend to need the same kernels."""
+        """This rank's slice of the items. Neighbours stay together, because they tend to need the same kernels."""
         return items[-(-self.rank * len(items) // self.size) : -(-(self.rank + 1) * len(items) // self.size)]
 
-    def share_of_host(self, workers: int) -> int:
+    def workers_per_rank(self, workers: int) -> int:
         return max(1, workers // self.launch.local_size)
 
     def leave(self) -> None:
@@ -82,7 +83,7 @@ class Team:
             self._reach(_CLOSED, CLOSE_S if self.leads else 0)
 
     def _reach(self, stage: str, wait_s: float) -> None:
-        """Marks this rank as there, and waits that long at most for the others."""
+        """Records that this rank has reached the stage, and waits up to `wait_s` for the others."""
         assert self.store is not None
         self.store.set(f"{stage}/{self.rank}", "1")
         deadline = time.monotonic() + wait_s
@@ -98,22 +99,11 @@ class Team:
         assert self.store is not None
         return self.store.get(_FAILURE).decode() if self.store.check([_FAILURE]) else None
 
-    def signed(self, error: object) -> str:
+    def with_rank(self, error: object) -> str:
         return f"rank {self.rank}: {error}" if self.size > 1 else str(error)
 
 
-_current = Team()
-
-
-def current() -> Team:
-    return _current
-
-
-@contextmanager
-def acting_as(team: Team) -> Iterator[None]:
-    global _current
-    before, _current = _current, team
-    try:
-        yield
-    finally:
-        _current = before
+_ALONE = Team()
+TEAM = ContextVar("team", default=_ALONE)
+current = TEAM.get
+"""Returns the team that this process belongs to."""

@@ -14,7 +14,7 @@ LOST = "lost contact with torchrun's store: its node has ended or cannot be reac
 
 
 class Watchdog:
-    """Each rank counts up in the store, and checks that the next rank does."""
+    """Each rank writes a heartbeat to the store, and checks that of the next rank."""
 
     def __init__(self, team: Team, end: Callable[[str | None], None], silent_s: float = SILENT_S) -> None:
         """`end` gets the reason on one rank of each node, and None on the others."""

@@ -81,11 +81,9 @@ def _busy_and_period_s(stepper: Stepper, job: Job) -> tuple[float, float]:
     """The GPU's time for the built layers, and their share of the time between two of the engine's steps."""
     assert job.engine
     _, (step,) = record_steps(stepper, job, [StepSettings(job.values)], lambda: None)
-    kernels = [mean_kernels([step.events[position, None]]) for position in range(len(job.plan.calls))]
-    whole_ms = sum(
-        job.plan.repeats(call) * k.ms for call, own in zip(job.plan.calls, kernels, strict=True) for k in own
-    )
-    period_ms = job.engine.period_ms(whole_ms, job.plan.host(job.engine, kernels).ms)
+    plan, kernels = job.plan, [mean_kernels([events]) for events in step.events.values()]
+    whole_ms = sum(plan.repeats(call) * k.ms for call, own in zip(plan.calls, kernels, strict=True) for k in own)
+    period_ms = job.engine.period_ms(whole_ms, plan.host(job.engine, kernels).ms)
     return step.ms / 1e3, period_ms * step.ms / whole_ms / 1e3
 
 

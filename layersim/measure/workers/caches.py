@@ -1,4 +1,4 @@
-"""Stand-ins for the compile caches that are read-only or full, where a compiler would otherwise fail."""
+"""Replaces the compile caches that are read-only or full, because a compiler would fail on them."""
 
 import atexit
 import errno
@@ -15,11 +15,11 @@ from layersim.spec.errors import listing
 from layersim.spec.io.folders import cache_folder
 
 LEAST_FREE_BYTES = 2**28
-"""With less, a cache would fill up in the middle of one model's kernels."""
+"""With less free space, a cache would fill up in the middle of one model's kernels."""
 _CHOOSING = threading.Lock()
 
 
-def stand_ins(environment: Mapping[str, str]) -> dict[str, str]:
+def replacement_caches(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that move each such cache to a folder which lasts as long as this process. Warns once."""
     faults = [(name, folder, why) for name, folder in _folders(environment).items() if (why := _why_unusable(folder))]
     with _CHOOSING:  # a pool's workers start together, and must share what they compile

@@ -14,7 +14,7 @@ class WorkerFault(LayersimError):
 
 
 class NotReplayable(WorkerFault):
-    """A CUDA graph cannot stand in for the eager calls."""
+    """A CUDA graph of the step cannot replace its eager calls."""
 
 
 class NotCapturable(NotReplayable):
@@ -22,7 +22,7 @@ class NotCapturable(NotReplayable):
 
 
 def explain(error: BaseException) -> LayersimError:
-    """In a worker: the error as the user should see it, with what the job was doing."""
+    """Rewrites an error in a worker for the user, and adds what the job was doing."""
     if isinstance(error, LayersimError):
         return error
     text = str(error).strip()

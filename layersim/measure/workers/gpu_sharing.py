@@ -43,8 +43,7 @@ class GpuLock:
 class OtherProcesses:
     """Looks for other processes on the GPU, whose time slices would count as our kernels' time."""
 
-    def __init__(self) -> None:
-        self._alone_until = -math.inf
+    _alone_until = -math.inf
 
     @contextmanager
     def measuring(self) -> Iterator[bool]:

@@ -37,8 +37,8 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
-    status.listen(lambda text: connection.send(("status", text)))
-    # Last, so that a user's kernel is found in the working directory but alternatives no library.
+    status.listeners.append(lambda text: connection.send(("status", text)))
+    # It goes last, so that a user's kernel is found in the working directory but shadows no library.
     sys.path.append(os.getcwd())
     import torch
 
@@ -56,10 +56,7 @@ def main() -> None:
             if not isinstance(explained, NotCapturable):
                 del explained
         if not _release_gpu():
-            reply = (
-                "broken",
-                reply[1] if reply[0] == "failed" else WorkerFault(f"GPU fault after {status.current()}"),
-            )
+            reply = "broken", reply[1] if reply[0] == "failed" else WorkerFault(f"GPU fault after {status.current()}")
         connection.send(reply)
 
 

@@ -1,4 +1,4 @@
-"""Many workers on one GPU, for work that is mostly compiling, or that takes turns to be timed."""
+"""Many workers on one GPU, for work that is mostly compiling or that holds a `GpuLock` while it is timed."""
 
 import os
 import threading
@@ -27,7 +27,7 @@ class Task:
     family: Hashable
     """Tasks of one family go to one worker, which keeps in memory what they compile."""
     forget_tuning: bool = False
-    """Keeps the compiled kernels but not the autotuner's choice among them, in memory or on disk."""
+    """Whether to keep the compiled kernels but not the autotuner's choice among them, in memory or on disk."""
 
 
 def worker_count(gpu_bytes: int) -> int:
@@ -98,7 +98,7 @@ class Pool:
             yield task, outcome
 
     def drop_waiting(self) -> None:
-        """`run` then ends when the tasks under way have."""
+        """`run` then ends once the running tasks have finished."""
         with self._changed:
             self._dropped += len(self._waiting)
             self._waiting.clear()

@@ -3,18 +3,14 @@
 from collections.abc import Callable
 
 _current = "starting"
-_listeners: list[Callable[[str], None]] = []
-
-
-def listen(listener: Callable[[str], None]) -> None:
-    _listeners.append(listener)
+listeners: list[Callable[[str], None]] = []
 
 
 def announce(doing: str) -> None:
     """`doing` completes the sentence "out of memory while ..."."""
     global _current
     _current = doing
-    for listener in _listeners:
+    for listener in listeners:
         listener(doing)
 
 

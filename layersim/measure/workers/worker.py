@@ -13,14 +13,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from layersim.measure.workers.caches import stand_ins
+from layersim.measure.workers.caches import replacement_caches
 from layersim.measure.workers.faults import WorkerFault
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import DEFAULT_TIMEOUT_S
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
-"""Told what is under way, when that changes and about once a second."""
+"""It is called with what is under way, whenever that changes and about once a second."""
 
 STARTUP_TIMEOUT_S = 300.0
 STARTING = "starting"
@@ -28,7 +28,7 @@ ENVIRONMENT = {
     # A pool of compile processes takes longer to start than one glue kernel takes to compile.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TRITON_CACHE_AUTOTUNING": "1",
-    # Triton's own default. Left unset, Inductor moves it, and workers would not find what others compiled.
+    # This is Triton's default. Left unset, Inductor moves it, and workers would not find what others compiled.
     "TRITON_CACHE_DIR": os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache"),
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",
     # Attaching the profiler anew for each point is slow.
@@ -38,7 +38,11 @@ ENVIRONMENT = {
 
 
 def quiet(status: str) -> None:
-    """Progress that nobody watches."""
+    """A `Progress` that shows nothing."""
+
+
+def prefixed(heading: str, progress: Progress) -> Progress:
+    return lambda status: progress(f"{heading}: {status}")
 
 
 class Worker:
@@ -48,7 +52,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._surroundings: object = None
         self.environment: Mapping[str, str] = {}
-        """Variables to set there. A change takes effect in a new process."""
+        """Variables to set in the worker. After a change, the next call starts a new process."""
 
     def start(self) -> None:
         """Returns at once, so that the worker imports torch while the caller does something else."""
@@ -62,7 +66,7 @@ class Worker:
         except OSError as error:
             raise LayersimError(f"measuring needs a temporary folder: {error.strerror}; set TMPDIR to one") from None
         variables = {**ENVIRONMENT, **os.environ, **self.environment}
-        variables |= stand_ins(variables)
+        variables |= replacement_caches(variables)
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -89,7 +93,7 @@ class Worker:
         timeout_s: float = DEFAULT_TIMEOUT_S,
         progress: Progress = quiet,
     ) -> T:
-        """Runs a module-level function there. `timeout_s` limits each stage that the job announces."""
+        """Runs a module-level function in the worker. `timeout_s` limits each stage that the job announces."""
         self.start()
         try:
             kind, value = self._exchange((job, args), timeout_s, progress)
@@ -119,9 +123,9 @@ class Worker:
                         f"no answer within {limit_s:g} s while {status}: it hangs, or needs a longer --timeout"
                     )
         except (EOFError, ConnectionError):
-            raise WorkerFault(f"the worker {self._last_words(status)}") from None
+            raise WorkerFault(f"the worker {self._cause_of_death(status)}") from None
 
-    def _last_words(self, status: str) -> str:
+    def _cause_of_death(self, status: str) -> str:
         assert self._process
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
@@ -143,7 +147,7 @@ def _settings() -> dict[str, str]:
 
 
 def _end(process: "subprocess.Popen[bytes]", *files: Any) -> None:
-    # The whole group, so that compilers that the worker started end too.
+    # The whole group is killed, so that compilers that the worker started end too.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -19,6 +19,6 @@ def mode_of(request: Request) -> Mode:
 
 
 def plan_of(request: Request, mode: Mode | None = None) -> Plan:
-    """With every fused op that the blocks call, whether or not the backends have it."""
+    """The plan has every fused op that the blocks call, whether or not the backends have it."""
     sizes = request.rank, request.layers, request.seqlens, request.chunk
     return (mode or mode_of(request)).plan(*sizes, Precision(request.dtype))

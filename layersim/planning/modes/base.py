@@ -1,66 +1,66 @@
-"""All that differs between the kinds of step. The defaults are those of inference."""
+"""A `Mode` holds everything that differs between the kinds of step. Its defaults are those of inference."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
 
-from layersim.backends import Backend
+from layersim.backends.selection import Obstacle
 from layersim.blocks.context import BuildContext, Ops
 from layersim.blocks.network import Network
 from layersim.planning.memory import inference_memory
 from layersim.planning.plan import Plan, ResidentMemory
-from layersim.planning.recording import Recorder, resident_memory
+from layersim.planning.recording import Recording, record_passes, resident_memory
 from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import GIB, Card
 from layersim.spec.engines import ENGINES, Engine
 from layersim.spec.models.config import Layer
 from layersim.spec.models.precision import BF16_PRECISION, Precision
+from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import Parallelism, Rank
 from layersim.spec.request.presets import Preset
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import Memory, Result
 
-Recording = tuple[Sequence[Call], Sequence[Call], Sequence[int]]
-"""A plan's `calls`, `collectives` and `live_bytes`."""
-
 
 @dataclass(frozen=True)
 class Mode:
     name: ClassVar[str]
-    """As `--mode` has it. Each name is estimated from its own stored steps."""
+    """The value of `--mode`. An estimate uses only the stored steps that have the same one."""
     default_preset: ClassVar[str]
     graphed: ClassVar[bool] = False
     """Whether the whole step is deployed, and timed, as one CUDA graph."""
     all_reduce_library: ClassVar[str] = "vllm"
+    phases: ClassVar[tuple[str, ...]] = ("",)
+    """The phases in which a block's op is timed, with the forward pass first."""
 
     # What runs.
 
     def engine(self, preset: Preset) -> Engine:
         return ENGINES[preset.engine or "vllm"]
 
-    def with_preset(self, preset: Preset) -> Self:
-        """With the layout of the blocks that the preset asks for."""
-        return self
-
-    def block_layouts(self) -> tuple["Mode", ...]:
-        """This mode with each layout that a preset can ask for."""
-        return (self,)
-
     @property
     def separate_projections(self) -> bool:
         return False
 
-    def why_not(self, backend: Backend) -> str | None:
-        return None
+    def with_separate_projections(self, separate: bool) -> Self:
+        """A preset can ask for a separate GEMM for each of q, k, v and the like. Inference always merges them."""
+        return self
 
-    def require_usable(self, calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
+    def obstacle(self, other: Obstacle) -> Obstacle:
+        """Adds this mode's own reasons to refuse a backend to those that `other` gives."""
+        return other
+
+    def check_backends(self, request: Request, overrides: Mapping[str, str]) -> None:
         """Refuses a named backend that no card and no installation could make usable in this mode."""
 
+    def check_real_ranks(self, request: Request) -> None:
+        """Refuses a step that cannot run under torchrun."""
+
     def ops(self, precision: Precision) -> type[Ops] | None:
-        """What substitutes other ops for those that the blocks call."""
+        """The class that replaces some of the ops that the blocks call, if this mode needs one."""
         return None
 
     def context(self, rank: Rank, device: torch.device, values: Values, precision: Precision) -> BuildContext:
@@ -70,10 +70,7 @@ class Mode:
         raise NotImplementedError
 
     def record(self, model: Network, seqlens: tuple[int, ...], chunk: int | None) -> Recording:
-        recorder = model.context.runner = Recorder()
-        for ids, batch in model.prepare(seqlens, chunk):
-            model(ids, batch)
-        return recorder.calls, recorder.collectives, recorder.live_bytes
+        return record_passes(model, seqlens, chunk)
 
     def plan(
         self,
@@ -110,7 +107,7 @@ class Mode:
         return 1
 
     def runs(self, call: Call) -> int:
-        """How often a step makes one of the plan's calls."""
+        """How many times a step makes this call of the plan."""
         return 1
 
     def shards(self, call: Call, parallelism: Parallelism) -> int:
@@ -118,7 +115,7 @@ class Mode:
         return 1
 
     def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
-        """Those that the engine makes outside CUDA graphs. `launches` has the whole step's for each call."""
+        """Counts the launches outside CUDA graphs. `launches` has each call's count in the whole model's step."""
         return sum(launches) + sum(map(plan.runs, plan.collectives))
 
     def memory(
@@ -126,36 +123,41 @@ class Mode:
     ) -> Memory:
         return inference_memory(plan, engine, activation_bytes)
 
-    def completed(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
+    def add_figures(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
         """Adds the figures that only this mode has."""
         return result
 
     def describe(self, parallelism: Parallelism) -> list[str]:
-        """What the name of a stored step says besides its model and its workload."""
+        """The parts of a stored step's name that follow its model and its workload."""
         return []
 
     # What a measurement builds.
+
+    def parameter_bytes(self, plan: Plan) -> int:
+        """The GPU memory that the built layers need whatever the workload."""
+        return plan.built.weight_bytes
 
     def least_bytes(self, plan: Plan) -> int:
         """The GPU memory without which the plan cannot run."""
         return plan.built.weight_bytes + plan.built.state_bytes + plan.built.kv_bytes + max(plan.live_bytes)
 
     def ample_bytes(self, plan: Plan) -> int:
-        """With room for the copies that alternative backends work on, and for the references' fp32 temporaries."""
-        return 3 * self.least_bytes(plan) - 2 * plan.built.weight_bytes + GIB
+        """Leaves room for the copies that alternative backends work on, and for the references' fp32 temporaries."""
+        cache_bytes = plan.built.state_bytes + plan.built.kv_bytes
+        return plan.built.weight_bytes + 2 * cache_bytes + 3 * max(plan.live_bytes) + GIB
 
-    def to_measure(self, plan: Plan, card: Card) -> Plan:
+    def plan_to_measure(self, plan: Plan, card: Card) -> Plan:
         """The plan to run on a GPU when `--layers` is not given."""
         return plan
 
-    def measuring_warnings(self, plan: Plan, throttled: bool) -> list[str]:
-        """About the layers that `--layers` asked for."""
+    def layers_warnings(self, plan: Plan, throttled: bool) -> list[str]:
+        """Warns if the layers that `--layers` asked for make the measured time unreliable."""
         return []
 
-    def lightest(self, plan: Plan) -> Plan:
-        """The same calls from one layer of each kind."""
-        return plan.changed(layers=tuple(dict.fromkeys(plan.layers)))
+    def fewest_layers(self, plan: Plan) -> tuple[Layer, ...]:
+        """The fewest layers that make the same calls, which is one of each kind."""
+        return tuple(dict.fromkeys(plan.layers))
 
-    def for_compiling(self, plan: Plan) -> Plan:
-        """A plan that compiles the same kernels in as little memory as it can."""
-        return self.lightest(plan)
+    def rank_for_compiling(self, rank: Rank) -> Rank:
+        """A rank that compiles the same kernels in as little memory as it can."""
+        return rank

@@ -1,22 +1,24 @@
 """One training step: the forward and backward passes of each micro-batch, then the optimizer."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Self, cast
 
 import torch
 
-from layersim.backends import Backend, backends_for, find_in_family
+from layersim.backends import backends_for, find_in_family
+from layersim.backends.selection import Obstacle
 from layersim.blocks.context import BuildContext, Ops
 from layersim.blocks.network import Network
 from layersim.blocks.training.cacheless import CachelessOps
 from layersim.blocks.training.model import TrainedModel
 from layersim.ops import OPS
 from layersim.ops.base import FP32
-from layersim.planning.modes.base import Mode, Recording
+from layersim.planning.modes.base import Mode
 from layersim.planning.plan import Plan
+from layersim.planning.recording import Recording
 from layersim.planning.training.calls import step_calls, step_collectives
 from layersim.planning.training.memory import peak_memory
 from layersim.planning.training.tape import Tape
@@ -27,9 +29,10 @@ from layersim.spec.errors import LayersimError, listing
 from layersim.spec.models.blocks import ExpertsSpec
 from layersim.spec.models.config import Layer
 from layersim.spec.models.precision import Precision
-from layersim.spec.request.parallelism import Parallelism
+from layersim.spec.request.options import Request
+from layersim.spec.request.parallelism import Parallelism, Rank
 from layersim.spec.request.presets import Preset
-from layersim.spec.request.training import OPTIMIZER, STATE_BYTES, Training
+from layersim.spec.request.training import BACKWARD, FORWARD, OPTIMIZER, STATE_BYTES, Training
 from layersim.spec.request.values import Values
 from layersim.spec.results.modes import Trained, TrainingOptions
 from layersim.spec.results.step import Memory, Result
@@ -44,31 +47,29 @@ SMALL_VOCAB, NARROW_EXPERTS = 1024, 64
 
 @dataclass(frozen=True)
 class Train(Mode):
-    name, default_preset, all_reduce_library = "train", "train", "nccl"
+    name, default_preset, all_reduce_library, phases = "train", "train", "nccl", (FORWARD, BACKWARD)
     options: Training
 
     def engine(self, preset: Preset) -> Engine:
         return ENGINES["pytorch"]
 
-    def with_preset(self, preset: Preset) -> Self:
-        return replace(self, options=replace(self.options, separate_projections=preset.separate_projections))
-
-    def block_layouts(self) -> tuple[Mode, ...]:
-        return tuple(Train(replace(self.options, separate_projections=each)) for each in (False, True))
-
     @property
     def separate_projections(self) -> bool:
         return self.options.separate_projections
 
-    def why_not(self, backend: Backend) -> str | None:
-        return None if backend.trains else NO_BACKWARD
+    def with_separate_projections(self, separate: bool) -> Self:
+        return replace(self, options=replace(self.options, separate_projections=separate))
 
-    def require_usable(self, calls: Iterable[Call], overrides: Mapping[str, str]) -> None:
+    def obstacle(self, other: Obstacle) -> Obstacle:
+        return lambda backend: other(backend) if backend.trains else NO_BACKWARD
+
+    def check_backends(self, request: Request, overrides: Mapping[str, str]) -> None:
+        calls = self.plan(request.rank, request.layers, request.seqlens).calls if overrides else ()
         used = [OPS[name] for name in dict.fromkeys(call.op for call in calls)]
         for key, name in overrides.items():
-            kin = [op for op in used if key in (op.name, op.family)]
-            if kin and not any(backend.trains for backend in find_in_family(key, name)):
-                able = dict.fromkeys(b.name for op in kin for b in backends_for(op.name).values() if b.trains)
+            variants = [op for op in used if key in (op.name, op.family)]
+            if variants and not any(backend.trains for backend in find_in_family(key, name)):
+                able = dict.fromkeys(b.name for op in variants for b in backends_for(op.name).values() if b.trains)
                 raise LayersimError(
                     f"{key} backend {name} cannot be used: {NO_BACKWARD}; for training, --backend {key}= can be "
                     f"{listing(able)}"
@@ -83,7 +84,7 @@ class Train(Mode):
     def record(self, model: Network, seqlens: tuple[int, ...], chunk: int | None) -> Recording:
         tape = Tape(cast(TrainedModel, model), seqlens)
         calls = step_calls(tape, self.options)
-        live_bytes = sum(each.size_bytes for each in tape.buffers.values() if each.maker is not None)
+        live_bytes = sum(each.size_bytes for each in tape.buffers.values() if each.producer is not None)
         return calls, step_collectives(tape, self.options), [live_bytes] * len(calls)
 
     @property
@@ -91,7 +92,7 @@ class Train(Mode):
         return self.options.accumulate
 
     def runs(self, call: Call) -> int:
-        """The first micro-batch's gradients have none to be added to."""
+        """The first micro-batch has no earlier gradients to accumulate into."""
         return 1 if call.phase == OPTIMIZER else self.micro_batches - (call.op == "accumulate")
 
     def shards(self, call: Call, parallelism: Parallelism) -> int:
@@ -103,11 +104,9 @@ class Train(Mode):
     ) -> Memory:
         """Follows every layer of the model, even if only some were run."""
         context = self.context(plan.rank, torch.device("meta"), Values(), plan.precision)
-        peak = peak_memory(Tape(self.build(context, plan.rank.config.layer_list()), plan.seqlens), footprints)
-        parts = peak.weights, 0, 0, peak.activations, peak.total, peak.gradients, peak.optimizer
-        return Memory(*(size / GIB for size in parts))
+        return peak_memory(Tape(self.build(context, plan.rank.config.layer_list()), plan.seqlens), footprints)
 
-    def completed(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
+    def add_figures(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
         flops = 3 * sum(plan.repeats(call) * OPS[call.op].flops(call.shape) for call in plan.block_calls)
         options = TrainingOptions(**asdict(self.options), dp=plan.rank.parallelism.dp, fsdp=plan.rank.parallelism.fsdp)
         return replace(result, training=Trained(options, flops, None if card.is_cpu else card.peak_flops, traffic_ms))
@@ -116,31 +115,33 @@ class Train(Mode):
         layout = ["separate projections"] * self.separate_projections
         return ["training", *layout, *self.options.describe(), *parallelism.describe_replicas()]
 
-    def least_bytes(self, plan: Plan) -> int:
-        """Without the activations, since the backends decide which of them are kept."""
+    def parameter_bytes(self, plan: Plan) -> int:
         return 2 * plan.built.weight_bytes + plan.built.parameters * STATE_BYTES[self.options.optimizer_state]
+
+    def least_bytes(self, plan: Plan) -> int:
+        """The activations are left out, since the backends decide which of them are kept."""
+        return self.parameter_bytes(plan)
 
     def ample_bytes(self, plan: Plan) -> int:
         """An eager loss holds the logits three times in fp32."""
         logits = max(call.shape.tokens * call.shape["vocab"] for call in plan.calls if call.op == "loss")
         return self.least_bytes(plan) + plan.built.weight_bytes + 3 * max(plan.live_bytes) + 3 * FP32 * logits + GIB
 
-    def to_measure(self, plan: Plan, card: Card) -> Plan:
-        """As many periods as fit. Beside a single one, the loss would raise the power above that of the real step."""
+    def plan_to_measure(self, plan: Plan, card: Card) -> Plan:
+        """Builds as many periods as fit, because with few layers the loss raises the power above the real step's."""
         every, period = plan.rank.config.layer_list(), len(plan.layers)
         counts = [n for n in (*range(2 * period, len(every), period), len(every)) if set(every[:n]) == set(every)]
         with_layers = cache(lambda count: plan.changed(layers=every[:count]))
         fitting = bisect_left(counts, True, key=lambda count: self.ample_bytes(with_layers(count)) > card.memory_bytes)
         return with_layers(counts[fitting - 1]) if fitting else plan
 
-    def measuring_warnings(self, plan: Plan, throttled: bool) -> list[str]:
+    def layers_warnings(self, plan: Plan, throttled: bool) -> list[str]:
         return [HEAVY_LOSS] if throttled and max(plan.scales.values()) > 1 else []
 
-    def for_compiling(self, plan: Plan) -> Plan:
-        """The logits and the experts would leave room for few workers, and little is compiled for them."""
+    def rank_for_compiling(self, rank: Rank) -> Rank:
+        """Shrinks the vocabulary and the experts, which take much memory and need little compiling."""
         blocks = {
             name: spec.model_copy(update={"width": NARROW_EXPERTS}) if isinstance(spec, ExpertsSpec) else spec
-            for name, spec in plan.rank.config.blocks.items()
+            for name, spec in rank.config.blocks.items()
         }
-        config = plan.rank.config.model_copy(update={"vocab": SMALL_VOCAB, "blocks": blocks})
-        return self.lightest(replace(plan, rank=replace(plan.rank, config=config)))
+        return replace(rank, config=rank.config.model_copy(update={"vocab": SMALL_VOCAB, "blocks": blocks}))

@@ -8,11 +8,11 @@ from layersim.spec.calls import Call, Shape
 from layersim.spec.request.training import BACKWARD, RECOMPUTE, Training
 
 LOSS_REDUCTIONS = (2, 4)
-"""A split vocabulary needs each token's largest logit, then its sum and its target's: fp32, counted as bf16 pairs."""
+"""The widths, in bf16 elements, of a split loss's fp32 all-reduces: the largest logit, then the sum and the target."""
 
 
 def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
-    """First those that a runner is handed, in that order. Then a backward call for each forward one, and autograd's."""
+    """The calls that reach a runner come first, in order. Then come the backward calls and autograd's own work."""
     forward = [entry.call for entry in tape.forward]
     calls = [*forward, *_recomputed(tape.forward, training), *tape.updates]
     calls += [replace(call, phase=BACKWARD) for call in forward]
@@ -26,21 +26,17 @@ def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
 
 
 def step_collectives(tape: Tape, training: Training) -> tuple[Call, ...]:
-    """A block that sums its output over the ranks sums its input's gradient too. The head does, for the embedding."""
+    """Each block's all-reduce has a twin for its input's gradient. The embedding's twin runs in the head."""
     if not (forward := [entry.call for entry in tape.collectives]):
         return ()
     embedding, *blocks = forward
-    head, tokens, ranks = (
-        replace(embedding, block=tape.model.head.name),
-        embedding.shape.tokens,
-        embedding.shape["ranks"],
-    )
-    loss = [replace(head, shape=Shape.of(tokens, width=width, ranks=ranks)) for width in LOSS_REDUCTIONS]
+    head, tokens = replace(embedding, block=tape.model.head.name), embedding.shape.tokens
+    loss = [replace(head, shape=Shape.of(tokens, width=width, ranks=head.shape["ranks"])) for width in LOSS_REDUCTIONS]
     backward = [replace(call, phase=BACKWARD) for call in (*blocks, head)]
     return (*forward, *loss, *_recomputed(tape.collectives, training), *backward)
 
 
 def _recomputed(entries: list[Entry], training: Training) -> list[Call]:
-    """The last layer first."""
+    """The calls that checkpointing repeats, starting with the last layer."""
     inside = [(entry.layer, entry.call) for entry in entries if training.checkpoint and entry.layer is not None]
     return [replace(call, phase=RECOMPUTE) for _, call in sorted(inside, key=lambda pair: -pair[0])]

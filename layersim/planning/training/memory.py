@@ -1,37 +1,24 @@
 """The peak memory of a training step, from when each tensor of every layer is made and when it is last needed."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from layersim.ops.base import FP32
 from layersim.planning.training.tape import Buffer, Tape
 from layersim.spec.calls import Call, Footprint
+from layersim.spec.cards import GIB
 from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, STATE_BYTES, Training
+from layersim.spec.results.step import Memory
 
 Span = tuple[int, int, float]
 """Bytes that exist from one moment to another, both included."""
 
 
-@dataclass(frozen=True)
-class Peak:
-    """What one rank holds at the moment when it holds most, in bytes."""
-
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.activations
-
-
-def peak_memory(tape: Tape, footprints: Mapping[Call, Footprint]) -> Peak:
-    """`footprints` has the forward and the backward call of every call on the tape."""
+def peak_memory(tape: Tape, footprints: Mapping[Call, Footprint]) -> Memory:
+    """What one rank holds at its peak. `footprints` must cover both passes of every call on the tape."""
     training, parallelism = tape.model.options, tape.model.context.rank.parallelism
     step, shards = _Timeline(tape, training, footprints), parallelism.weight_shards
-    weights = [buffer for buffer in tape.buffers.values() if buffer.maker is None]
+    weights = [buffer for buffer in tape.buffers.values() if buffer.producer is None]
     # The gradients of earlier micro-batches are there from the start.
     gradients = step.sums(
         (0 if training.accumulate > 1 else step.backward(each.uses[-1][0]) + 1, step.end, each.size_bytes / shards)
@@ -40,13 +27,13 @@ def peak_memory(tape: Tape, footprints: Mapping[Call, Footprint]) -> Peak:
     activations = step.sums(step.activations())
     moment = max(range(step.end + 1), key=lambda at: gradients[at] + activations[at])
     gathered = max(_bytes_by_layer(tape, weights)) if parallelism.fsdp else 0
-    return Peak(
-        # With FSDP one layer is whole while the next is fetched, and one layer's gradient is whole until it is split.
-        weights=sum(each.size_bytes for each in weights) / shards + 2 * gathered,
-        gradients=gradients[moment] + gathered,
-        optimizer=sum(call.shape.tokens for call in tape.updates) * STATE_BYTES[training.optimizer_state] / shards,
-        activations=activations[moment],
+    # With FSDP one layer is whole while the next is fetched, and one layer's gradient is whole until it is split.
+    weight_bytes = sum(each.size_bytes for each in weights) / shards + 2 * gathered
+    state_bytes = sum(call.shape.tokens for call in tape.updates) * STATE_BYTES[training.optimizer_state] / shards
+    weight, gradient, state, activation = (
+        size / GIB for size in (weight_bytes, gradients[moment] + gathered, state_bytes, activations[moment])
     )
+    return Memory(weight, 0.0, 0.0, activation, weight + gradient + state + activation, gradient, state)
 
 
 def _bytes_by_layer(tape: Tape, weights: list[Buffer]) -> Iterator[int]:
@@ -58,15 +45,15 @@ def _bytes_by_layer(tape: Tape, weights: list[Buffer]) -> Iterator[int]:
 
 
 class _Timeline:
-    """Each call of each phase has a moment, and the optimizer has the last."""
+    """Numbers the calls of all phases in the order that they run. These are the moments; the last is the optimizer."""
 
     def __init__(self, tape: Tape, training: Training, footprints: Mapping[Call, Footprint]) -> None:
         self.tape = tape
         calls, positions = [entry.call for entry in tape.forward], range(len(tape.forward))
-        self.ahead = [footprints[call] for call in calls]
-        self.behind = [footprints[Call(call.block, call.op, call.shape, BACKWARD)] for call in calls]
+        self.forward_memory = [footprints[call] for call in calls]
+        self.backward_memory = [footprints[Call(call.block, call.op, call.shape, BACKWARD)] for call in calls]
         self.segment = [entry.layer if training.checkpoint else None for entry in tape.forward]
-        """For each call, the layer that it is recomputed with."""
+        """For each call, the checkpointed layer that recomputes it, or None."""
         order = [(FORWARD, at) for at in positions]
         self.released: dict[int | None, int] = {}
         for segment, group in groupby(reversed(positions), self.segment.__getitem__):
@@ -80,7 +67,7 @@ class _Timeline:
         return self.moments[BACKWARD, position]
 
     def saving(self, position: int) -> int:
-        """When a call runs and keeps what its backward pass needs."""
+        """The moment at which a call saves what its backward pass needs."""
         return self.moments.get((RECOMPUTE, position), position)
 
     def sums(self, spans: Iterator[Span]) -> list[float]:
@@ -91,28 +78,28 @@ class _Timeline:
         return list(accumulate(changes))
 
     def activations(self) -> Iterator[Span]:
-        for at, (ahead, behind) in enumerate(zip(self.ahead, self.behind, strict=True)):
-            yield self.saving(at), self.backward(at), ahead.saved_bytes
-            yield self.saving(at), self.saving(at), ahead.scratch_bytes
-            yield self.backward(at), self.backward(at), behind.scratch_bytes
+        for at, (forward, backward) in enumerate(zip(self.forward_memory, self.backward_memory, strict=True)):
+            yield self.saving(at), self.backward(at), forward.saved_bytes
+            yield self.saving(at), self.saving(at), forward.scratch_bytes
+            yield self.backward(at), self.backward(at), backward.scratch_bytes
             if self.segment[at] is not None:
-                yield at, at, ahead.saved_bytes + ahead.scratch_bytes
+                yield at, at, forward.saved_bytes + forward.scratch_bytes
         for buffer in self.tape.buffers.values():
-            if buffer.maker is not None:
-                yield from self._result(buffer, buffer.maker)
+            if buffer.producer is not None:
+                yield from self._result(buffer, buffer.producer)
         widened = max(call.shape.tokens * call.shape["masters"] for call in self.tape.updates)
         yield self.end, self.end, widened * FP32 / self.tape.model.context.rank.parallelism.weight_shards
 
-    def _result(self, buffer: Buffer, maker: int) -> Iterator[Span]:
-        size, own, users = buffer.size_bytes, self.segment[maker], [at for at, _ in buffer.uses]
-        keepers = [at for at, place in buffer.uses if self.ahead[at].keeps >> place & 1]
+    def _result(self, buffer: Buffer, producer: int) -> Iterator[Span]:
+        size, own, users = buffer.size_bytes, self.segment[producer], [at for at, _ in buffer.uses]
+        keepers = [at for at, place in buffer.uses if self.forward_memory[at].keeps >> place & 1]
         stops = [self.backward(at) for at in keepers if self.segment[at] is None]
         stops += [self.released[self.segment[at]] for at in users if self.segment[at] not in (None, own)]
-        yield maker, max([users[-1], *stops]), size
+        yield producer, max([users[-1], *stops]), size
         if own is not None:
             stops = [self.saving(at) for at in users if self.segment[at] == own]
             stops += [self.backward(at) for at in keepers if self.segment[at] == own]
-            yield self.saving(maker), max(stops), size
+            yield self.saving(producer), max(stops), size
         if buffer.differentiable:
             # Until its reader's backward call ends, the gradient is part of that call's scratch.
-            yield self.backward(users[-1]) + 1, self.backward(maker), size
+            yield self.backward(users[-1]) + 1, self.backward(producer), size

@@ -1,4 +1,4 @@
-"""Which tensors a training step's calls hand to each other, found on meta tensors and without a backward pass."""
+"""Records which tensors a training step's calls pass to each other, on meta tensors and without a backward pass."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Buffer:
     """The memory of a weight or of a result, which views share."""
 
     size_bytes: int
-    maker: int | None
+    producer: int | None
     """The position of the call that made it; None for a weight."""
     differentiable: bool
     uses: list[tuple[int, int]] = field(default_factory=list)
@@ -41,7 +41,7 @@ class _Flow:
 
     tensor: Tensor
     readers: list[tuple[str, int]] = field(default_factory=list)
-    """Each one's block, and the elements that it reads."""
+    """Each reader's block, and the number of elements that it reads."""
 
 
 class Tape:
@@ -101,7 +101,7 @@ class Tape:
         if made:
             flows.append(_Flow(tensor))
         elif tensor.is_floating_point():
-            # An op may return a view of its argument, and what reads that view answers to the op.
+            # An op may return a view of its argument, and the readers of that view send their gradients to the op.
             same = (flow for flow in reversed(flows) if _extent(flow.tensor) == _extent(tensor))
             next(same, flows[0]).readers.append((block, tensor.numel()))
 

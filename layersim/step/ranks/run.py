@@ -1,4 +1,4 @@
-"""One step on real ranks: the slowest one's compute, and the collectives without their waiting."""
+"""Runs one step on real ranks. The result has the slowest rank's compute, and the collectives without waiting."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,30 +10,28 @@ from layersim.measure.ranks.team import Team
 from layersim.measure.ranks.timing import CollectiveTiming, RankMeasurement, measure_rank
 from layersim.measure.step.job import Job, Measurement
 from layersim.measure.workers.worker import SHARED, Progress
+from layersim.planning.modes import mode_of
 from layersim.planning.plan import Plan
 from layersim.spec.errors import LayersimError
-from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import shard
 from layersim.spec.results.step import Ranks, Result
-from layersim.step import rows, what_if
+from layersim.step import rows
 from layersim.step.evaluate import prepare
 from layersim.step.measured import check_before_measuring, result_of
-from layersim.step.ranks.cards import require_same_card
 from layersim.step.setup import Setup
-from layersim.step.target import where
+from layersim.step.target import card_to_measure, require_same_card
 from layersim.trace.export import check_unused
 
-OWN_WORDS = (
-    "a fused loss runs over each rank's own words; a split loss's two all-reduces are timed, and their results unused"
+LOCAL_LOSS = (
+    "a fused loss covers only each rank's part of the vocabulary; the two all-reduces of a split loss are still timed"
 )
 
 
 def check_request(request: Request, ranks: int) -> None:
     if request.gpu:
         raise LayersimError("--gpu estimates, which needs no ranks; run it without torchrun, or leave --gpu out")
-    if isinstance(request.config, VlaConfig):
-        raise LayersimError(f"{request.config.name} is a robot model, which runs on one GPU; run it without torchrun")
+    mode_of(request).check_real_ranks(request)
     if request.rank.parallelism.dp > 1:
         raise LayersimError(
             "real replicas are not run, so --dp does not go with torchrun; run `calibrate --links-only` under "
@@ -48,17 +46,17 @@ def check_request(request: Request, ranks: int) -> None:
         raise LayersimError("under torchrun the network is measured; leave --inter-node-bandwidth out")
 
 
-def simulate_together(request: Request, team: Team, progress: Progress) -> Result:
+def simulate_on_ranks(request: Request, team: Team, progress: Progress) -> Result:
     """Every rank returns the same result."""
     check_request(request, team.size)
     SHARED.start()
-    card = where(request, progress)
+    card = card_to_measure(request.gpu, request.device, progress)
     require_same_card(card, team, progress)
     if card is None:
         raise LayersimError("under torchrun the ranks really run, and PyTorch finds no NVIDIA GPU; use --device cpu")
     if request.trace:
         check_unused(request.trace)
-    # One rank settles the backends, since `fastest` could choose differently on each.
+    # One rank chooses the backends, since `fastest` could choose differently on each.
     setup = team.from_leader(lambda: prepare(replace(request, real_ranks=True), card, progress), progress)
     check_before_measuring(setup, progress)
     plan = replace(setup.plan, rank=replace(setup.plan.rank, index=team.rank))
@@ -67,26 +65,26 @@ def simulate_together(request: Request, team: Team, progress: Progress) -> Resul
     own = SHARED.call(
         measure_rank, job, shard(request.config), rendezvous, timeout_s=request.timeout_s, progress=progress
     )
-    return what_if.apply(combined(setup, team.gather(own, progress)), request.what_if)
+    return setup.with_what_if(combined(setup, team.gather(own, progress)), request.what_if)
 
 
 def combined(setup: Setup, found: Sequence[RankMeasurement]) -> Result:
     plan, card = setup.plan, setup.card
     compute_ms = tuple(_compute_ms(plan, own) for own, _ in found)
     slowest = compute_ms.index(max(compute_ms))
-    own, exchanges = found[slowest]
+    own, collectives = found[slowest]
     costs = [_transfer(seen) for seen in zip(*(collectives for _, collectives in found), strict=True)]
     waiting_ms = sum(
         (statistics.median(seen.steps_ms) - cost.ms) * plan.repeats(seen.call)
-        for seen, cost in zip(exchanges, costs, strict=True)
+        for seen, cost in zip(collectives, costs, strict=True)
     )
     faults = (card.why_unhealthy(each.load.clock_mhz) for each, _ in found)
     fused_loss = len(found) > 1 and any(op == "loss" and name != EXACT_LOSS for (_, op), name in setup.choice.items())
     result = result_of(
         setup,
-        replace(own, wall_ms=own.wall_ms - sum(c.ms for c in costs), notes=(*own.notes, *[OWN_WORDS] * fused_loss)),
+        replace(own, wall_ms=own.wall_ms - sum(c.ms for c in costs), notes=(*own.notes, *[LOCAL_LOSS] * fused_loss)),
         [f"rank {rank}: {fault}" for rank, fault in enumerate(faults) if fault],
-        rows.measured_collective_rows(plan, [seen.call for seen in exchanges], costs, library_for(card)),
+        rows.collective_rows(plan, [seen.call for seen in collectives], costs, lambda op: library_for(card)),
     )
     return replace(result, ranks=Ranks(compute_ms, slowest, float(waiting_ms)))
 

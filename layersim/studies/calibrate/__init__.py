@@ -10,8 +10,8 @@ from pathlib import Path
 
 from layersim.backends import find_backend
 from layersim.backends.selection import not_installed
-from layersim.estimate import store as stores
 from layersim.estimate.records import MeasuredStep
+from layersim.estimate.store import read, save, user_folder
 from layersim.measure.ranks.team import Team, current
 from layersim.measure.step.job import Job
 from layersim.measure.step.timing import measure
@@ -21,15 +21,14 @@ from layersim.spec.cards import CARDS, Card
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.folders import check_writable
 from layersim.spec.request.options import DEFAULT_TIMEOUT_S, ModelSource, check_mode_name, positive
-from layersim.spec.request.training import BACKWARD
 from layersim.spec.results.calibration import Calibration
 from layersim.spec.scenarios.calibration_grid import load_grid
-from layersim.step.ranks.cards import require_same_card
+from layersim.step.setup import DEFAULT_GPU
 from layersim.step.store_points import point_of, subject_of
-from layersim.step.target import local_gpu, require_idle
+from layersim.step.target import local_gpu, require_idle, require_same_card
 from layersim.step.warming import compile_task, warm_task
 from layersim.studies.calibrate.link_table import calibrate_links
-from layersim.studies.calibrate.points import PlannedPoint, plan_points, stored_keys, within
+from layersim.studies.calibrate.points import PlannedPoint, fit_budget, plan_points, stored_keys
 from layersim.studies.calibrate.scope import scope
 
 
@@ -64,23 +63,25 @@ def calibrate(
     timeout_s = positive(DEFAULT_TIMEOUT_S if timeout is None else timeout, "--timeout")
     chosen, ranks = scope(chosen, list(models), list(tp), list(dtypes))
     card = _card(gpu, dry_run, team, progress)
-    folder, links = Path(store).expanduser() if store else stores.user_folder(), None
+    folder, links = Path(store).expanduser() if store else user_folder(), None
     if team.size > 1 and not dry_run:
         check_writable(folder)
         require_idle(card, progress)
         links = str(calibrate_links(card, team, folder, timeout_s, progress))
     if links_only:
         return Calibration(card.key, str(folder), (), 0, 0, 0.0, 0.0, links=links)
-    contents = stores.read(card.key, folder, shipped=not ignore_shipped)
+    contents = read(card.key, folder, shipped=not ignore_shipped)
     known = stored_keys(point for point in contents.points if not card.why_unhealthy(point.clock_mhz))
     progress("choosing the points")
-    workers = team.share_of_host(worker_count(card.memory_bytes))
+    workers = team.workers_per_rank(worker_count(card.memory_bytes))
     with Pool(card.memory_bytes, timeout_s, workers) as pool:
         # Rank 0's store decides, since nodes need not share one.
         points, warnings = team.from_leader(
             lambda: plan_points(chosen, ranks, card, known, pool.room_bytes, not_installed), progress
         )
-        count, compile_s, timing_s = team.from_leader(lambda: within(points, budget_s, workers, team.size), progress)
+        count, compile_s, timing_s = team.from_leader(
+            lambda: fit_budget(points, budget_s, workers, team.size), progress
+        )
         plan = Calibration(
             gpu=card.key,
             store=str(folder),
@@ -110,15 +111,12 @@ def calibrate(
     if team.launch.local_rank == 0:
         for point in (point for node, theirs, _ in shares if node != team.launch.node for point in theirs):
             _save(card, point, folder, len(measured))
-    return replace(
-        plan,
-        measured=sum(len(theirs) for _, theirs, _ in shares),
-        failures=tuple(failure for _, _, theirs in shares for failure in theirs),
-    )
+    failures = [failure for _, _, theirs in shares for failure in theirs]
+    return replace(plan, measured=sum(len(theirs) for _, theirs, _ in shares), failures=tuple(failures))
 
 
 def _share(points: Sequence[PlannedPoint], team: Team) -> list[PlannedPoint]:
-    """This rank's points, of few models, and still the most useful first."""
+    """This rank's share of the points. It spans few models, and keeps the most useful points first."""
     places = team.share(sorted(range(len(points)), key=lambda at: points[at].job.plan.rank.subject))
     return [points[at] for at in sorted(places)]
 
@@ -131,15 +129,13 @@ def _card(gpu: str | None, dry_run: bool, team: Team, progress: Progress) -> Car
             raise unknown("--gpu", gpu, CARDS)
         return CARDS[gpu.lower()]
     require_same_card(card := local_gpu(progress), team, progress)
-    if card:
-        return card
-    if dry_run:
-        return CARDS["h200"]
-    raise LayersimError("calibrate measures on an NVIDIA GPU, and there is none here; --dry-run shows its plan")
+    if not (card or dry_run):
+        raise LayersimError("calibrate measures on an NVIDIA GPU, and there is none here; --dry-run shows its plan")
+    return card or CARDS[DEFAULT_GPU]
 
 
 def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progress: Progress) -> list[PlannedPoint]:
-    """Returns the points, first those that were reached in time. What fails here is reported when it is timed."""
+    """Returns the points, first those that were compiled in time. A failure is reported when its point is timed."""
     slow = [task for point in points for task in _slow_tasks(point.job)]
     hosts = {task.args[0].plan.rank.subject for task in slow}
     tasks = [warm_task(point.job, point.job.plan.rank.subject) for point in points]
@@ -153,11 +149,10 @@ def _compile(points: Sequence[PlannedPoint], pool: Pool, deadline: float, progre
 
 
 def _slow_tasks(job: Job) -> Iterator[Task]:
-    """Kernels that take minutes for each head count get a worker of their own."""
-    wanted = {
-        (job.plan.calls[at], name) for e in job.extra_steps for at, names in e.alternatives.items() for name in names
-    }
-    wanted |= {(call, job.choice[call.block, call.op]) for call in job.plan.calls if call.phase == BACKWARD}
+    """Alternative backends and backward passes that take minutes to compile get a worker of their own."""
+    calls, backward = job.plan.calls, job.plan.mode.phases[1:]
+    wanted = {(calls[at], name) for e in job.extra_steps for at, names in e.alternatives.items() for name in names}
+    wanted |= {(call, job.choice[call.block, call.op]) for call in calls if call.phase in backward}
     for block, op, name, dims in sorted({(c.block, c.op, name, c.shape.dims) for c, name in wanted}):
         if (backend := find_backend(op, name)).slow_compile:
             # Some tuning is shared between head counts that differ only in their key heads.
@@ -165,7 +160,7 @@ def _slow_tasks(job: Job) -> Iterator[Task]:
 
 
 def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress: Progress) -> None:
-    """One at a time, the kernels whose tuning other processes would upset. The workers find the choice on disk."""
+    """Tunes, one at a time, the kernels that other processes would upset. Workers then read the choice from disk."""
     tasks: dict[Hashable, Task] = {}
     for task in (task for point in points for task in _slow_tasks(point.job) if task.forget_tuning):
         # Only a family's first task has had every candidate compiled; the others compiled just the winner.
@@ -181,11 +176,8 @@ def _time(
 ) -> tuple[list[MeasuredStep], list[str]]:
     measured, failures = list[MeasuredStep](), list[str]()
     with tempfile.NamedTemporaryFile(prefix="layersim-lock-") as lock:
-        jobs = (replace(point.job, lock_file=Path(lock.name)) for point in points)
-        tasks = [
-            Task(measure, (job,), point.gpu_bytes, job.plan.rank.subject)
-            for job, point in zip(jobs, points, strict=True)
-        ]
+        jobs = [(replace(point.job, lock_file=Path(lock.name)), point.gpu_bytes) for point in points]
+        tasks = [Task(measure, (job,), gpu_bytes, job.plan.rank.subject) for job, gpu_bytes in jobs]
         for task, found in pool.run(tasks, progress, "timing by turns"):
             (job,) = task.args
             if time.monotonic() > deadline:
@@ -203,6 +195,6 @@ def _time(
 
 def _save(card: Card, point: MeasuredStep, folder: Path, earlier: int) -> None:
     try:
-        stores.save(card, [point], folder)
+        save(card, [point], folder)
     except OSError as error:
         raise LayersimError(f"cannot write to {folder}: {error.strerror}; {earlier} points are saved") from None

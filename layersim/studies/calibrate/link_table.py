@@ -13,7 +13,7 @@ from layersim.spec.io.own_files import LINK_TABLE
 
 
 def calibrate_links(card: Card, team: Team, folder: Path, timeout_s: float, progress: Progress) -> Path:
-    """A point's time is its slowest rank's. The table is saved on every node."""
+    """Each message size gets the time of the slowest rank. The table is saved on every node."""
     LINK_TABLE.check(own_links.path_of(card.key, folder))
     rendezvous = Rendezvous(team.launch, team.new_name(), timeout_s)
     own = SHARED.call(measure_links, card, rendezvous, timeout_s=timeout_s, progress=progress)

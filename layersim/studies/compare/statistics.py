@@ -1,11 +1,11 @@
-"""Runs setups against each other, and says which differences are real."""
+"""Times several setups in alternating rounds, and says which differences are larger than the noise."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import NormalDist, fmean
+from statistics import NormalDist, variance
 
-from layersim.measure.workers.worker import Progress
+from layersim.measure.workers.worker import Progress, prefixed
 from layersim.ops import OPS
 from layersim.spec.errors import LayersimError
 from layersim.spec.results.comparison import Comparison, Variant
@@ -29,11 +29,11 @@ class Candidate:
     results: list[Result] = field(default_factory=list)
 
     @property
-    def middle(self) -> Result:
+    def median(self) -> Result:
         return sorted(self.results, key=lambda result: result.total_ms)[(len(self.results) - 1) // 2]
 
 
-def contest(
+def run_comparison(
     candidates: Sequence[Candidate],
     ops: tuple[str, ...],
     rounds: int,
@@ -48,7 +48,7 @@ def contest(
         for candidate in candidates[:: -1 if index % 2 else 1]:
             if candidate.setup and not candidate.error:
                 try:
-                    candidate.results.append(evaluate(candidate.setup, _prefixed(progress, candidate.name)))
+                    candidate.results.append(evaluate(candidate.setup, prefixed(candidate.name, progress)))
                 except LayersimError as error:
                     candidate.error = str(error)
     baseline = next((candidate for candidate in candidates if not candidate.error), None)
@@ -56,22 +56,18 @@ def contest(
         reasons = dict.fromkeys(candidate.error for candidate in candidates)
         raise LayersimError("\n".join(["no variant can run:", *(f"  {reason}" for reason in reasons)]))
     variants = [
-        Variant(e.name, error=e.error)
-        if e.error
-        else _against(baseline.middle, e.name, e.middle, ops, _width(baseline, e))
-        for e in candidates
+        Variant(each.name, error=each.error)
+        if each.error
+        else _variant(baseline.median, each.name, each.median, ops, _width(baseline, each))
+        for each in candidates
     ]
     for name, gain in (gains or {}).items():
         assert baseline.setup
-        variants.append(_against(baseline.middle, name, baseline.setup.with_what_if(baseline.middle, gain), ops, None))
+        variants.append(_variant(baseline.median, name, baseline.setup.with_what_if(baseline.median, gain), ops, None))
     return Comparison(ops, baseline.name, rounds, tuple(variants))
 
 
-def _prefixed(progress: Progress, name: str) -> Progress:
-    return lambda status: progress(f"{name}: {status}")
-
-
-def _against(baseline: Result, name: str, result: Result, ops: tuple[str, ...], width: float | None) -> Variant:
+def _variant(baseline: Result, name: str, result: Result, ops: tuple[str, ...], width: float | None) -> Variant:
     before_ms, op_ms = (sum(row.ms for row in each.ops if row.op in ops) for each in (baseline, result))
     speedup = baseline.total_ms / result.total_ms
     return Variant(
@@ -89,22 +85,20 @@ def _against(baseline: Result, name: str, result: Result, ops: tuple[str, ...], 
 
 
 def _width(baseline: Candidate, other: Candidate) -> float | None:
-    """Half the interval around the log of the speedup."""
+    """The half-width of the confidence interval around the log of the speedup."""
     if other is baseline:
         return None
-    if other.middle.source == "estimated":
+    if other.median.source == "estimated":
         return max(LEAST_WIDTH, _estimate_width(baseline, other))
     logs = [[math.log(result.total_ms) for result in candidate.results] for candidate in (baseline, other)]
     count = len(baseline.results)
-    freedom = 2 * (count - 1)
-    variance = sum((value - fmean(values)) ** 2 for values in logs for value in values) / freedom
     # The speedup is a ratio of medians, which vary a quarter more than means.
-    return max(LEAST_WIDTH, _t_quantile(freedom) * 1.25 * math.sqrt(2 * variance / count))
+    return max(LEAST_WIDTH, _t_quantile(2 * (count - 1)) * 1.25 * math.sqrt(sum(map(variance, logs)) / count))
 
 
 def _estimate_width(baseline: Candidate, other: Candidate) -> float:
     """Rows with the same backend and shapes in both variants have the same error, so they do not widen the interval."""
-    first, second = baseline.middle, other.middle
+    first, second = baseline.median, other.median
     if (first.model, first.tp, first.dtype) != (second.model, second.tp, second.dtype):
         ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))
         return math.hypot(*((high - low) / 2 / total_ms for (low, high), total_ms in ranges))
@@ -123,7 +117,7 @@ def _rows_by_work(candidate: Candidate) -> dict[tuple[object, ...], OpRow]:
         shapes = frozenset(c.shape for c in calls if c.block == row.block and OPS[c.op].family == row.op)
         return row.block, row.op, row.backend, row.dtype, row.phase, OPS[row.op].setting(values), shapes
 
-    return {work(row): row for row in candidate.middle.ops if not row.collective}
+    return {work(row): row for row in candidate.median.ops if not row.collective}
 
 
 def _t_quantile(freedom: int) -> float:

@@ -6,24 +6,23 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from layersim.backends.plugins import is_plugin
 from layersim.measure.ranks.team import Team, current
 from layersim.measure.workers.pool import Pool, worker_count
-from layersim.measure.workers.worker import Progress, quiet
+from layersim.measure.workers.worker import Progress, prefixed, quiet
 from layersim.spec.cards import CARDS, CPU, Card, card_key
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.folders import check_writable
-from layersim.spec.request.options import DEFAULT_TIMEOUT_S, positive
+from layersim.spec.request.options import DEFAULT_TIMEOUT_S, parse_option
 from layersim.spec.results.sweep import Figures, Sweep, SweepRow
 from layersim.spec.scenarios.scenario import Filters, Scenario, SweepPoint
 from layersim.spec.scenarios.settings import Settings, lengths_of
-from layersim.step.ranks.cards import require_same_card
 from layersim.step.setup import DEFAULT_GPU, make_setup, stored_for
-from layersim.step.target import local_device, local_gpu, require_idle
+from layersim.step.target import card_to_measure, require_idle, require_same_card
 from layersim.studies.sweep import model_points, op_points
 from layersim.studies.sweep.saved_points import SavedPoints
 from layersim.studies.sweep.work import Work
@@ -49,9 +48,10 @@ class RunOptions(TypedDict, total=False):
 
 @dataclass
 class _Slot:
+    """A point's row, and the work that remains to fill it."""
+
     row: SweepRow
     work: Work | None = None
-    """None once the row is final."""
     identity: str | None = None
 
     def end(self, figures: Figures, resumed: bool = False) -> None:
@@ -86,8 +86,8 @@ def run_scenario(
         return replace(result, rows=tuple(slot.row for slot in slots), notes=scenario.notes)
 
     with _environment(scenario.environment), ExitStack() as at_end:
-        progress("settling the points")
-        settle, local = _settler(scenario, place, progress)
+        progress("preparing the points")
+        prepare, local = _preparer(scenario, place, progress)
         require_same_card(local, current(), progress)
         folder = _folder(scenario, options.get("out"), default_parent, local, place.get("gpu", DEFAULT_GPU))
         if folder and check_folder and current().leads:
@@ -95,14 +95,17 @@ def run_scenario(
         saved = SavedPoints(folder, os.environ)
         for slot in (slot for slot in slots if not slot.row.reason):
             try:
-                slot.work = settle(slot.row.settings)
+                work = prepare(slot.row.settings)
             except LayersimError as error:
                 slot.fail(error, "skipped")
                 continue
-            slot.identity = slot.work.identity()
+            if isinstance(work, Figures):
+                slot.end(work)
+                continue
+            slot.work, slot.identity = work, work.identity()
             if isinstance(slot.work, model_points.ModelWork):
                 slot.row = replace(slot.row, launch_us=slot.work.setup.engine.host_us)
-            # A user's kernel can depend on files that its identity misses, so only a killed sweep leaves its points.
+            # A user's kernel can depend on files that its identity misses, so its points go when the sweep ends.
             if own_kernel := any(map(is_plugin, slot.work.backends)):
                 at_end.callback(saved.forget, slot.identity)
             if not options.get("fresh") and (figures := saved.load(slot.identity)):
@@ -123,16 +126,13 @@ def run_scenario(
 
 
 def _place(points: list[SweepPoint], options: RunOptions) -> Settings:
-    """Where the points run and for how long, as options of `simulate`."""
-    gpu, device, timeout = options.get("gpu"), options.get("device"), options.get("timeout")
-    if gpu and device:
+    """The `gpu`, `device` and `timeout` that were given, as options of `simulate`."""
+    given = {key: value for key in ("gpu", "device", "timeout") if (value := options.get(key)) not in (None, "")}
+    if "gpu" in given and "device" in given:
         raise LayersimError("--gpu estimates and --device measures; give only one of them")
-    if device and device.strip().lower() not in ("cuda", "cpu"):
-        raise unknown("--device", device, ("cuda", "cpu"))
-    if (gpu or device) and any(key in point.settings for point in points for key in ("gpu", "device")):
+    if given.keys() - {"timeout"} and any(key in point.settings for point in points for key in ("gpu", "device")):
         raise LayersimError("the scenario says where its points run; leave out --gpu and --device, or use --only")
-    place: Settings = {key: value.strip().lower() for key, value in (("gpu", gpu), ("device", device)) if value}
-    return place if timeout is None else place | {"timeout": positive(timeout, "--timeout")}
+    return {key: parse_option(key, value) for key, value in given.items()}
 
 
 def _planned(point: SweepPoint) -> _Slot:
@@ -167,24 +167,23 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _settler(scenario: Scenario, place: Settings, progress: Progress) -> tuple[Callable[[Settings], Work], Card | None]:
-    """Also returns the device that points are measured on unless they choose another."""
+def _preparer(
+    scenario: Scenario, place: Settings, progress: Progress
+) -> tuple[Callable[[Settings], Work | Figures], Card | None]:
+    """Returns the function that prepares a point, and the device for the points that do not choose their own."""
+    card_for = cache(partial(card_to_measure, progress=progress))
 
-    @cache
-    def where(gpu: str | None, device: str | None) -> Card | None:
-        return None if gpu else local_device(device, progress) if device else local_gpu(progress)
-
-    def settle_model(settings: Settings) -> Work:
+    def model_work(settings: Settings) -> Work:
         request = model_points.request_of(settings | place)
-        return model_points.ModelWork(make_setup(request, where(request.gpu, request.device)))
+        return model_points.ModelWork(make_setup(request, card_for(request.gpu, request.device)))
 
-    local = where(place.get("gpu"), place.get("device"))
+    local = card_for(place.get("gpu"), place.get("device"))
     if scenario.kind == "op":
         timeout_s = place.get("timeout", DEFAULT_TIMEOUT_S)
-        return op_points.OpPoints(local, place.get("gpu", DEFAULT_GPU), timeout_s).settle, local
+        return op_points.OpPoints(local, place.get("gpu", DEFAULT_GPU), timeout_s).work_for, local
     if "gpu" in place:
         stored_for(place["gpu"])  # an unknown card is one error, not a reason in every row
-    return settle_model, local
+    return model_work, local
 
 
 def _folder(
@@ -229,9 +228,9 @@ def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: Team, p
     card = next((card for card in cards if not card.is_cpu), CPU)
     require_idle(card, progress)
     # On a CPU one worker takes every core.
-    workers = 1 if card.is_cpu else team.share_of_host(worker_count(card.memory_bytes))
+    workers = 1 if card.is_cpu else team.workers_per_rank(worker_count(card.memory_bytes))
     with Pool(card.memory_bytes, timeout_s, workers) as pool:
-        _prepare(slots, pool, progress)
+        _compile_and_check(slots, pool, progress)
         # Another rank's compilers would slow this one's launches.
         team.gather(None, progress)
         done: dict[str | None, Figures] = {}
@@ -245,7 +244,7 @@ def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: Team, p
                 slot.end(done[slot.identity])
                 continue
             try:
-                figures = slot.work.run(pool, _under(heading, progress))
+                figures = slot.work.run(pool, prefixed(heading, progress))
             except LayersimError as error:
                 slot.fail(error, "failed" if slot.work.card else "skipped")
                 continue
@@ -256,11 +255,7 @@ def _run(slots: list[_Slot], saved: SavedPoints, timeout_s: float, team: Team, p
             slot.end(figures)
 
 
-def _under(heading: str, progress: Progress) -> Progress:
-    return lambda status: progress(f"{heading}: {status}")
-
-
-def _prepare(slots: list[_Slot], pool: Pool, progress: Progress) -> None:
+def _compile_and_check(slots: list[_Slot], pool: Pool, progress: Progress) -> None:
     staged = [(slot, slot.work.stages()) for slot in slots if slot.work]
     for index in range(max((len(stages) for _, stages in staged), default=0)):
         own = [(slot, stages[index]) for slot, stages in staged if slot.work and index < len(stages)]

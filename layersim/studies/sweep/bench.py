@@ -1,4 +1,4 @@
-"""One op alone, with its backends side by side: a scenario that is made from options."""
+"""Turns `bench`'s options into a scenario that sets one op's backends side by side."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.options import ModelSource, make_request
 from layersim.spec.scenarios.scenario import Entry, Scenario
-from layersim.spec.scenarios.settings import OP_KEYS, Settings, cleaned, lengths_of, text_of
+from layersim.spec.scenarios.settings import OP_KEYS, Settings, cleaned, group_of, lengths_of, text_of
 
 
 def bench_scenario(
@@ -28,7 +28,7 @@ def bench_scenario(
         raise LayersimError(f"--{next(iter(options))} says how to take the sizes from a model; add --model")
     shapes: tuple[Entry, ...]
     if model is None:
-        sizes = [f"{key.removeprefix('dims.')}={value}" for key, value in common.items() if key.startswith("dims.")]
+        sizes = [f"{name}={size}" for name, size in group_of(common, "dims").items()]
         shapes = (Entry(" ".join([f"tokens={sum(lengths_of(common))}", *sizes]), {}),)
     else:
         shapes = _model_shapes(op, model, options, common)
@@ -50,8 +50,7 @@ def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: S
     calls = plan_of(request).calls
     blocks: dict[Shape, dict[str, None]] = {}
     for call in (call for call in calls if call.op == op.name):
-        given = {key.removeprefix("dims."): value for key, value in common.items() if key.startswith("dims.")}
-        dims = tuple((dict(call.shape.dims) | given).items())
+        dims = tuple((dict(call.shape.dims) | group_of(common, "dims")).items())
         shape = Shape(dims, call.shape.tokens, call.shape.lengths, call.shape.prefixes)
         blocks.setdefault(shape, {})[call.block] = None
     if not blocks:

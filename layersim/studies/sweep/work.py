@@ -1,7 +1,6 @@
 """The interface through which a sweep runs one point, of either an op or a model."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Protocol
 
 from layersim.backends import Backend, plugins
 from layersim.backends.base import Library
@@ -18,25 +17,24 @@ Stage = Mapping[Hashable, Task]
 """Points that give a task the same key share it."""
 
 
-class Work(Protocol):
-    @property
-    def card(self) -> Card | None:
-        """The device to measure on, or None for an estimate."""
-
-    @property
-    def backends(self) -> Sequence[Backend]:
-        """The backends that the measurement may run."""
+class Work:
+    card: Card | None
+    """The device to measure on, or None for an estimate."""
+    backends: Sequence[Backend]
+    """The backends that the measurement may run."""
 
     def identity(self) -> str | None:
-        """A key of all that the result depends on. It is None for estimates, and for code that cannot be traced."""
+        """A key of all that the result depends on. It is None for estimates, and for code that cannot be found."""
 
     def stages(self) -> tuple[Stage, ...]:
-        """What runs in parallel before any point is timed. Each stage ends before the next starts."""
+        """The tasks that run in parallel before any point is timed. Each stage ends before the next starts."""
+        raise NotImplementedError
 
     def accept(self, outcome: object) -> None:
         """Takes the result or the error of one of its tasks, and raises if that rules the point out."""
 
-    def run(self, pool: Pool, progress: Progress) -> Figures: ...
+    def run(self, pool: Pool, progress: Progress) -> Figures:
+        raise NotImplementedError
 
 
 def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
@@ -44,13 +42,11 @@ def versions_of(backends: Iterable[Backend]) -> dict[str, str]:
     return dict(sorted({library.installed for library in libraries if library.installed}))
 
 
-def code_of(backends: Iterable[Backend]) -> str | None:
+def code_of(backends: Sequence[Backend]) -> str | None:
     """Identifies the backends' code and versions. Returns None if the files of a user's kernel cannot be found."""
-    used = list(backends)
-    codes = {(b.op, b.name, _digest(b)) for b in used}
-    return repr((sorted(codes), versions_of(used))) if all(code for _, _, code in codes) else None
+    codes = {(b.op, b.name, _digest(b)) for b in backends}
+    return repr((sorted(codes), versions_of(backends))) if all(code for _, _, code in codes) else None
 
 
 def _digest(backend: Backend) -> str | None:
-    own = backend.run
-    return plugins.folder_stamp(own) if isinstance(own, plugins.Target) else fingerprint(backend)
+    return plugins.folder_stamp(backend.run) if isinstance(backend.run, plugins.Target) else fingerprint(backend)

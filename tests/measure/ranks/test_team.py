@@ -21,9 +21,9 @@ from layersim.spec.cards import CARDS
 from layersim.spec.request.options import make_request
 from layersim.spec.request.torchrun import Launch, launch_of
 from layersim.spec.results.step import KernelRow
-from layersim.step.ranks.cards import require_same_card
 from layersim.step.ranks.run import _transfer, check_request
 from layersim.step.setup import make_setup
+from layersim.step.target import require_same_card
 from layersim.trace.export import check_unused
 
 

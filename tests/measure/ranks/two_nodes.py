@@ -1,7 +1,6 @@
 """One rank's part of a job that does many things, because starting ranks takes longer than any of them."""
 
 import copy
-import importlib
 import os
 import pickle
 import sys
@@ -24,6 +23,7 @@ from layersim.spec.models.config import ModelConfig
 from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.torchrun import launch_of
 from layersim.step.ranks.joining import joined
+from layersim.studies import calibrate
 from tests.blocks.small import HYBRID, build, prefill, random_sequences, randomised
 from tests.blocks.test_ranks import block_slices, ranks_of
 from tests.blocks.training.steps import error, gradients, trainee
@@ -123,7 +123,7 @@ def main(folder):
             found["fused"] = with_fused_loss(index)
         found["train"] = layersim.simulate("tiny", tp=2, device="cpu", seqlens=16, mode="train")
         card = replace(CPU, generation=1, peak_flops=1e11, peak_bytes=1e10)
-        importlib.import_module("layersim.studies.calibrate").local_gpu = lambda progress: card
+        calibrate.local_gpu = lambda progress: card
         found["calibration"] = layersim.calibrate(grid=folder / "grid.yaml")
         found["said"] = []
         found["sweep"] = layersim.sweep(

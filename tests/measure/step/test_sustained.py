@@ -1,6 +1,5 @@
 """How a step is paced and how long it is profiled, and when a CUDA graph stands in for a slow host."""
 
-import importlib
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,10 +13,9 @@ from layersim.measure.step.timing import stepper_for
 from layersim.measure.workers.worker import quiet
 from layersim.spec.cards import CPU
 from layersim.spec.request.options import make_request
+from layersim.step import measured
 from layersim.step.setup import make_setup
 from layersim.trace.attribute import Event, IncompleteTrace
-
-measuring = importlib.import_module("layersim.step.measured")
 
 
 def job_of(model, card=None, **options):
@@ -98,10 +96,10 @@ def test_a_graph_that_fails_is_tried_once_and_gives_way_to_eager_steps(monkeypat
     monkeypatch.setattr(sustained, "_capture", capture)
     monkeypatch.setattr(sustained, "record_steps", other_kernels)
     monkeypatch.setattr(sustained, "_eager", lambda *args: sustained.Profiled({}, [step(job, 10, 5)], [], 0.01))
-    monkeypatch.setattr(measuring, "_why_no_graph", {})
+    monkeypatch.setattr(measured, "_why_no_graph", {})
     worker = SimpleNamespace(call=call, stop=lambda: events.append("stop"))
     for _ in range(2):
-        (warning,) = measuring._measure(job, 60, quiet, worker).warnings
+        (warning,) = measured._measure(job, 60, quiet, worker).warnings
         assert warning.endswith(why)
     assert events == ["replay", *restarts, "eager", "eager"]
 

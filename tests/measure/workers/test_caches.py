@@ -1,7 +1,6 @@
 """Root ignores permissions, so a folder beneath a plain file stands for a read-only one."""
 
 import errno
-import importlib
 import os
 import shutil
 import tempfile
@@ -11,17 +10,17 @@ from types import SimpleNamespace
 import pytest
 
 import layersim
-from layersim.measure.workers.caches import stand_ins
+from layersim.measure.workers.caches import replacement_caches
 from layersim.measure.workers.worker import Worker, quiet
 from layersim.spec.cards import CARDS
 from layersim.spec.request.options import make_request
 from layersim.spec.results.step import Load
 from layersim.spec.results.sweep import Figures
+from layersim.step import measured
 from layersim.step.setup import make_setup
 from layersim.studies.sweep.saved_points import SavedPoints
 from tests.estimate.made_up import linear, point, sample
 
-measuring = importlib.import_module("layersim.step.measured")
 WRITES_TO_TRITONS_CACHE = "__import__('triton.runtime.cache').runtime.cache.get_cache_manager('ab').put('ptx', 'k')"
 
 
@@ -37,15 +36,15 @@ def no_space(*args, **options):
 
 def test_usable_caches_stay_where_they_are_and_none_is_made(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert stand_ins({"TRITON_CACHE_DIR": str(tmp_path / "new" / "cache")}) == {}
+    assert replacement_caches({"TRITON_CACHE_DIR": str(tmp_path / "new" / "cache")}) == {}
     assert (caplog.messages, list(tmp_path.iterdir())) == ([], [])
 
 
 def test_a_read_only_home_moves_each_of_its_caches_with_one_warning(blocked, monkeypatch, caplog):
     monkeypatch.setenv("HOME", str(blocked))
-    moved = stand_ins({})
+    moved = replacement_caches({})
     assert {"TRITON_CACHE_DIR", "TILELANG_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "VLLM_CACHE_ROOT"} <= set(moved)
-    assert stand_ins({}) == moved
+    assert replacement_caches({}) == moved
     (warning,) = caplog.messages
     assert f"cannot write to {blocked}/.triton/cache" in warning and "set TRITON_CACHE_DIR" in warning
 
@@ -56,7 +55,7 @@ def test_a_full_cache_is_moved_if_there_is_room_elsewhere(tmp_path, monkeypatch,
         return SimpleNamespace(free=4096 if temporary_too or folder == tmp_path else 2**40)
 
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
-    moved = stand_ins({"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    moved = replacement_caches({"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
     assert list(moved) == ([] if temporary_too else ["TORCHINDUCTOR_CACHE_DIR"])
     assert "No space left on device" in caplog.text
 
@@ -86,9 +85,9 @@ def test_a_store_that_takes_no_file_costs_a_warning(blocked, tmp_path, monkeypat
         monkeypatch.setattr(os, "fsync", no_space)
     # Only a GPU's times are kept, so these are made up.
     measurement = SimpleNamespace(load=Load(1980, 700), warnings=(), shared_gpu=False)
-    monkeypatch.setattr(measuring.SHARED, "call", lambda *args, **options: measurement)
-    monkeypatch.setattr(measuring, "point_of", lambda *args: point(sample(linear(128), 1.0)))
-    found, (warning,) = measuring.run_job(make_setup(make_request("tiny", preset="torch"), CARDS["h200"]), quiet)
+    monkeypatch.setattr(measured.SHARED, "call", lambda *args, **options: measurement)
+    monkeypatch.setattr(measured, "point_of", lambda *args: point(sample(linear(128), 1.0)))
+    found, (warning,) = measured.run_job(make_setup(make_request("tiny", preset="torch"), CARDS["h200"]), quiet)
     assert found is measurement
     assert warning.startswith(f"not kept: cannot write to {folder}")
     assert list(tmp_path.glob("store/*")) == []
