@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from typer.testing import CliRunner
 
@@ -30,7 +31,6 @@ from layersim.spec.cards import CARDS, GIB
 from layersim.spec.engines import ENGINES, MIB, Engine
 from layersim.spec.models.catalog import load_model, model_names
 from layersim.spec.request.parallelism import Parallelism, shard
-from layersim.spec.request.presets import load_preset, preset_names
 from layersim.spec.request.values import GATES
 from scripts import check_held_out, check_reference
 
@@ -60,9 +60,9 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 def measured(name: str) -> str:
     saved = json.loads((FIGURES / f"{name}.json").read_bytes())
     commands = " and ".join(f"`{command}`" for command in saved["command"].split("; "))
-    version = saved.get("versions", {}).get("layersim")
+    version = saved["versions"].get("layersim")
     tool = f" with layersim {version}" if version else ""
-    origin = saved.get("source") or f"Measured on the {saved['card']}{tool}."
+    origin = f"Measured on the {saved['card']}{tool}."
     return f"{table(saved['columns'], saved['rows'])}\n\n{origin} To repeat it, run {commands}."
 
 
@@ -84,7 +84,7 @@ def served_runs(mode: str) -> list[Run]:
         if row["mode"] == mode:
             config = shard(load_model(row["model"]), Parallelism(int(row["tp"]))).config
             config = config.model_copy(update={"layers": int(row["layers"])}) if row["layers"] else config
-            options = {name: row[name] for name in ("gpu", "mode", "preset", "dtype", "seqlens")}
+            options: dict[str, Any] = {name: row[name] for name in ("gpu", "mode", "preset", "dtype", "seqlens")}
             runs.append((row, layersim.simulate(config, **options, host_us=float(row["host_us"]))))
     return runs
 
@@ -192,9 +192,9 @@ def robots() -> str:
         result = layersim.simulate(row["model"], gpu=row["gpu"])
         assert result.control
         action_ms = result.control.stages_ms["action"]
-        ours = (f"{ms:.1f}" for ms in (result.compute_ms - action_ms, action_ms, result.step_ms))
-        rows.append([row["model"], row["gpu"].upper(), *list(row.values())[2:]])
-        rows.append(["", "", "layersim", *ours])
+        ours = {"prefix_ms": result.compute_ms - action_ms, "action_ms": action_ms, "call_ms": result.step_ms}
+        cells = (f"{row[column] or '-'}<br>**{ms:.1f}**" for column, ms in ours.items())
+        rows.append([row["model"], row["gpu"].upper(), row["source"], *cells])
     return table(["Model", "Card", "Source", "Vision and language, ms", "Action network, ms", "Whole call, ms"], rows)
 
 
@@ -234,9 +234,10 @@ def ops() -> str:
         backends = [backend for op in kin for backend in backends_for(op.name).values() if backend.name != "torch"]
         trains = {backend.name for backend in backends if backend.trains}
         marked = (f"**{name}**" if name in trains else name for name in dict.fromkeys(b.name for b in backends))
-        rows.append([f"`{family}`", ", ".join(marked), names(op.name for op in kin if op.name != family)])
+        variants = names(op.name for op in kin if op.name != family)
+        rows.append([f"`{family}`", ", ".join(marked), names(OPS[family].options), variants])
     plain = [str(row[0]) for row in rows if not any(row[1:])]
-    listed = table(["Op", "Backends besides `torch`", "Variants"], (row for row in rows if any(row[1:])))
+    listed = table(["Op", "Backends besides `torch`", "Options", "Variants"], (row for row in rows if any(row[1:])))
     return f"{listed}\n\nThese ops have only `torch`: {', '.join(plain)}."
 
 
@@ -245,15 +246,6 @@ def contract() -> str:
     head = f"def gdn({', '.join(inspect.signature(reference).parameters)}):"
     body = textwrap.indent(f'"""{inspect.getdoc(reference)}\n"""', "    ")
     return f"```python\n{head}\n{body}\n```"
-
-
-def stand_ins() -> str:
-    rows = [
-        [f"`{name}`", f"`{each.op}={each.backend}`", each.real]
-        for name in reversed(preset_names())
-        for each in load_preset(name).stand_ins
-    ]
-    return table(["Preset", "Backend", "Stands in for"], rows)
 
 
 def shipped() -> str:
@@ -269,7 +261,7 @@ COMPUTED: dict[str, Callable[[], str]] = {
     figure.__name__.replace("_", "-"): figure
     for figure in (
         *(accuracy, served, speedups, off_grid, left_out, flashqla, robots),
-        *(traces, engines, ops, contract, stand_ins, shipped),
+        *(traces, engines, ops, contract, shipped),
     )
 }
 
@@ -284,7 +276,7 @@ def rewritten(text: str, skip: Sequence[str] = ()) -> str:
         if name in skip:
             return match[0]
         body = output(name) if kind == "output" else COMPUTED[name]() if name in COMPUTED else measured(name)
-        return f"{start}{body}\n\n{end}"
+        return f"{start}{body}\n{end}"
 
     return BLOCK.sub(block, text)
 

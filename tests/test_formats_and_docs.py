@@ -68,8 +68,9 @@ def test_figures_are_up_to_date(page, monkeypatch):
     assert text == write_figures.rewritten(text, write_figures.SLOW), "run `python -m scripts.write_figures`"
 
 
-def test_every_figure_is_shown():
-    shown = {m[3] for page in write_figures.pages() for m in write_figures.BLOCK.finditer(page.read_text("utf-8"))}
+def test_every_figure_is_shown_or_linked():
+    text = "".join(page.read_text(encoding="utf-8") for page in write_figures.pages())
+    shown = {*re.findall(r"<!-- figure (\S+) -->", text), *re.findall(r"figures/([\w-]+)\.json", text)}
     assert {*write_figures.COMPUTED, *(path.stem for path in write_figures.FIGURES.glob("*.json"))} <= shown
 
 

@@ -1,0 +1,1 @@
+"""Tools for maintaining layersim. They are not part of the package."""
