@@ -11,6 +11,7 @@ from layersim.estimate import store, store_format
 from layersim.estimate.records import Sample
 from layersim.spec.cards import CARDS
 from layersim.spec.io.folders import write_whole
+from layersim.spec.request.options import MODES
 
 
 def subject(sample: Sample) -> object:
@@ -36,7 +37,7 @@ def main(folder: Path) -> None:
         # A step's own calls stay, because together they say what load it put on the card.
         kept = (replace(p, samples=tuple(s for s in p.samples if s.calls or subject(s) not in fresh)) for p in old)
         points = sorted([*kept, *new.points], key=lambda point: point.measured_at)
-        for mode in ("prefill", "train"):
+        for mode in MODES:
             if own := [point for point in points if point.mode == mode]:
                 path = store.SHIPPED / f"{key}.{mode}.json"
                 write_whole(path, store_format.dumps(card, own).encode())

@@ -7,14 +7,13 @@ from functools import cache
 from pathlib import Path
 
 from layersim.estimate import own_links
+from layersim.ops import COLLECTIVES
 from layersim.spec.cards import platform_of
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.step import RowSource
 
 FOLDER = Path(__file__).parent / "data" / "links"
-CROSSINGS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
-"""How many times each collective sends its data across the network."""
 NCCL = "nccl"
 """NCCL runs every collective, except that an inference engine has its own all-reduce."""
 
@@ -114,7 +113,7 @@ def _network_ms(collective: str, ranks: int, in_node: int, size_bytes: float, by
     """The time between nodes. Each of a node's `in_node` ranks sends its share over its own network card."""
     assert bytes_per_s
     nodes = math.ceil(ranks / in_node)
-    return CROSSINGS[collective] * (nodes - 1) / nodes * size_bytes / in_node / bytes_per_s * 1e3
+    return COLLECTIVES[collective].crossings * (nodes - 1) / nodes * size_bytes / in_node / bytes_per_s * 1e3
 
 
 def _interpolated_ms(curve: Curve, size_bytes: float) -> float:

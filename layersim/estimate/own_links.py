@@ -12,6 +12,7 @@ from layersim.spec.io.own_files import LINK_TABLE
 
 SCHEMA = 1
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+"""Every table has these."""
 
 _Positive = Annotated[float, Field(gt=0, lt=1e15)]
 

@@ -64,4 +64,6 @@ class MeasuredStep:
 
     @property
     def mode(self) -> str:
-        return "train" if any(sample.series.phase in PHASES for sample in self.samples[:1]) else "prefill"
+        """Outside training, a sample's phase is its mode's name, and a prefill's is empty."""
+        phase = self.samples[0].series.phase if self.samples else ""
+        return "train" if phase in PHASES else phase or "prefill"

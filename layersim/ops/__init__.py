@@ -17,7 +17,7 @@ for _module in walk_packages(__path__, f"{__name__}."):
 # In alphabetical order, with each op's variants right after it.
 _ALL = sorted((kind() for kind in DEFINED), key=lambda op: (op.family, op.variant_of, op.name))
 OPS: dict[str, Op] = {op.name: op for op in _ALL if not isinstance(op, Collective)}
-COLLECTIVES: dict[str, Op] = {op.name: op for op in _ALL if isinstance(op, Collective)}
+COLLECTIVES = {op.name: op for op in _ALL if isinstance(op, Collective)}
 
 
 def find_op(name: str) -> Op:

@@ -11,6 +11,8 @@ from layersim.spec.calls import Shape
 
 class Collective(Op):
     options: ClassVar = {"value_bytes": BF16}
+    crossings: ClassVar[int] = 1
+    """How many times it sends its data across the network."""
 
     @staticmethod
     def reference(x: Tensor, ranks: int) -> Tensor:
@@ -29,7 +31,7 @@ class Collective(Op):
 class AllReduce(Collective):
     """The sum of every rank's x [tokens, width]."""
 
-    name = "all_reduce"
+    name, crossings = "all_reduce", 2
 
 
 class AllGather(Collective):
@@ -39,3 +41,9 @@ class AllGather(Collective):
 
     def bytes(self, shape: Shape) -> float:
         return shape["ranks"] * super().bytes(shape)
+
+
+class ReduceScatter(Collective):
+    """This rank's part of the sum of every rank's x [tokens, width]."""
+
+    name = "reduce_scatter"

@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
@@ -97,3 +98,12 @@ def all_gather_columns(x: Tensor) -> Tensor:
 
 FUNCTIONS = {"all_reduce": all_reduce_sum, "all_gather": all_gather_columns}
 """What runs each of the collective ops."""
+
+
+def bare_calls(part: Tensor, whole: Tensor) -> dict[str, Callable[..., object]]:
+    """Each collective without any copy, as the link table times it. `whole` has a `part` for each rank."""
+    return {
+        "all_reduce": partial(dist.all_reduce, whole),
+        "all_gather": partial(all_gather, whole, part),
+        "reduce_scatter": partial(reduce_scatter, part, whole),
+    }

@@ -38,11 +38,7 @@ def measure_links(card: Card, rendezvous: group.Rendezvous) -> Times:
                 announce(f"timing collectives of {size_bytes:,} bytes among {ranks} ranks")
                 part = torch.zeros(-(-size_bytes // (BF16 * ranks)), dtype=torch.bfloat16, device=device)
                 whole = part.repeat(ranks)
-                for name, call in {
-                    "all_reduce": partial(dist.all_reduce, whole),
-                    "all_gather": partial(group.all_gather, whole, part),
-                    "reduce_scatter": partial(group.reduce_scatter, part, whole),
-                }.items():
+                for name, call in group.bare_calls(part, whole).items():
                     rounds = [_round_ms(partial(call, group=members), device) for _ in range(1 + ROUNDS)]
                     times[ranks, name, whole.nbytes] = statistics.median(rounds[1:])
             team.gather(None, announce)

@@ -14,7 +14,7 @@ from layersim.spec.results.answer import plain
 from layersim.spec.results.sweep import SCHEMA, Figures
 from layersim.spec.scenarios.files import SWITCH_PREFIXES
 
-METHOD = 1
+METHOD = 2
 """Raised when a change to how points are timed makes the saved ones incomparable."""
 _FIGURES = TypeAdapter(Figures)
 
