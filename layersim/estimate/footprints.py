@@ -1,6 +1,7 @@
 """The memory of a call at any shape, from the samples of its backend."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -35,10 +36,10 @@ class Footprints:
         def trend(shape: Shape) -> float:
             return float(np.dot(self._op.footprint(shape), weights))
 
-        def size_at(shape: Shape) -> int:
-            # Widths that were measured keep their own ratio to the trend.
-            peers = self._by_dims.get(shape.dims, ())
-            ratio = (sum(map(size_of, peers)) + SMALL_BYTES) / (sum(trend(peer.shape) for peer in peers) + SMALL_BYTES)
-            return round(ratio * trend(shape))
+        @cache
+        def ratio(dims: object) -> float:
+            """Widths that were measured keep their own ratio to the trend."""
+            peers = self._by_dims.get(dims, ())
+            return (sum(map(size_of, peers)) + SMALL_BYTES) / (sum(trend(peer.shape) for peer in peers) + SMALL_BYTES)
 
-        return size_at
+        return lambda shape: round(ratio(shape.dims) * trend(shape))

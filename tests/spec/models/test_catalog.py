@@ -59,7 +59,8 @@ def test_what_is_no_model_is_refused(model, message):
 
 
 def test_the_examples_in_the_manual_load(tmp_path):
-    model, preset = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "configs.md").read_text(), re.S)
+    pages = "".join((ROOT / "docs" / "reference" / name).read_text() for name in ("models.md", "presets.md"))
+    model, preset = re.findall(r"```yaml\n(.*?)```", pages, re.S)
     (tmp_path / "model.yaml").write_text(model)
     (tmp_path / "preset.yaml").write_text(preset)
     assert load_model(tmp_path / "model.yaml").name == "my-hybrid"
