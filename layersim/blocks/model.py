@@ -40,7 +40,7 @@ class Model(Network):
 
     def __init__(self, context: BuildContext, block_names: tuple[str, ...], kinds: Kinds = BLOCKS) -> None:
         config, embedding = context.config, Embedding(context)
-        # Token ids are drawn from this rank's words, because without the all-reduce any other would embed to zeros.
+        # Token ids come from this rank's vocabulary, because without the all-reduce any other id would embed to zeros.
         super().__init__(context, range(embedding.first, embedding.first + config.vocab))
         self.embedding = embedding
         blocks = [kinds[config.blocks[name].type](context, name, config.blocks[name]) for name in block_names]

@@ -1,4 +1,4 @@
-"""The two ends of a model, each holding this rank's share of the words."""
+"""The embedding and the LM head. Each holds this rank's share of the vocabulary."""
 
 import torch
 from torch import Tensor, nn

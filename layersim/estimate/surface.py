@@ -127,7 +127,7 @@ class _Patch:
         coordinates, kind = self.surface.coordinates(shape), self.kinds.get(shape.dims, -1)
         distances = self._distances(np.array(coordinates), kind)
         residual, nearest = self._interpolate(distances)
-        # An unseen width or head count is as far off as the samples are when all of their own kind is left out.
+        # For an unseen width or head count, each neighbour's error is found without any sample of its own sizes.
         misses = [self._miss(index, kind < 0) for index in nearest[:ERROR_NEIGHBOURS].tolist()]
         error = math.sqrt(sum(miss**2 for miss in misses) / len(misses))
         (low, high, peers_tokens), tokens = self._extent(kind), coordinates[self._tokens_axis]

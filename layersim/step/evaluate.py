@@ -1,4 +1,4 @@
-"""Every study takes two steps: `prepare` chooses the backends, and `evaluate` measures or estimates."""
+"""Every study has two stages: `prepare` chooses the backends, and `evaluate` measures or estimates."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -42,7 +42,7 @@ class TrainedModel(Model):
         names = tuple(name for layer in layers for name in layer)
         super().__init__(context, names, SEPARATE_BLOCKS if training.separate_projections else BLOCKS)
         self.options = training
-        # The loss is over this rank's share of the words, so ids count from its first.
+        # The loss is over this rank's share of the vocabulary, so ids count from the start of that share.
         self.words = range(context.config.vocab)
         pairs = zip(self.blocks, self.norms[1:], strict=True)
         self.layers = [[next(pairs) for _ in layer] for layer in layers]

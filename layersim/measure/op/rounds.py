@@ -37,7 +37,7 @@ class Round:
         self._args: list[Arguments] = []
         self._outs: list[dict[int, Tensor]] = []
         self.results: list[Any] = []
-        """Held until the next round, so that no call writes where the one before it did."""
+        """The results are kept until the next round, so that no call reuses the previous call's memory."""
 
     def prepare(self) -> None:
         self.results, self._outs = [], []

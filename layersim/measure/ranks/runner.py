@@ -39,7 +39,7 @@ class _Communicate(torch.autograd.Function):
 
 
 class RankRunner:
-    """Around a `LabellingRunner` it acts as one too: it labels the collectives, and lists them after the calls."""
+    """If it wraps a `LabellingRunner`, it also labels the collectives, and lists them after the other calls."""
 
     def __init__(self, local: Any, model: Model) -> None:
         self.local, self.labels = local, isinstance(local, LabellingRunner)

@@ -24,7 +24,7 @@ class SingleCall:
         self._saved: set[int] = set()
 
     def forward(self) -> None:
-        # A node that never runs keeps the hook where the collector cannot see it, so the hook must not hold `self`.
+        # An autograd node that never runs hides the hook from the garbage collector, so the hook must not hold `self`.
         saved = self._saved
 
         def note(tensor: Tensor) -> Tensor:

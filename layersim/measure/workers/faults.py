@@ -1,4 +1,4 @@
-"""What goes wrong in a worker, in the user's terms."""
+"""Turns a worker's errors into messages for the user."""
 
 import traceback
 
