@@ -48,7 +48,7 @@ def imports(folder):
 
 
 @pytest.mark.parametrize("folder", sorted(PARTS | set(MAY_IMPORT)))
-def test_a_folder_imports_only_those_below_it(folder):
+def test_a_folder_imports_only_those_that_it_may(folder):
     assert folder in PARTS
     allowed = [["layersim", name] for name in (folder, *MAY_IMPORT[folder])]
     if folder == "cli":

@@ -14,7 +14,7 @@ from layersim.estimate import store
 from layersim.estimate.load import Demand, LoadModel, Sensitivities, dip_share
 from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.estimate.store import Contents
-from layersim.estimate.surface import Surface
+from layersim.estimate.surface import Prediction, Surface
 from layersim.ops import OPS
 from layersim.spec.calls import Call, Footprint, Shape
 from layersim.spec.cards import REFERENCE_CARD, Card
@@ -128,7 +128,7 @@ class Estimator:
         for (block, op, phase, _), alike in sites.items():
             surface = self.surface(find_backend(op, choice[block, op]), values, {call.shape for call in alike}, phase)
             surfaces |= dict.fromkeys(alike, surface)
-        found = {call: surfaces[call].predict(call.shape) for call in counts}
+        found = {call: self._predict(surfaces[call], call.shape) for call in counts}
         demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
         period = period_ms(demand.busy_ms, [found[call].nearest.kernels for call in calls])
         throttle, throttle_error = self._load.throttle(demand, period)
@@ -142,12 +142,22 @@ class Estimator:
     def throttle_at(self, clock_mhz: float | None) -> float:
         return self._sensitivities.throttle(clock_mhz or 0)
 
+    def _predict(self, surface: Surface, shape: Shape) -> Prediction:
+        """Other gates and routings have few samples, so beyond those only their ratio to the defaults is kept."""
+        found = surface.predict(shape)
+        if not found.extrapolated or surface.series.values == surface.op.setting(Values()):
+            return found
+        if not (usual := self._with_default_values(surface, shape)):
+            return found
+        ratio = surface.predict(found.nearest.shape).ms / usual.predict(found.nearest.shape).ms
+        return replace(found, ms=ratio * usual.predict(shape).ms)
+
     def call(self, surface: Surface, call: Call, values: Values, throttle: float) -> CallEstimate:
-        prediction = surface.predict(call.shape)
+        prediction = self._predict(surface, call.shape)
         nearest, ms = prediction.nearest, prediction.ms
         ms *= math.exp(self._sensitivities.of(call.op, call.shape) * throttle) if throttle else 1
         ms = max(ms, least_work(call, surface.backend, values, self.card).ms)
-        memory = (self._reference and self._reference.same_surface(surface, values, call.shape)) or surface
+        memory = (self._reference or self)._with_default_values(surface, call.shape) or surface
         return CallEstimate(
             ms=ms,
             error_ms=ms * prediction.error,
@@ -157,12 +167,11 @@ class Estimator:
             footprint=memory.footprints.at(call.shape, memory.predict(call.shape).nearest),
         )
 
-    def same_surface(self, theirs: Surface, values: Values, shape: Shape) -> Surface | None:
-        """Finds this card's surface for the same backend and version as another card's surface."""
-        own = self._versions(theirs.backend, values, theirs.series.phase)
-        return next(
-            (found for found in own if _code(found.series) == _code(theirs.series) and found.covers(shape)), None
-        )
+    def _with_default_values(self, theirs: Surface, shape: Shape) -> Surface | None:
+        """Finds this card's largest surface for the same backend and version, with the default gates and routing."""
+        own = self._versions(theirs.backend, Values(), theirs.series.phase)
+        alike = (found for found in own if _code(found.series) == _code(theirs.series) and found.covers(shape))
+        return max(alike, key=lambda found: found.size, default=None)
 
     def _samples_of(self, backend: Backend) -> list[Sample]:
         """Returns the samples, oldest first. Projected samples count as older than any that was measured here."""

@@ -90,6 +90,8 @@ def collective_ms(
     all_reduce: str = "vllm",
 ) -> tuple[float, RowSource]:
     table_ranks, own = _table_ranks(gpu, ranks), _own_group(gpu, ranks)
+    if own and collective not in own.curves:
+        raise LayersimError(f"your link table has no {collective}; run `calibrate --links-only` under torchrun again")
     curve = sorted(own.curves[collective]) if own else _curves(gpu, all_reduce)[collective, table_ranks]
     ms = _interpolated_ms(curve, size_bytes)
     if ranks > table_ranks:

@@ -1,6 +1,7 @@
 """The calls and the memory of one step."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -84,6 +85,13 @@ class Plan:
     def block_calls(self) -> tuple[Call, ...]:
         """The calls of the forward pass, which come first. Alternative backends can be timed on these."""
         return tuple(call for call in self.calls if call.phase == self.mode.phases[0])
+
+    @property
+    def weight_messages(self) -> dict[str, tuple[int, int]]:
+        """For each block name, its count in the whole model and the bytes of all those blocks' weights."""
+        built = Counter(name for layer in self.layers for name in layer)
+        weighty = ((name, held.weight_bytes) for name, held in self.whole.items() if held.weight_bytes)
+        return {name: (round(self.scales[name] * max(1, built[name])), size) for name, size in weighty}
 
     @property
     def total(self) -> ResidentMemory:

@@ -16,12 +16,12 @@ Recording = tuple[Sequence[Call], Sequence[Call], Sequence[int]]
 """A plan's `calls`, `collectives` and `live_bytes`."""
 
 
-def record_passes(model: Network, seqlens: tuple[int, ...], chunk: int | None) -> Recording:
+def record_passes(model: Network, seqlens: tuple[int, ...], chunk: int | None, phase: str) -> Recording:
     calls, collectives, live_bytes = list[Call](), list[Call](), list[int]()
     storages = weakref.WeakSet[torch.UntypedStorage]()
 
     def record(block: str, op: Op, args: tuple[Any, ...]) -> Any:
-        call, result = Call(block, op.name, op.shape(*args)), op.outputs(*args)
+        call, result = Call(block, op.name, op.shape(*args), phase), op.outputs(*args)
         if op.name in COLLECTIVES:
             collectives.append(call)
             return result

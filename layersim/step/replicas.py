@@ -9,8 +9,6 @@ from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
 from layersim.spec.results.step import OpRow, RowSource
 
 BLOCK = "replicas"
-DP_COLLECTIVES = {BACKWARD: ("all_reduce",)}
-FSDP_COLLECTIVES = {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
 OVERLAP = (
     "traffic between replicas is assumed to hide behind the pass that it belongs to, without slowing it; the rows hold "
     "what exceeds that pass, and the embedding's, which has no compute beside it"
@@ -24,15 +22,9 @@ def replica_rows(
     layout, micro_batches = plan.rank.parallelism, plan.mode.micro_batches
     if layout.dp == 1:
         return [], 0.0
-    # Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each.
-    rounds = micro_batches if layout.fsdp else 1
-    messages = {
-        block: (round(plan.scales[block] * max(1, sum(layer.count(block) for layer in plan.layers))), held.weight_bytes)
-        for block, held in plan.whole.items()
-        if held.weight_bytes
-    }
+    rounds, messages = layout.exchanges(micro_batches), plan.weight_messages
     rows, traffic_ms = [], 0.0
-    for phase, collectives in (FSDP_COLLECTIVES if layout.fsdp else DP_COLLECTIVES).items():
+    for phase, collectives in layout.replica_collectives.items():
         beside = (BACKWARD, RECOMPUTE) if phase == BACKWARD else (FORWARD,)
         window_ms = sum(row.ms for row in compute if row.phase in beside) / micro_batches
         for op in collectives:

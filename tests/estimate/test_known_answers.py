@@ -121,3 +121,28 @@ def test_sglang_runs_its_triton_conv_and_scan():
     assert {(row.backend, row.source) for row in rows} == {("sglang", "interpolated")}
     assert op_ms(sglang.result, "conv") < 0.04 * sglang.result.compute_ms
     assert sglang.result.versions["sglang"] == "0.5.16"
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+@pytest.mark.parametrize(("model", "tp"), [("qwen35-35b", 8), ("qwen3-30b", 4)])
+def test_the_routing_leaves_training_memory_alone_and_changes_the_time_little(model, tp, gpu):
+    random, skewed = (
+        layersim.simulate(model, mode="train", tp=tp, seqlens=12800, routing=routing, gpu=gpu)
+        for routing in ("random", "skewed")
+    )
+    assert skewed.memory_gib == random.memory_gib
+    assert op_ms(skewed, "moe") == pytest.approx(op_ms(random, "moe"), rel=0.1)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_the_host_launches_the_replicas_collectives(fsdp):
+    result = layersim.simulate("qwen35-2b", mode="train", dp=4, fsdp=fsdp, accumulate=2, gpu="h200")
+    collectives = sum(row.calls for row in result.ops if row.collective)
+    assert collectives > 40
+    assert result.host.launches == pytest.approx(result.launches + collectives, abs=1)
+
+
+def test_a_network_rate_is_refused_within_one_node():
+    with pytest.raises(layersim.LayersimError, match="would do nothing, because up to 8 GPUs share one node"):
+        layersim.simulate("qwen35-9b", tp=4, inter_node_bandwidth=1, gpu="h200")
+    assert layersim.compare("qwen35-122b", tp=[4, 16], inter_node_bandwidth=50, gpu="h200").variants[1].result

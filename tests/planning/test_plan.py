@@ -139,3 +139,12 @@ def test_a_replica_accumulates_and_updates_only_the_gradients_that_it_keeps(fsdp
     )
     assert updated == PARAMETERS["qwen35-9b"] / shards
     assert added == 3 * updated
+
+
+def test_a_new_modes_calls_cannot_be_stored_as_a_prefills():
+    class Decode(Prefill):
+        name = "decode"
+
+    plan = Decode().plan(shard(HYBRID), HYBRID.period(), (8,))
+    assert {call.phase for call in plan.calls} == {"decode"}
+    assert plan.block_calls == plan.calls

@@ -33,10 +33,13 @@ class Mode:
     graphed: ClassVar[bool] = False
     """Whether the whole step is deployed, and timed, as one CUDA graph."""
     all_reduce_library: ClassVar[str] = "vllm"
-    phases: ClassVar[tuple[str, ...]] = ("",)
-    """The phases in which a block's op is timed, with the forward pass first."""
 
     # What runs.
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        """The phases in which a block's op is timed, the forward pass first. The store tells modes apart by them."""
+        return ("" if self.name == "prefill" else self.name,)
 
     def engine(self, preset: Preset) -> Engine:
         return ENGINES[preset.engine or "vllm"]
@@ -70,7 +73,7 @@ class Mode:
         raise NotImplementedError
 
     def record(self, model: Network, seqlens: tuple[int, ...], chunk: int | None) -> Recording:
-        return record_passes(model, seqlens, chunk)
+        return record_passes(model, seqlens, chunk, self.phases[0])
 
     def plan(
         self,

@@ -1,7 +1,7 @@
 """One training step: the forward and backward passes of each micro-batch, then the optimizer."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Self, cast
@@ -47,8 +47,12 @@ SMALL_VOCAB, NARROW_EXPERTS = 1024, 64
 
 @dataclass(frozen=True)
 class Train(Mode):
-    name, default_preset, all_reduce_library, phases = "train", "train", "nccl", (FORWARD, BACKWARD)
+    name, default_preset, all_reduce_library = "train", "train", "nccl"
     options: Training
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return FORWARD, BACKWARD
 
     def engine(self, preset: Preset) -> Engine:
         return ENGINES["pytorch"]
@@ -98,6 +102,11 @@ class Train(Mode):
     def shards(self, call: Call, parallelism: Parallelism) -> int:
         """FSDP adds gradients and updates weights after it has split them."""
         return parallelism.weight_shards if call.phase == OPTIMIZER or call.op == "accumulate" else 1
+
+    def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
+        layout, blocks = plan.rank.parallelism, sum(count for count, _ in plan.weight_messages.values())
+        for_each_block = layout.exchanges(self.micro_batches) * sum(map(len, layout.replica_collectives.values()))
+        return super().host_launches(plan, engine, launches) + blocks * for_each_block
 
     def memory(
         self, plan: Plan, engine: Engine, activation_bytes: float, footprints: Mapping[Call, Footprint]

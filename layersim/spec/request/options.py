@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
 
+from layersim.spec.cards import platform_of
 from layersim.spec.errors import LayersimError, inside, known_word, unknown
 from layersim.spec.io.counts import real_number, shown
 from layersim.spec.models.blocks import ExpertsSpec, GdnSpec
@@ -187,6 +188,11 @@ def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> N
     if options.get("ep") and not any(request.rank.parallelism.ep for request in requests):
         raise LayersimError(
             "--ep spreads the experts over the tensor-parallel ranks, and --tp is 1; raise --tp or leave it out"
+        )
+    node_gpus = min(platform_of(request.gpu or "").node_gpus for request in requests)
+    if options.get("inter_node_bandwidth") and all(each.rank.parallelism.gpus <= node_gpus for each in requests):
+        raise LayersimError(
+            f"--inter-node-bandwidth would do nothing, because up to {node_gpus} GPUs share one node; leave it out"
         )
     blocks = [spec for request in requests for spec in request.config.blocks.values()]
     for name, kind, what in (("gates", GdnSpec, "gated delta rule"), ("routing", ExpertsSpec, "experts")):

@@ -7,6 +7,7 @@ from layersim.spec.io.counts import shown
 from layersim.spec.models.blocks import AttentionSpec, ExpertsSpec
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.robot import VlaConfig
+from layersim.spec.request.training import BACKWARD, FORWARD
 
 MAX_TP = 256
 
@@ -27,6 +28,17 @@ class Parallelism:
     @property
     def weight_shards(self) -> int:
         return self.dp if self.fsdp else 1
+
+    @property
+    def replica_collectives(self) -> dict[str, tuple[str, ...]]:
+        """For each pass of a training step, the collectives that the replicas run on each block's weights."""
+        if self.fsdp:
+            return {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
+        return {BACKWARD: ("all_reduce",)} if self.dp > 1 else {}
+
+    def exchanges(self, micro_batches: int) -> int:
+        """Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each."""
+        return micro_batches if self.fsdp else 1
 
     def describe_replica(self) -> str:
         return f"TP {self.tp}{' with EP' if self.ep else ''}"
