@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "blocks": {"spec", "ops"},
     "trace": {"spec"},
     "report": {"spec"},
+    "serving": {"spec"},
     "estimate": {"spec", "ops", "backends"},
     "planning": {"spec", "ops", "blocks", "backends"},
     "measure": {"spec", "ops", "blocks", "backends", "trace", "planning"},
