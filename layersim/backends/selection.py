@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from layersim.backends import Backend, backends_for, find_backend, find_in_family
 from layersim.ops import OPS, Op, find_op
@@ -63,6 +64,7 @@ def _preset_keys(op: Op, shapes: Iterable[Shape]) -> list[str]:
     return [*(f"{op.name}({option})" for option in options), op.name, op.family]
 
 
+@cache
 def _op_of(key: str) -> Op:
     name, _, option = key.removesuffix(")").partition("(")
     op = find_op(name)

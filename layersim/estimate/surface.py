@@ -71,7 +71,7 @@ class Surface:
         for shape, alike in by_shape.items():
             self._by_path.setdefault(self.path(shape), []).append(alike)
         self._patch = cache(lambda path: _Patch(self, self._by_path[path], sensitivities))
-        self.predict = lru_cache(maxsize=1 << 12)(self._predict)
+        self.predict, self.covers = (lru_cache(maxsize=1 << 12)(self._predict), lru_cache(maxsize=1 << 8)(self._covers))
 
     @cached_property
     def footprints(self) -> Footprints:
@@ -80,7 +80,7 @@ class Surface:
     def path(self, shape: Shape) -> str:
         return self.op.dtype(shape) + (self.backend.path(shape)[0] if self.backend.path else "")
 
-    def covers(self, shape: Shape) -> bool:
+    def _covers(self, shape: Shape) -> bool:
         """Kernels that were never measured are not guessed from the library's other kernels."""
         alike = list(self.op.sizes(shape)) == self._names and self.op.case(shape) == self._case
         return alike and self.path(shape) in self._by_path

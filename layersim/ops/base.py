@@ -112,12 +112,15 @@ class Op:
 
     def sizes(self, shape: Shape) -> dict[str, int]:
         """The shape's fixed sizes, followed by all of `options`."""
-        return {name: size for name, size in shape.dims if name not in self.options} | {
-            name: shape.get(name, int(default)) for name, default in self.options.items()
-        }
+        sizes = dict(shape.dims)
+        for name, default in self.options.items():
+            sizes[name] = sizes.pop(name, int(default))
+        return sizes
 
     def options_set(self, shape: Shape) -> tuple[str, ...]:
         """The options that are not at their defaults."""
+        if not self.options:
+            return ()
         return tuple(name for name, default in self.options.items() if shape.get(name, default) != default)
 
     def case(self, shape: Shape) -> tuple[str, ...]:

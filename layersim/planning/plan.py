@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -69,16 +69,17 @@ class Plan:
         """Like `runs`, but a call whose work the replicas split counts only for this rank's share."""
         return self.runs(call) / self.mode.shards(call, self.rank.parallelism)
 
-    def in_step(self, call: Call, kernel: KernelRow) -> KernelRow:
-        """Scales a kernel of one call to the whole model's step."""
+    def in_step(self, call: Call, kernels: Iterable[KernelRow]) -> Iterator[tuple[str, float, float]]:
+        """Scales the kernels of one call to the whole model's step: each one's name, launches and milliseconds."""
         runs, shards = self.runs(call), self.mode.shards(call, self.rank.parallelism)
-        launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
-        return KernelRow(kernel.name, runs * launches, runs / shards * kernel.ms)
+        for kernel in kernels:
+            launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
+            yield kernel.name, runs * launches, runs / shards * kernel.ms
 
     def host(self, engine: Engine, kernels: Sequence[Sequence[KernelRow]]) -> Host:
         """The host's work for the step, given the kernels of each of the plan's calls."""
         pairs = zip(self.calls, kernels, strict=True)
-        launches = [sum(self.in_step(call, kernel).calls for kernel in own) for call, own in pairs]
+        launches = [sum(count for _, count, _ in self.in_step(call, own)) for call, own in pairs]
         return Host(engine.name, engine.host_us, self.mode.host_launches(self, engine, launches))
 
     @property

@@ -107,7 +107,9 @@ def _row(plan: Plan, op: str, backend: str, calls: Group) -> OpRow:
         round(sum(plan.runs(call) for call, _ in calls)),
         sum(n * cost.ms for n, cost in weighed),
         least_sure(cost.source for _, cost in calls),
-        kernels=merged_kernels((plan.in_step(call, kernel) for call, cost in calls for kernel in cost.kernels), 1),
+        kernels=merged_kernels(
+            (KernelRow(*each) for call, cost in calls for each in plan.in_step(call, cost.kernels)), 1
+        ),
         error_ms=sum(errors_ms) if errors_ms else None,
     )
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError, unknown
@@ -63,6 +64,7 @@ def load_model(model: str | os.PathLike[str] | Config, dtype_given: bool = False
     raise LayersimError(f"{error}, or the path of a YAML file or a Hugging Face config.json")
 
 
+@cache
 def _shipped_model(name: str) -> Config:
     return _from_path(shipped("model_configs") / f"{name}.yaml")
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -98,6 +99,7 @@ class _PresetFile(Spec):
     stand_ins: tuple[StandIn, ...] = ()
 
 
+@cache
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
@@ -109,10 +111,19 @@ def load_preset(name_or_path: str | os.PathLike[str]) -> Preset:
     given = os.fspath(name_or_path)
     name, path = given.strip().lower(), Path(os.path.expanduser(given))
     if name in preset_names():
-        path = _FOLDER / f"{name}.yaml"
-    elif not (os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml"))):
+        return _shipped_preset(name)
+    if not (os.path.isfile(path) or os.sep in name or name.endswith((".yaml", ".yml"))):
         error = unknown("preset", given, [*preset_names(), "fastest"])
         raise LayersimError(f"{error}, or the path of a YAML file")
+    return _read_preset(path)
+
+
+@cache
+def _shipped_preset(name: str) -> Preset:
+    return _read_preset(_FOLDER / f"{name}.yaml")
+
+
+def _read_preset(path: Path) -> Preset:
     found = validated(_PresetFile, read_yaml(path), str(path))
     return Preset(path.stem, found.backends, found.separate_projections, found.engine, found.stand_ins)
 
