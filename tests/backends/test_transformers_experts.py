@@ -1,4 +1,4 @@
-"""The `transformers` experts do transformers' work. tests/training holds a whole model's gradients against it."""
+"""The `transformers` experts run transformers' operations. tests/blocks/training checks a whole model's gradients."""
 
 import csv
 from collections import Counter
@@ -6,23 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
-from layersim.blocks.base import BuildContext
-from layersim.blocks.training.cacheless import CachelessOps
-from layersim.blocks.training.model import TrainedModel
 from layersim.measure.training.checking import check_training
-from layersim.measure.training.single_call import SingleCall
-from layersim.planning.modes import Train
-from layersim.spec.calls import Call, Shape
+from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU as CPU_CARD
 from layersim.spec.models.catalog import load_model
 from layersim.spec.request.parallelism import shard
-from layersim.spec.request.training import BACKWARD, FORWARD, Training
-from layersim.spec.request.values import Values
-from tests.blocks.training.steps import adapter, trainee
-from tests.blocks.training.test_against_transformers import imitated_version, their_model, watched
-from tests.ops.compare import CPU
+from tests.blocks.training.steps import trainee
+from tests.blocks.training.test_against_transformers import counted_memory, imitated_version, their_model, watched
 
 REFERENCE = Path(__file__).parents[3] / "shared" / "reference"
 TOKENS = 50
@@ -64,24 +55,7 @@ def test_the_block_dispatches_transformers_operations_and_saves_its_bytes(name):
 @pytest.mark.skipif(not REFERENCE.is_dir(), reason="the reference runs are not beside the repository")
 @pytest.mark.parametrize("run", ["158", "159"])
 def test_counted_memory_meets_the_reference_runs(run):
-    """At full size on tensors without memory."""
     row = next(row for row in csv.DictReader((REFERENCE / "steps.csv").read_text().splitlines()) if row["run"] == run)
     rank, seqlens = shard(load_model(REFERENCE / "configs" / row["config"])), (int(row["seqlens"].removeprefix("1x")),)
-    layers, training, footprints = tuple(dict.fromkeys(rank.config.period())), Training(separate_projections=True), {}
-
-    def runner(block, op, args):
-        call = SingleCall(op, adapter(op, "transformers", stand_in=True), args)
-        phases = (Call(block, op.name, op.shape(*args), phase) for phase in (FORWARD, BACKWARD))
-        footprints.update(zip(phases, call.footprints(CPU), strict=True))
-        return call.detached_result()
-
-    with FakeTensorMode():
-        model = TrainedModel(
-            BuildContext(rank, CPU, torch.bfloat16, Values(), runner, ops=CachelessOps), layers, training
-        )
-        [(ids, batch)] = model.prepare(seqlens)
-        with torch.enable_grad():
-            model.requires_grad_()(ids, batch)
-    mode = Train(training)
-    memory = mode.memory(mode.plan(rank, layers, seqlens), None, 0, footprints)
+    memory = counted_memory(rank, seqlens)
     assert memory.peak == pytest.approx(float(row["peak_gib"]), rel=0.03)

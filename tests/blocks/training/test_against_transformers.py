@@ -139,11 +139,8 @@ def test_the_preset_dispatches_transformers_operations_and_saves_its_bytes(monke
     assert our_bytes == pytest.approx(their_bytes, rel=0.002)
 
 
-@pytest.mark.parametrize("run", ["14", "15"])
-def test_counted_memory_meets_the_reference_runs(run):
-    """At full size on tensors without memory. Nothing here is fitted to the runs."""
-    row = SimpleNamespace(**next(row for row in csv.DictReader(RUNS.read_text().splitlines()) if row["run"] == run))
-    rank, seqlens = shard(load_model(row.model)), (int(row.seqlens.removeprefix("1x")),)
+def counted_memory(rank, seqlens):
+    """Trains with the `transformers` preset at full size, on tensors that take no memory."""
     layers, training, footprints = tuple(dict.fromkeys(rank.config.period())), Training(separate_projections=True), {}
 
     def runner(block, op, args):
@@ -160,5 +157,12 @@ def test_counted_memory_meets_the_reference_runs(run):
         with torch.enable_grad():
             model.requires_grad_()(ids, batch)
     mode = Train(training)
-    memory = mode.memory(mode.plan(rank, layers, seqlens), None, 0, footprints)
+    return mode.memory(mode.plan(rank, layers, seqlens), None, 0, footprints)
+
+
+@pytest.mark.parametrize("run", ["14", "15"])
+def test_counted_memory_meets_the_reference_runs(run):
+    row = SimpleNamespace(**next(row for row in csv.DictReader(RUNS.read_text().splitlines()) if row["run"] == run))
+    rank, seqlens = shard(load_model(row.model)), (int(row.seqlens.removeprefix("1x")),)
+    memory = counted_memory(rank, seqlens)
     assert memory.peak == pytest.approx(float(row.peak_gib), rel=0.03)
