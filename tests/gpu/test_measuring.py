@@ -42,7 +42,7 @@ def test_397b_is_measured_in_under_24_gib():
 @pytest.mark.parametrize(
     ("model", "tp", "tokens"), [("qwen35-122b", 4, 8192), ("qwen35-4b", 1, 8192), ("qwen35-4b", 1, 32768)]
 )
-def test_five_repeats_agree_and_each_takes_under_five_seconds_beyond_its_long_run(model, tp, tokens):
+def test_five_repeats_agree_and_each_takes_under_two_seconds_beyond_its_long_run(model, tp, tokens):
     layersim.simulate(model, tp=tp, seqlens=tokens)
     times_ms, seconds = [], []
     for _ in range(5):
@@ -51,7 +51,7 @@ def test_five_repeats_agree_and_each_takes_under_five_seconds_beyond_its_long_ru
         seconds.append(time.perf_counter() - start)
     print(model, [f"{ms:.2f} ms" for ms in times_ms], f"at most {max(seconds):.2f} s each")
     assert max(times_ms) / min(times_ms) < 1.03
-    assert max(seconds) < LONG_RUN_S + 5
+    assert max(seconds) < LONG_RUN_S + 2
 
 
 @pytest.mark.parametrize(("model", "tp", "limit"), [("qwen35-4b", 1, 0.03), ("qwen35-35b", 4, 0.05)])

@@ -101,3 +101,7 @@ def test_122b_is_measured_on_one_card_and_its_whole_rank_does_not_fit():
     print(f"{result.total_ms:.0f} ms, MFU {result.mfu:.1%}, {result.allocated_gib:.1f} GiB held, {result.memory_gib}")
     assert (result.source, result.fits) == ("measured", False)
     assert result.memory_gib.peak > 4 * result.memory_gib.weights - 1 > 200
+
+
+def test_one_period_of_122b_trains_in_under_70_gib():
+    assert layersim.simulate("qwen35-122b", tp=4, mode="train", layers="period").allocated_gib < 70
