@@ -143,7 +143,11 @@ class Estimator:
         return self._sensitivities.throttle(clock_mhz or 0)
 
     def _predict(self, surface: Surface, shape: Shape) -> Prediction:
-        """Other gates and routings have few samples, so beyond those only their ratio to the defaults is kept."""
+        """Predicts a call's time at the full clock.
+
+        Gates and routings other than the default have few samples. Outside those samples, the default's time is used,
+        scaled by how the two differ at the nearest sample.
+        """
         found = surface.predict(shape)
         if not found.extrapolated or surface.series.values == surface.op.setting(Values()):
             return found

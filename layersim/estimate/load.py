@@ -133,7 +133,7 @@ class LoadModel:
         self._relief = min(np.linspace(2, 0.2, 19).tolist(), key=misfit)
 
     def throttle(self, demand: Demand, period_ms: float) -> tuple[float, float]:
-        """The throttle to expect of a step that starts once in each period, and its standard error."""
+        """The expected throttle and its standard error, if a new step starts every `period_ms`."""
         sustained = min(max(0.0, float(self._utilisations(demand) @ self._weights)), self._most)
         relieved = sustained + self._relief * math.log(min(1.0, demand.busy_ms / period_ms) if period_ms else 1.0)
         # Just short of the limit, another card of this kind may reach it.

@@ -35,8 +35,11 @@ class Prefill(Mode):
 
 
 def _between_graphs(plan: Plan, positions: range, launches: Sequence[float]) -> Iterator[float]:
-    """The ops that follow sequences run eagerly, as do those between two of them that read no weights."""
+    """The host's launches in a pass that replays piecewise CUDA graphs.
+
+    Convs, scans and attention run outside the graphs. So do the ops between two of them, unless one reads weights.
+    """
     for _, run in groupby(positions, lambda at: OPS[plan.calls[at].op].reads_weights):
         if eager := [at for at in run if OPS[plan.calls[at].op].sequential]:
             yield sum(launches[eager[0] : eager[-1] + 1])
-            yield plan.runs(plan.calls[eager[0]])  # the graph before them
+            yield plan.runs(plan.calls[eager[0]])  # one launch for the graph that precedes them
