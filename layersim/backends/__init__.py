@@ -25,7 +25,7 @@ def backends_for(op: str, with_plugins: bool = False) -> dict[str, Backend]:
     """An op's backends by name. An entry point cannot take a built-in backend's name."""
     built_in = {b.name: b for library in LIBRARIES for b in library.backends if b.op == op}
     if isinstance(chain := OPS.get(op), Chain):
-        built_in = fused.backends_of(chain)
+        built_in = fused.backends_of(chain) | built_in
     return plugins.from_entry_points(op) | built_in if with_plugins else built_in
 
 

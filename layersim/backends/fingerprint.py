@@ -35,7 +35,7 @@ def _add_kernels(tree: ast.Module, found: dict[Path, str]) -> None:
     for name in _imports(tree):
         if not name.startswith("layersim.kernels."):
             continue
-        path = KERNELS / f"{name.split('.')[2]}.py"
+        path = _file_of(name)
         if path not in found:
             module = ast.parse(path.read_text(encoding="utf-8"))
             for node in ast.walk(module):
@@ -43,6 +43,12 @@ def _add_kernels(tree: ast.Module, found: dict[Path, str]) -> None:
                     node.body = [line for line in node.body if not _is_docstring(line)]
             found[path] = ast.unparse(module)
             _add_kernels(module, found)
+
+
+def _file_of(name: str) -> Path:
+    """The file of an imported module, or of the module from which the last part of the name is imported."""
+    path = KERNELS.joinpath(*name.split(".")[2:])
+    return next(file for file in (path.with_suffix(".py"), path.parent.with_suffix(".py")) if file.is_file())
 
 
 def _imports(tree: ast.Module) -> Iterator[str]:

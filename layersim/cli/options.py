@@ -143,6 +143,9 @@ def _step(
         str | None, _serve(metavar="N", help="By default ten times --concurrency, or 500 for each replica with --rate.")
     ] = None,
     checkpoint: Annotated[bool, _train("--checkpoint", help="Recompute each layer in the backward pass.")] = False,
+    checkpoint_policy: Annotated[
+        str | None, _train(help="full, or selective to keep the results of the costliest ops. It implies --checkpoint.")
+    ] = None,
     accumulate: Annotated[int | None, _train(help="Micro-batches for each optimizer step (1).")] = None,
     optimizer_state: Annotated[str | None, _train(help="bf16 (default), or fp32 with master weights.")] = None,
     freeze: Annotated[

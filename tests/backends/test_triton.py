@@ -5,6 +5,7 @@ import pytest
 
 from layersim.backends import LIBRARIES, backends_for, find_backend, fingerprint, triton
 from layersim.measure.workers.worker import quiet
+from layersim.ops import find_op
 from layersim.planning.modes import Prefill
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
@@ -15,7 +16,7 @@ from layersim.step import checks
 def test_ours_never_stand_in_for_another():
     assert LIBRARIES[-1] is triton.LIBRARY
     for backend in triton.LIBRARY.backends:
-        assert list(backends_for(backend.op))[-1] == "triton"
+        assert list(backends_for(find_op(backend.op).name))[-1] == "triton"
 
 
 def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monkeypatch):

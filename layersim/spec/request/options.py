@@ -30,7 +30,7 @@ from layersim.spec.request.decoding import (
 from layersim.spec.request.kernels import Kernel, parse_backends
 from layersim.spec.request.parallelism import Parallelism, Rank, shard
 from layersim.spec.request.robot_call import with_robot_call
-from layersim.spec.request.training import STATE_BYTES, Training, parse_training
+from layersim.spec.request.training import CHECKPOINT_POLICIES, STATE_BYTES, Training, parse_training
 from layersim.spec.request.values import GATES, ROUTINGS, Values
 from layersim.spec.request.what_if import Gains, parse_what_if
 from layersim.spec.request.workload import (
@@ -129,6 +129,7 @@ class Options(TypedDict, total=False):
     mixer: Annotated[str | None, partial(known_word, choices=MIXERS)]
     ssd_chunk: Annotated[str | int | None, parse_count]
     checkpoint: Annotated[bool | None, parse_switch]
+    checkpoint_policy: Annotated[str | None, partial(known_word, choices=CHECKPOINT_POLICIES)]
     accumulate: Annotated[int | None, parse_count]
     optimizer_state: Annotated[str | None, partial(known_word, choices=STATE_BYTES)]
     freeze: Annotated[str | Sequence[str] | None, parse_freeze]

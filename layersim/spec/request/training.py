@@ -11,6 +11,7 @@ PIPELINE = "pipeline"
 """The block and the phase of the rows in which a stage waits for other stages."""
 STATE_BYTES = {"bf16": 4, "fp32": 12}
 """The optimizer's bytes for each parameter: two moments in bf16, or two moments and a master weight in fp32."""
+CHECKPOINT_POLICIES = ("full", "selective")
 MAX_PIPELINE_PASSES = 2**20
 _OWN_OPTIONS = ("checkpoint", "accumulate", "optimizer_state")
 

@@ -1,15 +1,13 @@
-"""Our own Triton kernels."""
+"""Our kernels for the memory-bound ops between a language model's GEMMs."""
 
 from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.base import Library
-from layersim.backends.limits import FP8_CARDS, at_most, multiple_of, offsets_fit, one_of
+from layersim.backends.limits import FP8_CARDS, at_most, one_of
+from layersim.backends.triton.library import LIBRARY
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
-
-LIBRARY = Library("triton", ("triton",), "triton")
 
 
 @LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),))
@@ -59,25 +57,6 @@ def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     return conv(x, weight, cache, tiles)
 
 
-@LIBRARY.backend(
-    "moe",
-    "layersim_experts_up",
-    # Addresses are 64 bits wide in all our kernels, but the sort numbers the tokens' choices in 32.
-    limits=(
-        multiple_of("hidden", 64),
-        multiple_of("width", 64),
-        at_most("held", 1023),
-        offsets_fit(lambda s: s["top_k"]),
-    ),
-    generations=(9,),
-    sensitive=True,
-)
-def experts(*args: Any) -> Tensor:
-    from layersim.kernels.experts import experts
-
-    return experts(*args)
-
-
 @LIBRARY.backend("norm_fp8", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),), generations=FP8_CARDS)
 def norm_fp8(*args: Any) -> tuple[Tensor | None, ...]:
     from layersim.kernels.norm import add_norm_fp8
@@ -90,46 +69,3 @@ def swiglu_fp8(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.swiglu_fp8 import swiglu_fp8
 
     return swiglu_fp8(*args)
-
-
-@LIBRARY.backend("adaptive_norm", "layersim_adaptive_norm", limits=(at_most("dim", WIDEST_ROW),))
-def adaptive_norm(*args: Any) -> tuple[Tensor, Tensor]:
-    from layersim.kernels.adaptive_norm import adaptive_norm
-
-    return adaptive_norm(*args)
-
-
-@LIBRARY.backend("gelu", "layersim_activation")
-def gelu(x: Tensor, gated: bool) -> Tensor:
-    from layersim.kernels.activation import activation
-
-    gate, up = x[None].chunk(2, dim=2) if gated else (x[None], None)
-    return activation("gelu", gate, up)
-
-
-@LIBRARY.backend("padded_norm", "layersim_adaptive_norm", limits=(at_most("dim", WIDEST_ROW),), generations=FP8_CARDS)
-def padded_norm(*args: Any) -> Tensor:
-    from layersim.kernels.adaptive_norm import adaptive_norm
-
-    return adaptive_norm(*args)[1]
-
-
-@LIBRARY.backend("padded_swiglu", "layersim_activation", generations=FP8_CARDS)
-def padded_swiglu(*args: Any) -> None:
-    from layersim.kernels.activation import activation
-
-    activation("silu", *args)
-
-
-@LIBRARY.backend("padded_gelu", "layersim_activation", generations=FP8_CARDS)
-def padded_gelu(*args: Any) -> None:
-    from layersim.kernels.activation import activation
-
-    activation("gelu", *args)
-
-
-@LIBRARY.backend("padded_quantize", "layersim_activation", generations=FP8_CARDS)
-def padded_quantize(x: Tensor, scale: Tensor, out: Tensor) -> None:
-    from layersim.kernels.activation import activation
-
-    activation("none", x, None, scale, out)

@@ -1,0 +1,1 @@
+"""Our kernels for the few tokens of a decode step."""

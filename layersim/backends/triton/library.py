@@ -1,0 +1,3 @@
+from layersim.backends.base import Library
+
+LIBRARY = Library("triton", ("triton",), "triton")
