@@ -18,8 +18,12 @@ def main() -> None:
 
     try:
         import atexit
+        import gc
         import signal
 
+        # The modules and the store, which are most of a million objects, live until the process ends.
+        gc.set_threshold(2_000_000)
+        atexit.register(gc.freeze)
         atexit.register(end_early)
         # Raised inside an import, KeyboardInterrupt can be swallowed or turn into another error.
         if (usual := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:

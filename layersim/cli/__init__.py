@@ -1,7 +1,5 @@
 """The command line, with one file for each command. Studies are imported late, so `--help` needs no torch."""
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Callable
@@ -80,9 +78,6 @@ def _options(
 
 
 def main() -> None:
-    # Torch's modules and the store live until the process ends, so garbage collection among them only costs time.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
         if launch := launch_of(os.environ):
             names = [command.name for command in app.registered_commands if command.name]

@@ -15,8 +15,6 @@ from rich.console import Console
 from rich.text import Text
 
 from layersim.report.detail import DEFAULT, Detail
-from layersim.report.html import render_page
-from layersim.report.markdown import render_markdown
 from layersim.report.terminal.tables import MAX_WIDTH
 from layersim.report.text import printable
 from layersim.spec.errors import LayersimError, inside
@@ -83,6 +81,8 @@ def print_answer(
         if as_json:
             print(json.dumps(plain(answer), indent=2, allow_nan=False))
         elif markdown:
+            from layersim.report.markdown import render_markdown
+
             print(render_markdown(answer, detail), end="")
         else:
             print_report(answer, stdout())
@@ -90,6 +90,8 @@ def print_answer(
             print_written(path)
     finally:
         if page:
+            from layersim.report.html import render_page
+
             with inside("--html"):
                 PAGE.write(page, render_page(answer, detail).encode())
             print_written(page)

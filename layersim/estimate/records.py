@@ -1,11 +1,15 @@
 """What the store holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from layersim.spec.calls import Shape
 from layersim.spec.request.training import PHASES
 from layersim.spec.results.step import KernelRow
+
+SHARE_UNITS = 1000
+"""A store file gives each kernel's share of a sample's time in these units."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,43 @@ class Series:
     """The gates for `gdn`, the routing for `moe`, and empty for other ops."""
     phase: str = ""
     """The phase of a training step. It is empty in a prefill."""
+
+
+class StoredKernels(Sequence[KernelRow]):
+    """A sample's kernels, built when they are first read. An estimate reads those of very few samples."""
+
+    __slots__ = "_later", "_launched", "_ms", "_rows"
+
+    def __init__(self, launched: list[tuple[str, float]], later: list[int], ms: float) -> None:
+        self._launched, self._later, self._ms = launched, later, ms
+        self._rows: tuple[KernelRow, ...] | None = None
+
+    @property
+    def rows(self) -> tuple[KernelRow, ...]:
+        if self._rows is None:
+            units = max(SHARE_UNITS, sum(self._later))  # rounding can take the later shares past the whole
+            shares = zip(self._launched, (units - sum(self._later), *self._later), strict=True)
+            self._rows = tuple(KernelRow(name, count, self._ms * share / units) for (name, count), share in shares)
+        return self._rows
+
+    @property
+    def launches(self) -> float:
+        return sum([calls for _, calls in self._launched])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[index]
+
+    def __iter__(self) -> Iterator[KernelRow]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self._launched)
+
+    def __eq__(self, other: object) -> bool:
+        return self.rows == other
+
+    def __hash__(self) -> int:
+        return hash(self.rows)
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -45,6 +86,11 @@ class Sample:
     """`scratch_bytes`, `saved_bytes` and `keeps` make up a training call's `Footprint`."""
     projected: bool = False
     """Whether it was measured on another card and converted. Such a sample is never stored."""
+
+    @property
+    def launches(self) -> float:
+        kernels = self.kernels
+        return kernels.launches if type(kernels) is StoredKernels else sum(kernel.calls for kernel in kernels)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ def _with_plain_names(point: MeasuredStep) -> MeasuredStep:
 def read(gpu: str, folder: Path | None = None, shipped: bool = True, mode: str | None = None) -> Contents:
     """The same object is returned for as long as the files stay the same.
 
-    With `mode`, only those shipped files are read that its estimates use: its own, and the prefill's for the clock.
+    With `mode`, only those shipped files are read that its estimates use: its own, and as much of the prefill's
+    as shows how ops follow the clock.
     """
     # The shipped files are large, and their names can be trusted.
     starts = (f"{gpu}.{mode}.", f"{gpu}.prefill.") if mode else f"{gpu}."
@@ -63,7 +64,8 @@ def read(gpu: str, folder: Path | None = None, shipped: bool = True, mode: str |
     theirs = [] if folder == SHIPPED and shipped else _files(folder or user_folder())
     # A measurement on another card must not make this card's estimates fit everything again.
     relevant = (file for file in theirs if isinstance(found := _parsed(file), str) or found[0].key == gpu)
-    return _contents(gpu, (*ours, *relevant))
+    for_clock = frozenset(file for file in ours if mode and not file[0].name.startswith(starts[0]))
+    return _contents(gpu, (*ours, *relevant), for_clock)
 
 
 def card_keys() -> list[str]:
@@ -85,9 +87,10 @@ def _files(folder: Path) -> list[File]:
 
 
 @lru_cache(maxsize=32)
-def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
+def _contents(gpu: str, files: tuple[File, ...], for_clock: frozenset[File]) -> Contents:
     card, points, warnings = None, {}, []
-    for file, found in zip(files, map(_parsed, files), strict=True):
+    for file in files:
+        found = _parsed(file, clock_only=True) if file in for_clock else _parsed(file)
         if isinstance(found, str):
             warnings.append(f"skipped the store file {file[0]}: {found}")
         elif found[0].key == gpu:
@@ -98,13 +101,14 @@ def _contents(gpu: str, files: tuple[File, ...]) -> Contents:
 
 
 @lru_cache(maxsize=1 << 14)
-def _parsed(file: File) -> tuple[Card, list[MeasuredStep]] | str:
+def _parsed(file: File, clock_only: bool = False) -> tuple[Card, list[MeasuredStep]] | str:
     # With torch imported, garbage collection during this many allocations would take longer than the parsing.
     collecting = gc.isenabled()
     gc.disable()
     try:
         data, shipped = file[0].read_bytes(), file[0].suffix == ".gz"
-        card, points = store_format.loads((gzip.decompress(data) if shipped else data).decode("utf-8-sig"), shipped)
+        text = (gzip.decompress(data) if shipped else data).decode("utf-8-sig")
+        card, points = store_format.loads(text, shipped, clock_only)
         if not shipped:
             _check_shapes(points)
         return CARDS.get(card.key, card), points

@@ -3,22 +3,20 @@
 import json
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import asdict, astuple, replace
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from layersim.estimate.records import MeasuredStep, Sample, Series
+from layersim.estimate.records import SHARE_UNITS, MeasuredStep, Sample, Series, StoredKernels
 from layersim.spec.calls import Shape
 from layersim.spec.cards import Card
 from layersim.spec.merged_ops import MERGED
 from layersim.spec.request.workload import MAX_SEQUENCES
-from layersim.spec.results.step import KernelRow
 
 SCHEMA = 1
 NAME_CHARACTERS = 200
-SHARE_UNITS = 1000
 OPTIONAL = "graph_ms", "by_turns", "usual_clock_mhz"
 DIGESTED_LIBRARIES = (
     *("torch", "vllm", "fla-core", "flash-qla", "flashinfer-python", "flash-attn", "flash-attn-3", "flash-attn-4"),
@@ -29,39 +27,6 @@ DIGESTED_LIBRARIES = (
 class _Table(dict[Any, int]):
     def number(self, entry: Hashable) -> int:
         return self.setdefault(entry, len(self))
-
-
-class _Kernels(Sequence[KernelRow]):
-    """A sample's kernels, built when they are first read. An estimate reads those of very few samples."""
-
-    __slots__ = "_later", "_launched", "_ms", "_rows"
-
-    def __init__(self, launched: list[tuple[str, float]], later: list[int], ms: float) -> None:
-        self._launched, self._later, self._ms = launched, later, ms
-        self._rows: tuple[KernelRow, ...] | None = None
-
-    @property
-    def rows(self) -> tuple[KernelRow, ...]:
-        if self._rows is None:
-            units = max(SHARE_UNITS, sum(self._later))  # rounding can take the later shares past the whole
-            shares = zip(self._launched, (units - sum(self._later), *self._later), strict=True)
-            self._rows = tuple(KernelRow(name, count, self._ms * share / units) for (name, count), share in shares)
-        return self._rows
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.rows[index]
-
-    def __iter__(self) -> Iterator[KernelRow]:
-        return iter(self.rows)
-
-    def __len__(self) -> int:
-        return len(self._launched)
-
-    def __eq__(self, other: object) -> bool:
-        return self.rows == other
-
-    def __hash__(self) -> int:
-        return hash(self.rows)
 
 
 def dumps(card: Card, points: Iterable[MeasuredStep]) -> str:
@@ -108,15 +73,18 @@ def dumps(card: Card, points: Iterable[MeasuredStep]) -> str:
     return ",\n".join(parts) + "}\n"
 
 
-def loads(text: str, trusted: bool = False) -> tuple[Card, list[MeasuredStep]]:
+def loads(text: str, trusted: bool = False, clock_only: bool = False) -> tuple[Card, list[MeasuredStep]]:
     """Raises ValueError, saying what is wrong, unless the whole file is sound.
 
-    The samples of a `trusted` file are not checked, and their kernels are left until they are needed.
+    The samples of a `trusted` file are not checked, and their kernels are left until they are needed. With
+    `clock_only`, a step that was not timed after a rest keeps only its first sample, which tells its mode and clock.
     """
     try:
         data = json.loads(text)
         if data["schema"] != SCHEMA:
             raise ValueError(f"it has schema {data['schema']!r}, and this version reads {SCHEMA}")
+        if clock_only:
+            data["points"] = [p if p["rested_clock_mhz"] else p | {"samples": p["samples"][:1]} for p in data["points"]]
         return _card(data["card"]), _points(data, trusted)
     except (KeyError, IndexError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise ValueError(f"it is not laid out as a store file ({type(error).__name__}: {error})") from None
@@ -140,11 +108,11 @@ def _points(data: dict[str, Any], trusted: bool) -> list[MeasuredStep]:
     def sample(row: list[Any]) -> Sample:
         of_series, of_dims, workload, us, clock_mhz, calls, scratch_mib, launched, later, *rested_us = row
         own, ms = series[of_series], us / 1e3
-        scratch, saved, keeps = rested_us.pop() if own.phase else (_count(scratch_mib) << 20, 0, 0)
-        rows = _Kernels(kernels[launched], later, ms)
+        scratch, saved, keeps = rested_us.pop() if own.phase else (scratch_mib << 20, 0, 0)
+        rows = StoredKernels(kernels[launched], later, ms)
         if not trusted:
             _positive(us, *rested_us)
-            for number in (scratch, saved, keeps, clock_mhz, calls):
+            for number in (scratch_mib, scratch, saved, keeps, clock_mhz, calls):
                 _count(number)
         found = Sample(
             own,
@@ -211,7 +179,7 @@ def _runs(values: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
 def _expanded(runs: list[list[int]]) -> tuple[int, ...]:
     if sum(_count(count) for count, _ in runs) > MAX_SEQUENCES:
         raise ValueError("it holds a batch of too many sequences")
-    return tuple(_count(value) for count, value in runs for _ in range(count))
+    return tuple(chain.from_iterable((_count(value),) * count for count, value in runs))
 
 
 def _short(number: float) -> float:
