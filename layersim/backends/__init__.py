@@ -6,10 +6,10 @@ from importlib import import_module
 from layersim.backends import fused, plugins, versions
 from layersim.backends.base import Backend, Library
 from layersim.ops import OPS, find_op
-from layersim.ops.fusion import Chain
+from layersim.ops.fusion import JOIN, Chain
 from layersim.spec.errors import unknown
 
-__all__ = ["Backend", "backends_for", "find_backend", "find_in_family"]
+__all__ = ["Backend", "backends_for", "find_backend", "find_in_family", "fused_backends", "written_for"]
 
 # When no preset was asked for, a backend that cannot run is replaced by the first of these that can.
 # Our own kernels come after PyTorch, which can run every op, so that they never replace another backend.
@@ -27,6 +27,18 @@ def backends_for(op: str, with_plugins: bool = False) -> dict[str, Backend]:
     if isinstance(chain := OPS.get(op), Chain):
         built_in = fused.backends_of(chain) | built_in
     return plugins.from_entry_points(op) | built_in if with_plugins else built_in
+
+
+@cache
+def fused_backends() -> list[Backend]:
+    """The libraries' kernels that join several ops, such as those of `conv+gdn_inputs` and `norm_fp8`."""
+    every = (backend for library in LIBRARIES for backend in library.backends)
+    return [each for each in every if JOIN in each.op or (OPS[each.op].joins and each.name != "torch")]
+
+
+def written_for(op: str, name: str) -> list[str]:
+    """The variants of a fused op for which a library has a kernel of this name."""
+    return [each.op for each in fused_backends() if each.name == name and OPS[each.op].answers_to(op)]
 
 
 @cache
@@ -59,8 +71,10 @@ def find_in_family(op: str, name: str, in_file: bool = False) -> tuple[Backend, 
     op, name = find_op(op).name, name.strip()
     if versions.is_pinned(name):
         return versions.pin(name, lambda plain: find_in_family(op, plain, in_file))
-    kin = [backends_for(other.name) for other in OPS.values() if op in (other.name, other.variant_of)]
-    if found := tuple(known[key] for known in kin if (key := name.lower().replace("-", "_")) in known):
+    key = name.lower().replace("-", "_")
+    variants = [other.name for other in OPS.values() if op in (other.name, other.variant_of)] or written_for(op, key)
+    kin = list(map(backends_for, variants))
+    if found := tuple(known[key] for known in kin if key in known):
         return found
     if ":" in name or _offered(op, name):
         return (find_backend(op, name),)

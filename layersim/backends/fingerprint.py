@@ -14,7 +14,7 @@ OWN_LIBRARY = "triton"
 
 
 @cache
-def fingerprint(backend: Backend) -> str:
+def fingerprint(backend: Backend, training: bool = False) -> str:
     """A built-in backend's revision, as `r0`. One of our own kernels gets a digest of its files instead.
 
     Comments and docstrings do not count in that digest. Types do, because Triton reads them.
@@ -22,7 +22,7 @@ def fingerprint(backend: Backend) -> str:
     if backend.library.name != OWN_LIBRARY:
         return f"r{backend.revision}"
     sources: dict[Path, str] = {}
-    _add_kernels(ast.parse(inspect.getsource(backend.run)), sources)
+    _add_kernels(ast.parse(inspect.getsource(backend.runner(training))), sources)
     return digest("\n".join([str(backend.revision), *sorted(sources.values())]).encode())
 
 

@@ -1,10 +1,10 @@
 """Which backend answers each of a step's ops. A backend that was asked for runs, or the choice fails."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from layersim.backends import Backend, backends_for, find_backend, find_in_family
+from layersim.backends import Backend, backends_for, find_backend, find_in_family, written_for
 from layersim.ops import OPS, Op, find_op
 from layersim.ops.fusion import Chain
 from layersim.spec.calls import Call, Shape
@@ -48,11 +48,12 @@ def checked_names(backends: Mapping[str, str], in_file: bool = False) -> dict[st
     return {find_op(op).name: find_in_family(op, name, in_file)[0].name for op, name in backends.items()}
 
 
-def _among(op: Op, key: str, names: Iterable[str], in_file: bool = False) -> list[Backend]:
-    if isinstance(op, Chain):  # the plan has only those variants of a fused op that the backend is meant for
+def _among(op: Op, key: str, names: Sequence[str], in_file: bool = False) -> list[Backend]:
+    # The plan has only those variants of a fused op that a user's function is meant for.
+    if isinstance(op, Chain) and not any(written_for(key, name) for name in names):
         return [find_backend(op.name, name, in_file) for name in names]
     # Plain PyTorch fuses nothing, so naming it for a fused op asks for the two ops apart.
-    names = (name for name in names if not (op.fused and name == "torch"))
+    names = [name for name in names if not (op.fused and name == "torch")]
     return [backend for name in names for backend in find_in_family(key, name, in_file) if backend.op == op.name]
 
 
@@ -94,7 +95,9 @@ def _wanted(op: Op, shapes: set[Shape], preset: Preset, overrides: Mapping[str, 
         return [named]
     if op.fused and (op.family in overrides or f"{op.family}_fp8" in overrides):
         return []
-    for key in filter(op.answers_to, preset.backends) if isinstance(op, Chain) else _preset_keys(op, shapes):
+    for key in (
+        (op.name, *filter(op.answers_to, preset.backends)) if isinstance(op, Chain) else _preset_keys(op, shapes)
+    ):
         if key in preset.backends:
             found = _among(op, _op_of(key).name, preset.backends[key])
             return [backend for backend in found if not any(map(backend.why_not_options, shapes))]

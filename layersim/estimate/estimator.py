@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from statistics import median
@@ -130,6 +130,18 @@ class Estimator:
         inside = (found for found in able if all(found.predict(shape).at_measured_sizes for shape in shapes))
         return able[0] if len(able) == 1 else next(inside, max(able, key=lambda found: found.size))
 
+    def surfaces(self, backends: Mapping[Call, Backend], values: Values) -> dict[Call, Surface]:
+        """A block's calls of one op share a surface, unless they differ in phase or in their options."""
+        sites: dict[tuple[object, ...], list[Call]] = {}
+        for call in backends:
+            case = OPS[call.op].case(call.shape)
+            sites.setdefault((call.block, call.op, call.timed_as.phase, case), []).append(call)
+        found: dict[Call, Surface] = {}
+        for alike in sites.values():
+            shapes, phase = {call.shape for call in alike}, alike[0].timed_as.phase
+            found |= dict.fromkeys(alike, self.surface(backends[alike[0]], values, shapes, phase))
+        return found
+
     def step(
         self,
         calls: Sequence[Call],
@@ -143,14 +155,7 @@ class Estimator:
         `period_ms` gives the time between the starts of two steps, from the GPU's time and each call's kernels.
         """
         counts = {call: n * repeats(call) for call, n in Counter(calls).items()}
-        sites: dict[tuple[str, str, str, object], list[Call]] = {}
-        for call in counts:
-            case = OPS[call.op].case(call.shape)
-            sites.setdefault((call.block, call.op, call.timed_as.phase, case), []).append(call)
-        surfaces: dict[Call, Surface] = {}
-        for (block, op, phase, _), alike in sites.items():
-            surface = self.surface(find_backend(op, choice[block, op]), values, {call.shape for call in alike}, phase)
-            surfaces |= dict.fromkeys(alike, surface)
+        surfaces = self.surfaces({call: find_backend(call.op, choice[call.block, call.op]) for call in counts}, values)
         found = {call: self._predict(surfaces[call], call.shape) for call in counts}
         demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
         period = period_ms(demand.busy_ms, [found[call].nearest.kernels for call in calls])

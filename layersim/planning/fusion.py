@@ -96,17 +96,24 @@ def _with(plan: Plan, apart: frozenset[tuple[str, str]], fusions: Collection[str
     return plan if new == old else plan.changed(precision=new)
 
 
-def fused_plans(plans: Sequence[Plan], name: str, one_signature: bool) -> list[Plan]:
+def fused_plans(plans: Sequence[Plan], name: str, one_signature: bool, only: Collection[str] = ()) -> list[Plan]:
     """Fuses the ops in each plan that allows it, and raises `CannotFuse` if none does.
 
     A family's name stands for its variants. Those take other arguments, so a user's function, which has
     `one_signature`, serves only the ops that it names if any step has those, and otherwise the only variant.
+    A library's kernel serves `only` the variants that it was written for.
     """
     searches = [_search(_with(plan, _undone(plan, name)), name) for plan in plans]
     variants = list(dict.fromkeys(chain_at(site).name for found in searches for site in found.sites))
     if not variants:
         raise max((found.refusal for found in searches if found.refusal), key=lambda refusal: refusal.progress)
-    if one_signature and name in variants:
+    if only and not set(only).intersection(variants):
+        raise CannotFuse(
+            name, f"that kernel is for {listing(only, 'and')}, and this step has {listing(variants, 'and')}"
+        )
+    if only:
+        variants = [variant for variant in variants if variant in only]
+    elif one_signature and name in variants:
         variants = [name]
     elif one_signature and len(variants) > 1:
         raise CannotFuse(name, f"it stands for {listing(variants, 'and')}, which take different arguments; name one")

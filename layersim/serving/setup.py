@@ -1,11 +1,10 @@
 """Chooses the backends of a stream's prefill and decode steps."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from layersim.backends import find_backend
 from layersim.backends.selection import checked_names, require_used, used_names
 from layersim.measure.workers.worker import Progress
 from layersim.ops import OPS
@@ -19,7 +18,6 @@ from layersim.spec.request.options import Request
 from layersim.spec.results.comparison import BackendTime, OpRanking
 from layersim.spec.results.step import Result, least_sure
 from layersim.step import fastest, what_if
-from layersim.step.evaluate import with_fastest
 from layersim.step.fusions import named_fusions
 from layersim.step.setup import Setup, make_setup
 
@@ -56,11 +54,11 @@ class ServingSetup(Setup):
     def step_setup(self, anchor: Anchor) -> Setup:
         part = self.decode if anchor.mode == "decode" else self.prefill
         setup = make_setup(_step_request(part.request, anchor), None if self.estimator else self.card)
-        return setup if self.ranking is None else _with_fastest(setup, self.ranking)
+        return setup if self.ranking is None else fastest.with_fastest(setup, self.ranking)
 
     def with_fastest(self, ranking: Iterable[OpRanking], warnings: list[str]) -> "ServingSetup":
         ranking = tuple(ranking)
-        prefill, decode = (_with_fastest(part, ranking) for part in self.parts)
+        prefill, decode = (fastest.with_fastest(part, ranking) for part in self.parts)
         changed = replace(self, prefill=prefill, decode=decode, ranking=ranking, runs={}, preset=prefill.preset)
         return replace(changed, choice=prefill.choice | decode.choice, warnings=(*self.warnings, *warnings))
 
@@ -122,17 +120,7 @@ def _step_request(request: Request, anchor: Anchor) -> Request:
     )
 
 
-def _with_fastest(setup: Setup, ranking: Iterable[OpRanking]) -> Setup:
-    """A backend that declines one of this step's shapes leaves the preset's in place."""
-
-    def accepts(entry: OpRanking) -> bool:
-        shapes = [call.shape for call in setup.plan.calls if call.op == entry.op]
-        return not find_backend(entry.op, entry.fastest).why_not_shapes(shapes, setup.card.is_cpu)
-
-    return with_fastest(setup, filter(accepts, ranking), [])
-
-
-def rank_backends(setup: ServingSetup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
+def rank_backends(setup: ServingSetup, progress: Progress, named: Collection[str], try_all: bool) -> fastest.Ranking:
     """Ranks by the time in the stream's largest prefill and decode steps, as often as the stream would need them.
 
     A preset has one backend for each op, so an op of both steps keeps only the backends that ran in both.
@@ -145,7 +133,7 @@ def rank_backends(setup: ServingSetup, progress: Progress) -> tuple[list[OpRanki
     times: dict[tuple[str, str], list[BackendTime]] = {}
     parts, warnings = Counter[str](), list[str]()
     for part, steps in zip(setup.parts, per_request, strict=True):
-        ranking, own = fastest.rank_backends(part, progress)
+        ranking, own = fastest.rank_backends(part, progress, named, try_all)
         parts.update(entry.op for entry in ranking)
         warnings += own
         for entry in ranking:

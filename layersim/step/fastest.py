@@ -1,134 +1,154 @@
-"""Times every usable backend for each op of a step, to find the fastest."""
+"""Chooses the fastest backend for each op of a step, and then the built-in fused kernels that shorten it further."""
 
-from collections import Counter
-from collections.abc import Mapping
-from functools import partial
-from statistics import fmean
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
-from layersim.backends import Backend, backends_for
-from layersim.backends.selection import Choice, Obstacle, checked_names, named_backend, not_installed, why_not
-from layersim.estimate.estimator import Estimator
-from layersim.measure.step.job import Job, StepSettings
-from layersim.measure.workers.pool import Pool
+from layersim.backends import Backend, find_backend, fused_backends
+from layersim.backends.selection import Choice, not_installed
 from layersim.measure.workers.worker import Progress
-from layersim.ops import OPS
-from layersim.spec.calls import Call
-from layersim.spec.errors import LayersimError
+from layersim.ops import OPS, find_op
+from layersim.ops.fusion import JOIN
+from layersim.spec.cards import Card
+from layersim.spec.errors import LayersimError, listing
+from layersim.spec.request.options import Request
+from layersim.spec.request.what_if import named_ops
 from layersim.spec.results.comparison import BackendTime, OpRanking
 from layersim.spec.results.step import least_sure
-from layersim.step.checks import needs_check, require_correct
-from layersim.step.measured import run_job
-from layersim.step.setup import Setup
-from layersim.step.warming import compile_task
+from layersim.step import backend_times
+from layersim.step.evaluate import evaluate
+from layersim.step.setup import Setup, make_setup
 
 MARGIN = 0.02
 """A backend must win by this much to replace the one in use, which keeps noise out of a preset."""
-STEPS = 2
-MOST_REPEATS = 8
-"""How many repeats of one call are timed in a step. A robot model makes the same call hundreds of times."""
+APART = "apart"
+"""In the ranking of a fused op, it stands for the parts, each with its own fastest backend."""
 
-Times = dict[tuple[str, str], BackendTime]
+Ranking = tuple[list[OpRanking], list[str]]
+"""The rankings, and warnings about them."""
 
 
-def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
-    """Returns the rankings and warnings. An op whose backend the request names is not ranked."""
-    if estimator := setup.estimator:
-        candidates = _candidates(setup, partial(estimator.why_not, values=setup.request.values))
-        times, warnings = _estimated(setup, estimator, candidates), _unmeasured(setup, candidates)
+def chosen_setup(request: Request, local: Card | None, progress: Progress) -> Setup:
+    """Like `make_setup`, but it also carries out `--preset fastest`."""
+    setup = make_setup(request, local)
+    return with_fastest(setup, *rank_backends(setup, progress, ops_named_in(request))) if request.fastest else setup
+
+
+def ops_named_in(request: Request) -> list[str]:
+    return [*request.backends, *named_ops(request.what_if)]
+
+
+def rank_backends(setup: Setup, progress: Progress, named: Collection[str] = (), try_all: bool = False) -> Ranking:
+    """An op whose backend the request names is not ranked, and the `named` ops are never fused with others.
+
+    Unless `try_all`, a GPU times only the backends that the card's stored times cannot tell apart.
+    """
+    stored = setup if setup.estimator else None if try_all else _estimated_twin(setup)
+    if setup.estimator:
+        times, warnings = backend_times.estimated(setup)
+    elif stored:
+        times, warnings = _shortlisted(setup, stored, progress)
     else:
-        times, warnings = _measured(setup, _candidates(setup, not_installed), progress)
-    return ranked(times, setup.choice), warnings
+        times, warnings = backend_times.measured(setup, backend_times.candidates(setup, not_installed), progress)
+    ranking, kernels = ranked(times, setup.choice), list(_fused_kernels(setup))
+    held = [kernel for kernel in kernels if _parts(kernel.op) & {part for op in named for part in _parts(op)}]
+    if ops := dict.fromkeys(OPS[kernel.op].joins or kernel.op for kernel in held):
+        warnings.append(f"not tried, so that the ops which you named keep their own rows: {listing(ops, 'and')}")
+    free = [kernel for kernel in kernels if kernel not in held]
+    return [*ranking, *_ranked_fusions(stored or setup, ranking, free, progress)], warnings
 
 
 def ranked(times: Mapping[tuple[str, str], BackendTime], choice: Choice) -> list[OpRanking]:
     ranking = []
     for op in dict.fromkeys(op for op, _ in times):
         found = sorted((time for (of, _), time in times.items() if of == op), key=lambda time: time.ms)
-        current = next(name for (_, of), name in choice.items() if of == op)
+        current = APART if (op, APART) in times else next(name for (_, of), name in choice.items() if of == op)
         current_ms = times[op, current].ms if (op, current) in times else float("inf")
         fastest = found[0].backend if found[0].ms < (1 - MARGIN) * current_ms else current
         ranking.append(OpRanking(op, current, fastest, tuple(found)))
     return ranking
 
 
-def _candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
-    fixed, found = checked_names(setup.request.backends), []
-    chosen = {(op, name) for (_, op), name in setup.choice.items()}
-    ops = (OPS[call.op] for call in setup.plan.block_calls)
-    for op in dict.fromkeys(each.name for each in ops if not (each.bookkeeping or named_backend(each, fixed))):
-        shapes = {call.shape for call in setup.plan.calls if call.op == op}
-        for backend in backends_for(op, with_plugins=True).values():
-            unasked = backend.imitates and (op, backend.name) not in chosen
-            too_slow = not setup.estimator and any(map(backend.is_slow_to_profile, shapes))
-            if not (why_not(backend, shapes, setup.card, setup.plan.mode.obstacle(obstacle)) or unasked or too_slow):
-                found.append(backend)
-    return found
+def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: Iterable[str] = ()) -> Setup:
+    """A backend that declines one of this step's shapes leaves the preset's in place.
+
+    The fastest backends are not meant to match any engine, so none of them is a stand-in.
+    """
+    fastest = {entry.op: entry for entry in ranking if entry.fastest != APART}
+    if fused := {op: entry.fastest for op, entry in fastest.items() if entry.current == APART}:
+        setup = make_setup(setup.request, None if setup.estimator else setup.card, fused)
+
+    def chosen(op: str, name: str) -> str:
+        shapes = [call.shape for call in setup.plan.calls if call.op == op]
+        if op not in fastest or find_backend(op, fastest[op].fastest).why_not_shapes(shapes, setup.card.is_cpu):
+            return name
+        return fastest[op].fastest
+
+    choice = {(block, op): chosen(op, name) for (block, op), name in setup.choice.items()}
+    return replace(setup, preset="fastest", choice=choice, warnings=(*setup.warnings, *warnings), stand_ins={})
 
 
-def _unmeasured(setup: Setup, candidates: list[Backend]) -> list[str]:
-    """Warns of the backends without stored times, because one of them could be the fastest."""
-    ops: dict[str, list[str]] = {}
-    for backend in _candidates(setup, lambda backend: None):
-        if backend not in candidates and backend.most_profiled_tokens is None:
-            ops.setdefault(backend.name, []).append(backend.op)
-    return [f"left out, with no measurements on this card: {name} for {', '.join(of)}" for name, of in ops.items()]
+def _estimated_twin(setup: Setup) -> Setup | None:
+    """The same step as an estimate, if this card's stored times cover it."""
+    with suppress(LayersimError):
+        request = replace(setup.request, gpu=setup.card.key, device=None, trace=None, what_if={}, real_ranks=False)
+        if not setup.card.is_cpu and (twin := make_setup(request, None)).estimate():
+            return twin
+    return None
 
 
-def _estimated(setup: Setup, estimator: Estimator, candidates: list[Backend]) -> Times:
-    """Estimates every candidate at the clock of the current step, which is how a measurement would time it."""
-    plan, values, times = setup.plan, setup.request.values, {}
-    step = setup.estimate()
-    counts = Counter(call.timed_as for call in plan.calls)
-    for backend in candidates:
-        calls = [call for call in counts if call.op == backend.op]
-        kinds = {call: (call.phase, OPS[call.op].case(call.shape)) for call in calls}
-        try:
-            surfaces = {
-                kind: estimator.surface(backend, values, {c.shape for c in calls if kinds[c][1] == kind[1]}, kind[0])
-                for kind in set(kinds.values())
-            }
-        except LayersimError:
-            continue
-        found = [estimator.call(surfaces[kinds[call]], call, values, step.throttle) for call in calls]
-        ms = sum(each.ms * counts[call] * plan.repeats(call) for call, each in zip(calls, found, strict=True))
-        times[backend.op, backend.name] = BackendTime(backend.name, ms, least_sure(each.source for each in found))
-    return times
+def _shortlisted(setup: Setup, stored: Setup, progress: Progress) -> tuple[backend_times.Times, list[str]]:
+    """The step that is timed runs the favourites, so a backend that is sure to lose is never compiled."""
+    usable = backend_times.candidates(setup, not_installed)
+    times = backend_times.estimated(stored, usable)[0]
+    close = backend_times.close_calls(usable, times)
+    favourites = with_fastest(setup, ranked(times, setup.choice))
+    measured, warnings = backend_times.measured(favourites, close, progress) if close else ({}, [])
+    timed = {op for op, _ in measured}
+    return {key: time for key, time in times.items() if key[0] not in timed} | measured, warnings
 
 
-def _measured(setup: Setup, candidates: list[Backend], progress: Progress) -> tuple[Times, list[str]]:
-    plan, request, failures = setup.plan, setup.request, dict[Backend, LayersimError]()
-    for backend in filter(needs_check, candidates):
-        try:
-            require_correct(plan, [backend], setup.card, request.timeout_s, progress)
-        except LayersimError as error:
-            failures[backend] = error
-    if not setup.card.is_cpu:
-        failures |= _compile(setup, [b for b in candidates if b.slow_compile and b not in failures], progress)
-    # Each candidate is timed on the inputs of the real call. So is the backend in use, to make the times comparable.
-    # In training, a candidate's backward pass is timed right after its forward pass.
-    counts, seen, alternatives = Counter(call.timed_as for call in plan.calls), Counter[Call](), {}
-    for at, call in enumerate(plan.block_calls):
-        seen[call] += 1
-        if seen[call] <= MOST_REPEATS:
-            alternatives[at] = tuple(b.name for b in candidates if b.op == call.op and b not in failures)
-    warnings = [f"left out: {error}" for error in failures.values()]
-    found, job_warnings = run_job(setup, progress, (StepSettings(request.values, alternatives),) * STEPS)
-    each: dict[tuple[str, str], dict[Call, list[float]]] = {}
-    for timing in found.alternatives:
-        call = plan.calls[timing.position]
-        each.setdefault((call.op, timing.backend), {}).setdefault(call, []).append(timing.ms)
-    times = {}
-    for (op, name), by_call in each.items():
-        if len(by_call) == sum(call.op == op for call in counts):
-            ms = sum(fmean(times_ms) * counts[call] * plan.repeats(call) for call, times_ms in by_call.items())
-            times[op, name] = BackendTime(name, ms, "measured")
-    return times, [*warnings, *job_warnings, *(f"left out: {failure}" for failure in dict.fromkeys(found.failures))]
+def _parts(op: str) -> set[str]:
+    """The families of the ops that this one stands for. A name that is no op's, such as a collective's, has none."""
+    with suppress(LayersimError):
+        found = find_op(op)
+        return {OPS[part].family for part in (found.joins or found.name).split(JOIN) if part in OPS}
+    return set()
 
 
-def _compile(setup: Setup, backends: list[Backend], progress: Progress) -> dict[Backend, LayersimError]:
-    """Compiles the backends in parallel, and returns the errors of those that fail."""
-    job = Job(setup.plan, setup.request.values, setup.card, setup.choice)
-    blocks = {call.op: call.block for call in reversed(setup.plan.calls)}
-    tasks = {compile_task(job, blocks[backend.op], backend, backend.name): backend for backend in backends}
-    with Pool(setup.card.memory_bytes, setup.request.timeout_s) as pool:
-        return {tasks[task]: out for task, out in pool.run(list(tasks), progress) if isinstance(out, LayersimError)}
+def _fused_kernels(setup: Setup) -> Iterator[Backend]:
+    """The built-in fused kernels that could replace some of this step's calls, those with the most parts first."""
+    plan = setup.plan
+    called, apart = {call.op for call in plan.calls}, {op for _, op in plan.precision.apart}
+    obstacle = plan.mode.obstacle(lambda backend: None if setup.estimator else not_installed(backend))
+    for backend in sorted(fused_backends(), key=lambda backend: -backend.op.count(JOIN)):
+        placed = backend.op in apart or (backend.op not in called and called.issuperset(backend.op.split(JOIN)))
+        if placed and not (backend.why_not_card(setup.card) or obstacle(backend)):
+            yield backend
+
+
+def _ranked_fusions(
+    setup: Setup, singles: list[OpRanking], kernels: list[Backend], progress: Progress
+) -> list[OpRanking]:
+    """Tries each kernel in the whole step, beside those that were kept, because fusing changes what can overlap."""
+    ranking: list[OpRanking] = []
+    best_ms = evaluate(with_fastest(setup, singles), progress).compute_ms if kernels else 0.0
+    for op in dict.fromkeys(kernel.op for kernel in kernels):
+        times, steps_ms = {}, {APART: best_ms}
+        for name in (kernel.name for kernel in kernels if kernel.op == op):
+            with suppress(LayersimError):  # it has no stored times, or it fails at these shapes
+                trial = with_fastest(setup, [*singles, *ranking, OpRanking(op, APART, name, ())])
+                if name in (of for (_, fused), of in trial.choice.items() if fused == op):
+                    result = evaluate(trial, progress)
+                    rows = [row for row in result.ops if (row.op, row.backend) == (OPS[op].family, name)]
+                    own_ms, source = sum(r.ms + r.overlapped_ms for r in rows), least_sure(r.source for r in rows)
+                    times[op, name], steps_ms[name] = BackendTime(name, own_ms, source), result.compute_ms
+        if times:
+            winner = times[op, min((name for _, name in times), key=steps_ms.__getitem__)]
+            # The parts are charged with all that the step loses without the kernel.
+            apart_ms = max(0.0, winner.ms + best_ms - steps_ms[winner.backend])
+            apart = replace(winner, backend=APART, ms=apart_ms)
+            [entry] = ranked({(op, winner.backend): winner, (op, APART): apart}, setup.choice)
+            ranking.append(entry)
+            best_ms = steps_ms[entry.fastest]
+    return ranking

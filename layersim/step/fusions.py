@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from layersim.backends import backends_for
+from layersim.backends import backends_for, find_backend, written_for
 from layersim.ops import OPS, Op, find_op
 from layersim.ops.fusion import JOIN, Chain
 from layersim.planning.fusion import fused_plans
@@ -22,12 +22,15 @@ def named_fusions(plans: Sequence[Plan], overrides: Mapping[str, str]) -> list[P
     """Raises unless each fused op among the `overrides` has a place in one of the plans."""
     for key, name in overrides.items():
         if JOIN in key:
-            plans = fused_plans(plans, key, one_signature=name not in backends_for(key))
+            plans = fused_plans(plans, key, name not in backends_for(key), written_for(key, name))
     return list(plans)
 
 
 def with_fusions(plan: Plan, request: Request, preset: Preset, overrides: Mapping[str, str]) -> Plan:
-    """A preset's fused op is left out where the step has no place for it, or the user chose a backend for a part."""
+    """A preset's fused op is left out if the step has no place for it, or if its kernel declines the step's shapes.
+
+    It is also left out if the user chose a backend for one of its parts.
+    """
     for key in overrides:
         _require_possible(OPS[key], request)
     [plan] = named_fusions([plan], overrides)
@@ -36,8 +39,16 @@ def with_fusions(plan: Plan, request: Request, preset: Preset, overrides: Mappin
         if isinstance(op, Chain) and not any(part.answers_to(named) for part in op.parts for named in overrides):
             with suppress(CannotFuse):
                 _require_possible(op, request)
-                [plan] = named_fusions([plan], {op.name: names[0]})
+                plan = _fused_if_accepted(plan, op.name, names[0])
     return plan
+
+
+def _fused_if_accepted(plan: Plan, op: str, name: str) -> Plan:
+    """A preset can list each variant of a fused op, so a library's kernel for this one stands for no other."""
+    written = written_for(op, name)
+    [fused] = fused_plans([plan], op, name not in backends_for(op), [op] if op in written else written)
+    new = (call for call in fused.calls if JOIN in call.op and call.op not in plan.precision.fusions)
+    return plan if written and any(find_backend(c.op, name).why_not_shapes([c.shape]) for c in new) else fused
 
 
 def unfused_calls(plan: Plan) -> tuple[Call, ...]:

@@ -20,12 +20,12 @@ def why_mistuned(job: Job, found: Measurement) -> str | None:
         calls = [(job.plan.calls[timing.position], timing.ms) for timing in found.calls]
         own = [(call, ms) for call, ms in calls if (call.block, call.op) == (block, op)]
         try:
-            surface = estimator.surface(backend, job.values, {call.shape for call, _ in own})
+            surfaces = estimator.surfaces({call: backend for call, _ in own}, job.values)
         except LayersimError:
             continue
         throttle = estimator.throttle_at(found.load.clock_mhz)
-        expected = [estimator.call(surface, call, job.values, throttle) for call, _ in own]
-        same_version = backend.library.installed == (surface.series.library, surface.series.version)
+        expected = [estimator.call(surfaces[call], call, job.values, throttle) for call, _ in own]
+        same_version = all(backend.library.installed == (e.series.library, e.series.version) for e in expected)
         ratio = sum(ms for _, ms in own) / sum(each.ms for each in expected)
         if ratio > SLOWER and same_version and not any(each.extrapolated for each in expected):
             return (

@@ -157,15 +157,18 @@ class Setup:
         return plan.mode.add_figures(result, plan, card, graph_ms, traffic_ms)
 
 
-def make_setup(request: Request, local: Card | None) -> Setup:
-    """The step is measured on `local`, or estimated if that is None. An impossible one is refused before any work."""
+def make_setup(request: Request, local: Card | None, fused: Mapping[str, str] | None = None) -> Setup:
+    """The step is measured on `local`, or estimated if that is None. An impossible one is refused before any work.
+
+    `fused` adds fused ops and their backends to the preset.
+    """
     overrides, warnings = checked_names(request.backends), list[str]()
     card, estimator = local, None
     mode_of(request).check_backends(request, overrides)
     if card is None:
         estimator, warnings = estimator_for(request)
         card = estimator.card
-    preset = preset_for(request, card)
+    preset = preset_for(request, card).adding(fused or {})
     plan = plan_for(request, card, preset, overrides)
     if not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
         plan = plan.mode.plan_to_measure(plan, card)

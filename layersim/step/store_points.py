@@ -22,7 +22,7 @@ def series_of(
 ) -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
-    code = plugin_code or fingerprint(backend)
+    code = plugin_code or fingerprint(backend, bool(phase))
     return Series(op, name, library, version, code, dtype, OPS[op].setting(values), phase)
 
 

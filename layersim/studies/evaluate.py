@@ -1,6 +1,6 @@
 """What the studies do with a request, whether it is one step or a stream of requests."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from layersim.measure.workers.worker import SHARED, Progress, Worker
 from layersim.serving import run as stream
@@ -21,21 +21,25 @@ def setup_of(request: Request, local: Card | None) -> Setup:
     return (serving.make_serving_setup if request.stream else make_setup)(request, local)
 
 
-def prepare(request: Request, local: Card | None, progress: Progress) -> Setup:
+def prepare(request: Request, local: Card | None, progress: Progress, named: Collection[str] = ()) -> Setup:
+    """`named` are further ops that `--preset fastest` must not fuse, because the answer is about them."""
     setup = setup_of(request, local)
-    return with_fastest(setup, *rank_backends(setup, progress)) if request.fastest else setup
+    return with_fastest(setup, *rank_backends(setup, progress, named)) if request.fastest else setup
 
 
-def rank_backends(setup: Setup, progress: Progress) -> tuple[list[OpRanking], list[str]]:
+def rank_backends(
+    setup: Setup, progress: Progress, named: Collection[str] = (), try_all: bool = False
+) -> fastest.Ranking:
+    named = [*named, *fastest.ops_named_in(setup.request)]
     if isinstance(setup, ServingSetup):
-        return serving.rank_backends(setup, progress)
-    return fastest.rank_backends(setup, progress)
+        return serving.rank_backends(setup, progress, named, try_all)
+    return fastest.rank_backends(setup, progress, named, try_all)
 
 
 def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: list[str]) -> Setup:
     if isinstance(setup, ServingSetup):
         return setup.with_fastest(ranking, warnings)
-    return step.with_fastest(setup, ranking, warnings)
+    return fastest.with_fastest(setup, ranking, warnings)
 
 
 def evaluate(setup: Setup, progress: Progress, worker: Worker = SHARED) -> Result:

@@ -11,6 +11,7 @@ from layersim.spec.request.options import ModelSource, Request, make_request, pa
 from layersim.spec.request.presets import load_preset, write_preset
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.comparison import Tuning
+from layersim.step.fastest import APART
 from layersim.step.target import card_to_measure
 from layersim.studies.compare.statistics import DEFAULT_ROUNDS, Candidate, run_comparison
 from layersim.studies.evaluate import rank_backends, setup_of, with_fastest
@@ -43,11 +44,13 @@ def tune(
     if file is not None:
         TUNED_PRESET.check(file)
     before = setup_of(request, card_to_measure(request.gpu, request.device, progress))
-    ranking, warnings = rank_backends(before, progress)
+    ranking, warnings = rank_backends(before, progress, try_all=True)
     after = with_fastest(before, ranking, warnings)
     # Fused ops that ran unfused here are set to torch, so that the preset does not select a kernel that was not timed.
     apart = {op: "torch" for _, op in sorted(site for part in after.parts for site in part.plan.precision.apart)}
-    backends = apart | {op: name for (_, op), name in after.choice.items()}
+    # The parts of a fused op are listed too, for the shapes that its kernel declines.
+    parts = {entry.op: entry.fastest for entry in ranking if entry.current != APART}
+    backends = apart | parts | {op: name for (_, op), name in after.choice.items()}
     if file is not None:
         how = "estimated" if before.estimator else "measured"
         subject = f"{request.rank.subject}, {_describe_workload(request)}"

@@ -70,7 +70,9 @@ def test_a_preset_that_lacks_a_variant_says_what_stands_in():
 def test_a_tuned_preset_gives_the_step_that_was_timed(tmp_path, monkeypatch):
     tuning = importlib.import_module("layersim.studies.tune")
     timed = []
-    monkeypatch.setattr(tuning, "rank_backends", lambda *args: ([OpRanking("norm", "torch", "compile", ())], []))
+    monkeypatch.setattr(
+        tuning, "rank_backends", lambda *args, **options: ([OpRanking("norm", "torch", "compile", ())], [])
+    )
     monkeypatch.setattr(tuning, "run_comparison", lambda candidates, *args: timed.append(candidates[1].setup))
     tuning.tune("tiny", dtype="fp8-row", device="cpu", output=tmp_path / "tuned.yaml")
     again = make_setup(make_request("tiny", dtype="fp8-row", preset=tmp_path / "tuned.yaml"), CPU)

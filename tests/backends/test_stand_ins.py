@@ -6,7 +6,7 @@ import yaml
 import layersim
 from layersim.spec.request.options import make_request
 from layersim.spec.request.presets import load_preset
-from layersim.step.evaluate import with_fastest
+from layersim.step.fastest import with_fastest
 from layersim.step.setup import make_setup
 
 NOTE = "moe backend vllm stands in for a faster kernel, so its row is marked extrapolated"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -54,6 +54,9 @@ class Preset:
     engine: str | None = None
     """The key in `ENGINES` of the stack that runs a prefill; None for vLLM."""
     stand_ins: tuple[StandIn, ...] = ()
+
+    def adding(self, backends: Mapping[str, str]) -> "Preset":
+        return replace(self, backends={**self.backends, **{op: (name,) for op, name in backends.items()}})
 
 
 def _plain_name(name: str) -> str:

@@ -47,6 +47,11 @@ def op_and_block(key: str) -> tuple[str, str]:
     return op, block
 
 
+def named_ops(gains: Gains) -> list[str]:
+    keys = (name for key, gain in gains.items() for name in (gain.ops if isinstance(gain, Timings) else [key]))
+    return [op_and_block(key)[0] for key in keys]
+
+
 def is_inside(block: str, named: str) -> bool:
     """`moe` includes its part `moe.shared`, and an empty name includes every block."""
     return not named or f"{block.lower()}.".startswith(f"{named}.")

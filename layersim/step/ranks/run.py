@@ -17,7 +17,7 @@ from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import shard
 from layersim.spec.results.step import Ranks, Result
 from layersim.step import rows
-from layersim.step.evaluate import prepare
+from layersim.step.fastest import chosen_setup
 from layersim.step.measured import check_before_measuring, result_of
 from layersim.step.setup import Setup
 from layersim.step.target import card_to_measure, require_same_card
@@ -59,7 +59,7 @@ def simulate_on_ranks(request: Request, team: Team, progress: Progress) -> Resul
     if request.trace:
         check_unused(request.trace)
     # One rank chooses the backends, since `fastest` could choose differently on each.
-    setup = team.from_leader(lambda: prepare(replace(request, real_ranks=True), card, progress), progress)
+    setup = team.from_leader(lambda: chosen_setup(replace(request, real_ranks=True), card, progress), progress)
     check_before_measuring(setup, progress)
     plan = replace(setup.plan, rank=replace(setup.plan.rank, index=team.rank))
     job = Job(plan, request.values, card, setup.choice, trace=request.trace)

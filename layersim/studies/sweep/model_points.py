@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from layersim.backends import backends_for, find_backend, find_in_family
+from layersim.backends import backends_for, find_backend, find_in_family, fused_backends
 from layersim.estimate import own_links
 from layersim.measure.step.job import Job
 from layersim.measure.workers.pool import Pool, Task
@@ -62,6 +62,7 @@ class ModelWork(Work):
         self.setup, self.card, self.backends = setup, None if setup.estimator else setup.card, setup.backends
         if setup.request.fastest:
             self.backends = [b for _, op in setup.choice for b in backends_for(op, with_plugins=True).values()]
+            self.backends += fused_backends()
         self._on_gpu, self._family = not (setup.estimator or setup.card.is_cpu), setup.plan.rank.subject
 
     def identity(self) -> str | None:

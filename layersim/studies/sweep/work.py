@@ -49,4 +49,6 @@ def code_of(backends: Sequence[Backend]) -> str | None:
 
 
 def _digest(backend: Backend) -> str | None:
-    return plugins.folder_stamp(backend.run) if isinstance(backend.run, plugins.Target) else fingerprint(backend)
+    if isinstance(backend.run, plugins.Target):
+        return plugins.folder_stamp(backend.run)
+    return "+".join(dict.fromkeys((fingerprint(backend), fingerprint(backend, training=True))))
