@@ -1,14 +1,19 @@
 """`compile`: torch.compile of a glue op's reference, with the token count left dynamic as engines leave it."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layersim.backends.base import Library
 from layersim.backends.limits import scaled_by
+from layersim.backends.pytorch import FP8_TRAINING, scaled_product
 from layersim.backends.tuning import TUNING_TOKENS, needing_gradients, run_both_passes
 from layersim.ops import OPS, Op
+from layersim.ops.fp8.training import Steps, backward_casts, forward_casts
+from layersim.spec.models.precision import Scaling
 
 LIBRARY = Library("compile", ("torch",), runs_on_cpu=True)
 
@@ -18,6 +23,13 @@ def _layout(arg: Any, per_token: bool) -> Hashable:
     if not isinstance(arg, Tensor):
         return arg
     return arg.shape[1:] if per_token else arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad
+
+
+def _allow_recompiles() -> None:
+    """Each set of fixed sizes is a recompile of the same function, and the limit is only 8."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
 
 
 class Compiled:
@@ -36,10 +48,7 @@ class Compiled:
 
     def _tune(self, args: tuple[Any, ...]) -> None:
         """Inductor picks tiles for the first size that it sees. A fixed size keeps times independent of order."""
-        import torch._dynamo
-
-        # Each set of fixed sizes is a recompile of the same function, and the limit is only 8.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+        _allow_recompiles()
         self._function = self._function or torch.compile(self.op.reference, dynamic=False, fullgraph=True)
         positions = needing_gradients(args)
         probes = [arg.detach() if at in positions else arg for at, arg in enumerate(args)]
@@ -49,6 +58,24 @@ class Compiled:
                 probes[position] = arg.new_empty_strided(size, arg.stride()).copy_(arg[:1])
                 torch._dynamo.mark_dynamic(probes[position], 0)
         run_both_passes(self._function, probes, positions)
+
+
+@cache
+def _for_exact_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def run(*args: Any) -> Any:
+        _allow_recompiles()  # autograd's thread can have settings of its own
+        return compiled(*args)
+
+    return run
+
+
+@LIBRARY.backend("linear_fp8_dynamic", "triton_", **FP8_TRAINING)
+def compiled_casts(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling) -> Tensor:
+    """Compiles each pass once for each shape. A dynamic token count would make the transposes store single bytes."""
+    steps = Steps(scaled_product, _for_exact_sizes(forward_casts), _for_exact_sizes(backward_casts))
+    return steps.linear(x, weight, bias, scaling)
 
 
 # Block scales are left to `quantize`, as vLLM leaves them.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library
-from layersim.backends.limits import FUSED_HEADS, at_most, multiple_of, no_mask
+from layersim.backends.limits import FUSED_HEADS, at_most, multiple_of, no_mask, scaled_by
 from layersim.backends.trained_concat import trained_concat
 from layersim.backends.trained_experts import trained_experts
 from layersim.ops import OPS, Op
@@ -21,10 +21,11 @@ from layersim.ops.dense import Swiglu
 from layersim.ops.four_bit.weights import from_int4, from_mxfp4, from_nvfp4
 from layersim.ops.fp8.gemm import LinearFp8
 from layersim.ops.fp8.quantize import column_major
+from layersim.ops.fp8.training import Cast, Steps, widened_product
 from layersim.ops.moe import Route
 from layersim.ops.norm import AdaptiveNorm
 from layersim.spec.calls import Shape
-from layersim.spec.models.precision import BLOCK, Scaling
+from layersim.spec.models.precision import BLOCK, GEMM_MULTIPLE, Scaling
 
 LIBRARY = Library("torch", ("torch",), runs_on_cpu=True)
 AMPERE_ON = (8, 9, 10, 11, 12)
@@ -146,6 +147,29 @@ def scaled_mm(
         x_scales = F.pad(x_scales.T, (0, -tokens % 4)).T
     out = torch._scaled_mm(x, weight.T, column_major(x_scales), scales.T, out_dtype=torch.bfloat16)[:tokens]
     return out if bias is None else out.add_(bias)
+
+
+def scaled_product(left: Cast, right: Cast, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
+    (a, a_scales), (b, b_scales) = left, right
+    if not a.is_cuda:
+        return widened_product(left, right, dtype, bias, fast)
+    if missing := -a.shape[1] % GEMM_MULTIPLE:  # the weight's gradient sums over the tokens
+        a, b = (F.pad(each.view(torch.uint8), (0, missing)).view(each.dtype) for each in (a, b))
+    scales = a_scales.view(-1, 1), b_scales.view(1, -1)
+    return torch._scaled_mm(a, b.T, *scales, bias, out_dtype=dtype, use_fast_accum=fast)
+
+
+FP8_TRAINING: dict[str, Any] = {
+    "limits": (scaled_by("row", "tensor"),),
+    "gpu_limits": (multiple_of("inputs", GEMM_MULTIPLE), multiple_of("outputs", GEMM_MULTIPLE)),
+    "options": ("bias",),
+    "trains": True,
+}
+
+
+@LIBRARY.backend("linear_fp8_dynamic", **FP8_TRAINING)
+def eager_casts(x: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling) -> Tensor:
+    return Steps(scaled_product).linear(x, weight, bias, scaling)
 
 
 def _gemm_path(shape: Shape) -> tuple[str, tuple[float, ...]]:

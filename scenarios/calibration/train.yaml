@@ -43,6 +43,16 @@ workloads:
   - {mode: train, seqlens: 2048, models: *small_kinds, tp: [4]}
   - {mode: train, seqlens: 8192, models: &large_kinds [kimi-linear-48b, deepseek-v3, glm-4.7, minimax-m2, gpt-oss-120b], tp: [8]}
   - {mode: train, seqlens: 2048, models: *large_kinds, tp: [8]}
+  - {mode: train, seqlens: 4096, models: [llama31-70b, qwen3-30b], tp: [1]}
+  # FP8. The casts are compiled for each size of a GEMM, so the points are few and far apart.
+  - {mode: train, seqlens: 8192, dtype: fp8-tensor, models: &fp8_whole [llama31-8b, qwen35-35b], tp: [1]}
+  - {mode: train, seqlens: 8192, dtype: fp8-row, models: *fp8_whole, tp: [1]}
+  - {mode: train, seqlens: 8192, dtype: fp8-tensor, models: &fp8_split [llama31-70b, qwen35-27b], tp: [4]}
+  - {mode: train, seqlens: 8192, dtype: fp8-row, models: *fp8_split, tp: [4]}
+  - {mode: train, seqlens: 2x8192, dtype: fp8-tensor, models: [llama31-8b], tp: [1]}
+  - {mode: train, seqlens: 2x8192, dtype: fp8-row, models: [llama31-8b], tp: [1]}
+  - {mode: train, seqlens: 2048, dtype: fp8-tensor, models: &fp8_short [llama31-8b, qwen3-30b], tp: [1]}
+  - {mode: train, seqlens: 2048, dtype: fp8-row, models: *fp8_short, tp: [1]}
   # A workload without `seqlens` fine-tunes the robot models, by default with their own recipes. A call that is frozen,
   # or has a frozen operand, has samples of its own, so each usual choice of `freeze` is measured.
   - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0], others: all}

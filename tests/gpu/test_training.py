@@ -105,3 +105,11 @@ def test_122b_is_measured_on_one_card_and_its_whole_rank_does_not_fit():
 
 def test_one_period_of_122b_trains_in_under_70_gib():
     assert layersim.simulate("qwen35-122b", tp=4, mode="train", layers="period").allocated_gib < 70
+
+
+@pytest.mark.parametrize("dtype", ["fp8-tensor", "fp8-row"])
+def test_fp8_training_is_right_and_speeds_up_large_projections(dtype):
+    step = {"model": "llama31-8b", "mode": "train"}
+    assert ("linear_fp8_dynamic", "compile") in passed(layersim.verify(**step, dtype=dtype, ops=["linear"]))
+    plain, fp8 = (layersim.simulate(**step, dtype=each, layers=4) for each in ("bf16", dtype))
+    assert share(fp8, "linear") * fp8.compute_ms < 0.9 * share(plain, "linear") * plain.compute_ms

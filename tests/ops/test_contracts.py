@@ -64,6 +64,8 @@ CASES = [
     *((name, {}) for name in ("autograd", "accumulate")),
     ("token_shift", {"hidden": 24, "no_cache": True}),
     ("swiglu_pair", {"width": 24}),
+    ("linear_fp8_dynamic", {"inputs": 32, "outputs": 48, "by_row": False, "by_block": False}),
+    ("linear_fp8_dynamic", {"inputs": 32, "outputs": 48, "by_row": True, "by_block": False, "bias": True}),
     ("linear", {"inputs": 24, "outputs": 40, "bias": True}),
     *((name, NORM | {"centered": centered}) for name in ("adaptive_norm", "padded_norm") for centered in (False, True)),
     *(("gelu", {"width": 24, "gated": gated}) for gated in (False, True)),

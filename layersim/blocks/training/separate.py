@@ -6,14 +6,16 @@ from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.ffn import MixtureOfExperts, Mlp, SigmoidExperts
 from layersim.blocks.gdn import GatedDeltaNet
+from layersim.blocks.training.fp8 import CastWeight
 from layersim.ops.batch import Batch
 from layersim.spec.models.blocks import AttentionSpec, GdnSpec, MlpSpec, MoeSpec, SigmoidMoeSpec
 
 
 def _apart(block: Block, name: str, widths: list[int]) -> list[nn.Parameter]:
     """Takes a merged projection out of a block, and returns its parts."""
+    make = block.ops.matrix if isinstance(getattr(block, name), CastWeight) else block.context.parameter
     delattr(block, name)
-    return [block.context.parameter(width, block.context.config.hidden) for width in widths]
+    return [make(width, block.context.config.hidden) for width in widths]
 
 
 class SeparateGatedDeltaNet(GatedDeltaNet):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Self, cast
 
-from layersim.blocks.context import BuildContext
+from layersim.blocks.context import BuildContext, Ops
 from layersim.blocks.robot.fine_tuning import TrainedPolicy
 from layersim.ops.base import BF16
 from layersim.planning.modes.train import Train
@@ -15,6 +15,7 @@ from layersim.planning.training.tape import Tape
 from layersim.spec.cards import GIB, Card
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.config import Layer
+from layersim.spec.models.precision import Precision
 from layersim.spec.models.robot import VlaConfig
 from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import Rank
@@ -45,6 +46,11 @@ class FineTune(Train):
             f"{request.config.name} is a robot model, which is measured on one GPU; run it without torchrun, and "
             "--dp takes its traffic from the link tables"
         )
+
+    def ops(self, precision: Precision) -> type[Ops]:
+        if precision.scaling:
+            raise LayersimError("FP8 training is not modelled for robot models; use --dtype bf16")
+        return super().ops(precision)
 
     def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> TrainedPolicy:
         return TrainedPolicy(context, cast(VlaConfig, context.rank.config), self.options)

@@ -10,6 +10,7 @@ from layersim.backends import backends_for, find_in_family
 from layersim.backends.selection import Obstacle
 from layersim.blocks.context import BuildContext, Ops
 from layersim.blocks.network import Network
+from layersim.blocks.training import fp8
 from layersim.blocks.training.cacheless import CachelessOps
 from layersim.blocks.training.model import TrainedModel
 from layersim.blocks.training.optimizer import TrainedNetwork
@@ -82,7 +83,7 @@ class Train(Mode):
                 )
 
     def ops(self, precision: Precision) -> type[Ops]:
-        return CachelessOps
+        return fp8.Fp8TrainingOps if precision.scaling else CachelessOps
 
     def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> TrainedNetwork:
         return TrainedModel(context, layers, self.options)
@@ -146,7 +147,8 @@ class Train(Mode):
         forward = ((plan.repeats(call), OPS[call.op], call.shape) for call in plan.block_calls)
         flops = sum(count * op.flops(shape) * (1 + op.backward_products(shape)) for count, op, shape in forward)
         options = TrainingOptions(**asdict(self.options), dp=plan.rank.parallelism.dp, fsdp=plan.rank.parallelism.fsdp)
-        return replace(result, training=Trained(options, flops, None if card.is_cpu else card.peak_flops, traffic_ms))
+        trained = Trained(options, flops, None if card.is_cpu else card.peak_flops, traffic_ms)
+        return replace(result, training=trained, notes=(*result.notes, *[fp8.NOTE] * bool(plan.precision.scaling)))
 
     def describe(self, parallelism: Parallelism) -> list[str]:
         layout = ["separate projections"] * self.separate_projections

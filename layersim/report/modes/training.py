@@ -60,7 +60,7 @@ class TrainingReport(ModeReport):
 
     def op_rows(self) -> list[tuple[OpRow, Times]]:
         """Each op of a block has one row, with a column for each phase."""
-        groups = grouped(((row.op, row.block, row.backend), row) for row in self.result.ops)
+        groups = grouped(((row.op, row.block, row.backend, row.dtype), row) for row in self.result.ops)
         return [merged_phases(rows) for rows in groups.values()]
 
     def columns(self, kernels: bool) -> tuple[list[str], list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from layersim.spec.errors import LayersimError
+from layersim.spec.errors import LayersimError, listing
 
 FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = PHASES = ("forward", "recompute", "backward", "optimizer")
 PIPELINE = "pipeline"
@@ -12,6 +12,7 @@ PIPELINE = "pipeline"
 STATE_BYTES = {"bf16": 4, "fp32": 12}
 """The optimizer's bytes for each parameter: two moments in bf16, or two moments and a master weight in fp32."""
 CHECKPOINT_POLICIES = ("full", "selective")
+TRAINED_DTYPES = ("bf16", "fp8-tensor", "fp8-row")
 MAX_PIPELINE_PASSES = 2**20
 _OWN_OPTIONS = ("checkpoint", "accumulate", "optimizer_state")
 
@@ -44,11 +45,18 @@ def parse_training(given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...
         return None
     if "chunk" in given:
         raise LayersimError("--chunk is for prefill; to train on fewer tokens at a time, use --accumulate")
-    if dtype != "bf16":
-        kind = "FP8" if dtype.startswith("fp8") else dtype
-        raise LayersimError(f"{kind} training is not modelled, and the dtype is {dtype}; use --dtype bf16")
+    _check_dtype(dtype, "dtype" in given)
     if max(seqlens) == 1:
         raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
     if (stages := given.get("pp", 1)) > 1 and stages * given.get("accumulate", 1) > MAX_PIPELINE_PASSES:
         raise LayersimError(f"--pp times --accumulate must be at most {MAX_PIPELINE_PASSES:,}; use fewer micro-batches")
     return Training(**{name: given[name] for name in _OWN_OPTIONS if name in given})
+
+
+def _check_dtype(dtype: str, asked: bool) -> None:
+    way_out = f"use --dtype {listing(TRAINED_DTYPES)}"
+    if dtype not in TRAINED_DTYPES:
+        kind = "FP8 training with block scales" if dtype == "fp8" else f"{dtype} training"
+        raise LayersimError(f"{kind} is not modelled, and the dtype is {dtype}; {way_out}")
+    if dtype != "bf16" and not asked:
+        raise LayersimError(f"the checkpoint is stored in {dtype}, which does not say how it is trained; {way_out}")

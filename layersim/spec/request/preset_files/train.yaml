@@ -1,6 +1,7 @@
 schema: 1
 description: The default for training. fla's scans, conv and loss, cuDNN's attention and compiled glue
 backends:
+  linear_fp8_dynamic: compile
   norm: compile
   conv: fla
   gdn_inputs: compile
