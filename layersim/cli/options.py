@@ -73,6 +73,17 @@ def _step(
     dp: Annotated[
         int | None, _work(help="Replicas (1). Each runs --seqlens; in serving, they share the requests.")
     ] = None,
+    expert_ranks: Annotated[
+        int | None, _work(metavar="N", help="Spread whole experts over N of the tp x dp ranks, which exchange tokens.")
+    ] = None,
+    all2all: Annotated[
+        str | None,
+        _work(
+            help="How they do: allgather_reducescatter (default), deepep_high_throughput (default in training), "
+            "deepep_low_latency, or deepep for the mode that suits each step."
+        ),
+    ] = None,
+    cp: Annotated[int | None, _work(help="Context-parallel ranks (1), which share each sequence's tokens.")] = None,
     seqlens: Annotated[
         str | None, _work(help="As 8192 (default), 8k, 4x8192 or 28672+4096. In decode, the contexts.")
     ] = None,

@@ -153,6 +153,9 @@ class Setup:
             prefix=request.prefix,
             kv_dtype=request.kv_dtype,
             stages=stages,
+            cp=layout.cp,
+            expert_ranks=layout.expert_ranks,
+            all2all=layout.all2all,
         )
         return plan.mode.add_figures(result, plan, card, graph_ms, traffic_ms)
 

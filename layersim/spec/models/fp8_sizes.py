@@ -31,7 +31,7 @@ def check_sizes(config: Config, rank: Rank, dtype: str) -> None:
     ways_out, layout = [], rank.parallelism
     if tps := [tp for tp in range(1, MAX_TP + 1) if _works(config, replace(layout, tp=tp), dtype)]:
         ways_out.append(f"--tp {listing(tps)}")
-    if not layout.ep and _works(config, replace(layout, ep=True), dtype):
+    if not layout.whole_experts and _works(config, replace(layout, ep=True), dtype):
         ways_out.append("--ep, which keeps experts whole")
     ways_out.append(f"--dtype {listing(other for other in DTYPES if fits_dtype(rank, other))}")
     own, multiple, size = fault

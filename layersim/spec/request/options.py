@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
@@ -27,8 +27,9 @@ from layersim.spec.request.decoding import (
     parse_lengths,
     parse_stream,
 )
+from layersim.spec.request.exchanges import check_all2all, check_cp, with_exchange_defaults
 from layersim.spec.request.kernels import Kernel, parse_backends
-from layersim.spec.request.parallelism import Parallelism, Rank, shard
+from layersim.spec.request.parallelism import ALL2ALL, Parallelism, Rank, shard
 from layersim.spec.request.robot_call import with_robot_call
 from layersim.spec.request.training import CHECKPOINT_POLICIES, STATE_BYTES, Training, parse_training
 from layersim.spec.request.values import GATES, ROUTINGS, Values
@@ -135,6 +136,9 @@ class Options(TypedDict, total=False):
     freeze: Annotated[str | Sequence[str] | None, parse_freeze]
     dp: Annotated[int | None, parse_count]
     pp: Annotated[int | None, parse_count]
+    cp: Annotated[int | None, parse_count]
+    expert_ranks: Annotated[int | None, parse_count]
+    all2all: Annotated[str | None, partial(known_word, choices=ALL2ALL)]
     fsdp: Annotated[bool | None, parse_switch]
     host_us: Annotated[float | None, parse_host_us]
     prefix: Annotated[str | int | None, partial(parse_count, least=0)]
@@ -204,7 +208,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         raise unknown("option", stray[0], Options.__annotations__)
     given = {name: parse_option(name, value) for name, value in options.items() if value is not None}
     given.setdefault("mode", "prefill")
-    config, given = with_robot_call(load_model(model, "dtype" in given), given)
+    config, given = with_robot_call(load_model(model, "dtype" in given), with_exchange_defaults(given))
     if "mixer" in given:
         config = with_mixer(config, given["mixer"])
     if "ssd_chunk" in given:
@@ -223,13 +227,20 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     )
     _check_inference(given, config, stream.input.least if stream else min(seqlens))
     chunk = None if stream else given.get("chunk")
-    passes = len(schedule(seqlens, chunk, given.get("prefix", 0)))
+    passes = schedule(seqlens, chunk, given.get("prefix", 0))
     dtype, bandwidth = given.get("dtype", config.dtype), given.get("inter_node_bandwidth")
     training = parse_training(given, dtype, seqlens)
+    values = Values(**given_fields(Values))
     rank = shard(config, Parallelism(**given_fields(Parallelism)))
-    check_sizes(config, rank, dtype)
+    if rank.parallelism.expert_ranks > 1:
+        rank = replace(rank, routing=values.routing)
+        own = len(seqlens) * (1 + drafts.count) if given["mode"] == "decode" else sum(p.length for p in passes[0])
+        check_all2all(config, rank.parallelism, given["mode"], dtype, stream.token_budget if stream else own)
+    check_cp(given, config, seqlens)
+    if not training:  # there, the matrices that FP8 does not suit stay in bf16
+        check_sizes(config, rank, dtype)
     layers = _layers(config, given.get("layers", "period"))
-    check_block_runs(config.name, passes * sum(map(len, layers)), "fewer --layers or a larger --chunk")
+    check_block_runs(config.name, len(passes) * sum(map(len, layers)), "fewer --layers or a larger --chunk")
     return Request(
         config=config,
         rank=rank,
@@ -242,7 +253,7 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
         backends=parse_backends(given.get("backends", {})),
         gpu=given.get("gpu"),
         device=given.get("device"),
-        values=Values(**given_fields(Values)),
+        values=values,
         what_if=parse_what_if(given.get("what_if", {}), given.get("timings")),
         inter_node_bytes_per_s=bandwidth and bandwidth * 1e9,
         trace=Path(given["trace"]).expanduser().absolute() if "trace" in given else None,
@@ -274,7 +285,7 @@ def _check_inference(given: Mapping[str, Any], config: Config, shortest: int) ->
 
 def require_effect(options: Mapping[str, Any], requests: Sequence[Request]) -> None:
     """Refuses an option that would change none of these steps."""
-    if options.get("ep") and not any(request.rank.parallelism.ep for request in requests):
+    if options.get("ep") and not any(request.rank.parallelism.whole_experts for request in requests):
         raise LayersimError(
             "--ep spreads the experts over the tensor-parallel ranks, and --tp is 1; raise --tp or leave it out"
         )

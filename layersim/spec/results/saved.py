@@ -115,6 +115,7 @@ def _check_ranking(ranking: LayoutRanking) -> None:
         raise ValueError("a plan needs layouts")
     kinds = {"gpu": str, "dtype": str, "tp": int, "dp": int}
     optional = {"pp": int, "concurrency": int, "batch": int, "accumulate": int, "checkpoint": bool, "what_if": dict}
+    optional |= {"cp": int, "expert_ranks": int, "all2all": str}
     for index, layout in enumerate(ranking.layouts):
         needed = {*kinds, *["concurrency"] * (layout.meets and ranking.mode == "serve"), *layout.options}
         for name, kind in (kinds | optional).items():
@@ -135,8 +136,10 @@ def _check_sweep(sweep: Sweep) -> None:
 def _check_result(result: Result, data: Any) -> None:
     if not result.seqlens or min(result.seqlens) < 1:
         raise ValueError("seqlens must hold lengths of 1 or more")
-    if result.tp < 1 or result.gpus < 1:
+    if result.tp < 1 or result.dp < 1:
         raise ValueError("tp and dp must be 1 or more")
+    if result.cp < 1 or result.expert_ranks < 1:
+        raise ValueError("cp and expert_ranks must be 1 or more")
     if any(row.ms < 0 for row in result.ops) or result.total_ms < 1 / _LARGEST_NUMBER:
         raise ValueError("ops must hold times, none of them negative")
     if not 0 <= result.prefix < min(result.seqlens) or any(row.overlapped_ms < 0 for row in result.ops):

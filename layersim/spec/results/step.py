@@ -193,6 +193,11 @@ class Result(Totals):
     """The replicas. `seqlens`, the rows and the memory are those of one of them."""
     stages: tuple[PipelineStage, ...] = ()
     """Set with `--pp`. The rows are then the mean over the stages, and `memory_gib` is the fullest one's."""
+    cp: int = 1
+    """The ranks that share each sequence. `seqlens` has the whole sequences."""
+    expert_ranks: int = 1
+    """The ranks that share the experts and exchange tokens by `all2all`. It is 1 with `ep`."""
+    all2all: str | None = None
     call_costs: tuple[tuple[float, tuple[KernelRow, ...]], ...] = field(default=(), compare=False, repr=False)
     """The measured time and kernels of each call of the plan, for a what-if to start from. The JSON leaves it out."""
 
@@ -225,7 +230,8 @@ class Result(Totals):
 
     @property
     def parallelism(self) -> Parallelism:
-        return Parallelism(self.tp, self.ep, self.dp, self.training_options.fsdp, len(self.stages) or 1)
+        fsdp, pp = self.training_options.fsdp, len(self.stages) or 1
+        return Parallelism(self.tp, self.ep, self.dp, fsdp, pp, self.cp, self.expert_ranks, self.all2all)
 
     @property
     def gpus(self) -> int:
