@@ -256,7 +256,7 @@ def _code(series: Series) -> tuple[str, str, str]:
 
 
 def _gap_ms(point: MeasuredStep, graph_ms: float) -> float:
-    launches = sum(sample.calls * kernel.calls for sample in point.samples for kernel in sample.kernels)
+    launches = sum(sample.calls * sample.launches for sample in point.samples)
     return (graph_ms - sum(sample.calls * sample.ms for sample in point.samples)) / max(launches, 1)
 
 

@@ -130,25 +130,36 @@ def _fused_kernels(setup: Setup) -> Iterator[Backend]:
 def _ranked_fusions(
     setup: Setup, singles: list[OpRanking], kernels: list[Backend], progress: Progress
 ) -> list[OpRanking]:
-    """Tries each kernel in the whole step, beside those that were kept, because fusing changes what can overlap."""
-    ranking: list[OpRanking] = []
+    """Tries each kernel in the whole step, beside those that were kept, because fusing changes what can overlap.
+
+    For the same reason, one that lost is tried once more if another was kept after it.
+    """
+    ranking: dict[str, OpRanking] = {}
+    tried_at_ms: dict[str, float] = {}
     best_ms = evaluate(with_fastest(setup, singles), progress).compute_ms if kernels else 0.0
-    for op in dict.fromkeys(kernel.op for kernel in kernels):
-        times, steps_ms = {}, {APART: best_ms}
-        for name in (kernel.name for kernel in kernels if kernel.op == op):
-            with suppress(LayersimError):  # it has no stored times, or it fails at these shapes
-                trial = with_fastest(setup, [*singles, *ranking, OpRanking(op, APART, name, ())])
-                if name in (of for (_, fused), of in trial.choice.items() if fused == op):
-                    result = evaluate(trial, progress)
-                    rows = [row for row in result.ops if (row.op, row.backend) == (OPS[op].family, name)]
-                    own_ms, source = sum(r.ms + r.overlapped_ms for r in rows), least_sure(r.source for r in rows)
-                    times[op, name], steps_ms[name] = BackendTime(name, own_ms, source), result.compute_ms
-        if times:
-            winner = times[op, min((name for _, name in times), key=steps_ms.__getitem__)]
+    for op in [*dict.fromkeys(kernel.op for kernel in kernels)] * 2:
+        if tried_at_ms.get(op) == best_ms or (op in ranking and ranking[op].fastest != APART):
+            continue
+        tried_at_ms[op], kept = best_ms, [*singles, *ranking.values()]
+        trials = (_trial(setup, kept, kernel, progress) for kernel in kernels if kernel.op == op)
+        if best := min(filter(None, trials), key=lambda trial: trial[0], default=None):
+            step_ms, own = best
             # The parts are charged with all that the step loses without the kernel.
-            apart_ms = max(0.0, winner.ms + best_ms - steps_ms[winner.backend])
-            apart = replace(winner, backend=APART, ms=apart_ms)
-            [entry] = ranked({(op, winner.backend): winner, (op, APART): apart}, setup.choice)
-            ranking.append(entry)
-            best_ms = steps_ms[entry.fastest]
-    return ranking
+            apart = replace(own, backend=APART, ms=max(0.0, own.ms + best_ms - step_ms))
+            [ranking[op]] = ranked({(op, own.backend): own, (op, APART): apart}, setup.choice)
+            best_ms = best_ms if ranking[op].fastest == APART else step_ms
+    return list(ranking.values())
+
+
+def _trial(
+    setup: Setup, kept: list[OpRanking], kernel: Backend, progress: Progress
+) -> tuple[float, BackendTime] | None:
+    """The step's time with this kernel, and the kernel's own. None if it has no place, no stored times, or fails."""
+    with suppress(LayersimError):
+        trial = with_fastest(setup, [*kept, OpRanking(kernel.op, APART, kernel.name, ())])
+        if any(call.op == kernel.op for call in trial.plan.calls) and kernel in trial.backends:
+            result, op = evaluate(trial, progress), OPS[kernel.op]
+            rows = [row for row in result.ops if (row.op, row.backend) == (op.family, kernel.name)]
+            own_ms, source = sum(row.ms + row.overlapped_ms for row in rows), least_sure(row.source for row in rows)
+            return result.compute_ms, BackendTime(kernel.name, own_ms, source)
+    return None

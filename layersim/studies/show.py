@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Unpack, cast
 
-from layersim.backends import backends_for
+from layersim.backends import backends_for, fused_backends
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS
 from layersim.planning.memory import cache_pages
@@ -67,7 +67,7 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
 
 def list_backends(progress: Progress = quiet) -> list[BackendSummary]:
     card, found = local_device(None, progress), []
-    for op in OPS:
+    for op in dict.fromkeys((*OPS, *(backend.op for backend in fused_backends()))):
         for backend in backends_for(op, with_plugins=True).values():
             reason = "; ".join(filter(None, (backend.why_not_card(card), backend.why_not_installed())))
             found.append(BackendSummary(op, backend.name, backend.library.version, not reason, reason))

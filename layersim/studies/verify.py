@@ -1,16 +1,18 @@
 """Checks backends against their references, at a model's own head counts and widths."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from layersim.backends import Backend, backends_for, find_backend, find_in_family, plugins
+from layersim.backends import Backend, backends_for, find_backend, find_in_family, fused_backends, plugins
 from layersim.backends.selection import for_other_variants, not_installed
 from layersim.measure.modes import MEASURING, Measuring
 from layersim.measure.workers.pool import Pool, Task
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS, Op, find_op
 from layersim.ops.fusion import JOIN
+from layersim.planning.fusion import fused_calls
 from layersim.planning.fusion_sites import CannotFuse
 from layersim.planning.modes import Mode, mode_of, plan_of
 from layersim.planning.plan import Plan
@@ -77,7 +79,7 @@ def verify(
     With `mode="train"`, the calls are those of a training step in bf16, and every gradient is checked too.
     With `mode="decode"`, they are those of a padded decode step, also with drafts and an FP8 KV cache. Without a model,
     that includes the recurrent kernels of every mixer. `mode="serve"` checks prefill and decode.
-    A fused op such as `conv+gdn_inputs` is checked when it is named. The result is a list that is false if any failed.
+    A fused op of your own is checked when it is named. The result is a list that is false if any failed.
     """
     request = make_request(model or CPU_MODEL[0], dtype="bf16", device=device, timeout=timeout)
     modes = ("prefill", "decode") if (mode := check_mode_name(mode)) == "serve" else (mode,)
@@ -88,6 +90,7 @@ def verify(
     given: Options = {"tp": tp, "ep": ep, "dtype": dtype, "mixer": mixer}
     requests = {each: _requests(model, given | {"mode": each}, card) for each in modes}
     checks = _fused_checks(requests, [op for op in asked if JOIN in op], [pair for pair in named if JOIN in pair[0]])
+    checks += [] if asked or named else [_built_in_fusions(own) for own in requests.values()]
     for each, own in requests.items():
         serves = _serves(each) if len(modes) > 1 else lambda op: True
         own_ops = [name for name in asked if any(serves(op) and op.answers_to(name) for op in OPS.values())]
@@ -157,6 +160,19 @@ def _fused_checks(
     return [check for check in checks.values() if check.every or check.named]
 
 
+def _built_in_fusions(requests: list[Request]) -> Checks:
+    """The libraries' fused kernels that these steps have a place for."""
+    checks = Checks(mode_of(requests[0]), [], [], [])
+    for plan in (plan for request in requests for plan in _plans(request)):
+        called = {call.op for call in plan.calls}
+        for backend in fused_backends():
+            if JOIN in backend.op and called.issuperset(backend.op.split(JOIN)):
+                with suppress(CannotFuse):
+                    checks.calls.extend(call for call, _ in fused_calls(plan, backend.op)[1])
+                    checks.every.append(backend)
+    return checks
+
+
 def _decode_requests(model: ModelSource | None, plain: list[Request], given: Options, card: Card) -> list[Request]:
     """The same steps with drafts and with an FP8 KV cache. Without a model, also steps of the other mixers."""
     first = plain[0]
@@ -220,7 +236,7 @@ def _with_switches(calls: list[Call], op_names: list[str]) -> list[Call]:
     return found
 
 
-def _in_first_case(op: Op, calls: list[Call]) -> list[Call]:
+def _with_first_options(op: Op, calls: list[Call]) -> list[Call]:
     """A user's kernel need not support an option unless the model that was named sets it."""
     own = [call for call in calls if call.op == op.name]
     return [call for call in own if op.options_set(call.shape) == op.options_set(own[0].shape)]
@@ -250,7 +266,7 @@ def _planned(checks: Checks, card: Card, any_model: bool) -> tuple[dict[tuple[st
     obstacle = mode.obstacle(lambda backend: backend.why_not_card(card) or not_installed(backend))
     for key, backend in {(b.op, b.name): b for b in (*every, *named)}.items():
         own = (
-            _in_first_case(OPS[backend.op], calls)
+            _with_first_options(OPS[backend.op], calls)
             if (any_model or mode.graphed) and plugins.is_plugin(backend)
             else calls
         )

@@ -32,6 +32,7 @@ class Event:
     """Its share of the busy time: where events overlap, the overlap counts for the earlier one."""
     start_us: float = field(default=0.0, compare=False)
     duration_us: float = field(default=0.0, compare=False)
+    grid: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,8 @@ def _gpu_step(step: StepRecords, share_ms: dict[int, float]) -> Step:
     owners.pop(None, None)
     unattributed: list[Event] = []
     for record in in_order(step.gpu):
-        event = Event(record["name"], share_ms[id(record)], record["ts"], record["dur"])
+        grid = str(record.get("args", {}).get("grid", ""))
+        event = Event(record["name"], share_ms[id(record)], record["ts"], record["dur"], grid)
         owners.get(correlation(record), unattributed).append(event)
     spans = tuple(Span(*_block_and_op(label["name"]), tuple(events[id(label)])) for label in step.ops)
     elapsed_us = max(map(end, step.gpu)) - min(record["ts"] for record in step.gpu) if step.gpu else 0.0

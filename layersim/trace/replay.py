@@ -11,14 +11,14 @@ def match_replay(eager: Step, replay: Step, side: Container[int] = ()) -> Step:
     """Returns `replay` with the spans of the labelled eager step that the graph was captured from.
 
     `side` has the positions of the spans that the graph runs on a second stream. The two streams' kernels interleave
-    freely, so the nth launch of a kernel in the replay is matched with its nth launch in the eager step.
+    freely, so the nth launch of a kernel and a grid in the replay is matched with the nth in the eager step.
     """
     launched = [*(event for span in eager.spans for event in span.events), *eager.unattributed]
     launched.sort(key=lambda event: event.start_us)
     # Before the graph itself, PyTorch may launch fills that set the random generator's state.
     ran = list(dropwhile(lambda event: "FillFunctor<long>" in event.name, replay.unattributed))
     if side:
-        launched, ran = (sorted(events, key=lambda event: _kind(event.name)) for events in (launched, ran))
+        launched, ran = (sorted(events, key=_kind_and_grid) for events in (launched, ran))
     for place, (theirs, ours) in enumerate(zip(launched, ran, strict=False)):
         if _kind(theirs.name) != _kind(ours.name):
             raise IncompleteTrace(
@@ -40,6 +40,11 @@ def _within_stream(events: dict[int, Event]) -> dict[int, Event]:
     keys = sorted(events, key=lambda key: events[key].start_us)
     times_ms = exclusive_ms([{"ts": events[key].start_us, "dur": events[key].duration_us} for key in keys])
     return {key: replace(events[key], ms=ms) for key, ms in zip(keys, times_ms, strict=True)}
+
+
+def _kind_and_grid(event: Event) -> tuple[str, str]:
+    """Both streams can launch the same GEMM kernel. A copy or a fill has a grid only in a graph."""
+    return (kind := _kind(event.name)), "" if kind in ("memcpy", "memset") else event.grid
 
 
 def _kind(name: str) -> str:

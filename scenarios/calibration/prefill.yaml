@@ -151,7 +151,8 @@ workloads:
   - {seqlens: 32768, tp: [1], models: *shapes}
   - {seqlens: 128, tp: [1], models: *shapes}
   # Batches of the robot models.
-  - {dtype: bf16, batches: [8, 32, 2, 4, 16], others: all}
+  - {dtype: bf16, batches: [8], others: all}
+  - {dtype: bf16, batches: [32, 2]}
   - {dtype: fp8-tensor, batches: [8, 32]}
   - {dtype: fp8-row, batches: [8]}
   - {dtype: fp8, batches: [8]}

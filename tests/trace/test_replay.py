@@ -60,3 +60,11 @@ def test_a_side_streams_kernels_may_interleave_and_keep_their_whole_time():
         match_replay(eager, Step("graph", (), ran))
     with pytest.raises(LayersimError, match="the graph"):
         match_replay(eager, Step("graph", (), ran[:-1]), side={0})
+
+
+def test_the_streams_launches_of_one_kernel_are_told_apart_by_their_grids():
+    shared, router = Event("gemm", 9, 0, grid="[8, 1, 1]"), Event("gemm", 9, 1, grid="[2, 1, 1]")
+    eager = Step("decode", (Span("moe", "linear", (shared,)), Span("moe", "linear", (router,))), ())
+    ran = Event("gemm", 1, 0, 1000, router.grid), Event("gemm", 3, 10, 4000, shared.grid)
+    step = match_replay(eager, Step("graph", (), ran), side={0})
+    assert [span.events[0].ms for span in step.spans] == [4, 1]
