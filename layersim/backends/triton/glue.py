@@ -10,21 +10,39 @@ from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 
 
-@LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),))
+def _trained_norm(*args: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.backward.norm import norm
+
+    return norm(*args)
+
+
+def _trained_swiglu(gate_up: Tensor) -> Tensor:
+    from layersim.kernels.backward.swiglu import Swiglu
+
+    return Swiglu.apply(gate_up)
+
+
+def _trained_gated_norm(*args: Any) -> Tensor:
+    from layersim.kernels.backward.gated_norm import GatedNorm
+
+    return GatedNorm.apply(*args)
+
+
+@LIBRARY.backend("norm", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),), trains=_trained_norm)
 def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     from layersim.kernels.norm import add_norm
 
     return add_norm(x, residual, weight, eps, zero_centered, overwrite=True)
 
 
-@LIBRARY.backend("swiglu", "layersim_swiglu")
+@LIBRARY.backend("swiglu", "layersim_swiglu", trains=_trained_swiglu)
 def swiglu(gate_up: Tensor) -> Tensor:
     from layersim.kernels.swiglu import swiglu
 
     return swiglu(gate_up)
 
 
-@LIBRARY.backend("gated_norm", "layersim_gated_norm", limits=(at_most("dim", WIDEST_ROW),))
+@LIBRARY.backend("gated_norm", "layersim_gated_norm", limits=(at_most("dim", WIDEST_ROW),), trains=_trained_gated_norm)
 def gated_norm(*args: Any) -> Tensor:
     from layersim.kernels.gated_norm import gated_norm
 

@@ -1,0 +1,1 @@
+"""Kernels for a training step: autograd functions with both their passes, and the optimizer."""

@@ -1,0 +1,107 @@
+"""The training kernels under Triton's interpreter. test_interpreter.py runs this file in a process of its own."""
+
+import pytest
+import torch
+
+import layersim.backends.triton.training  # noqa: F401
+from layersim.backends import find_backend
+from layersim.measure.op.checking import check
+from layersim.measure.op.gradients import as_leaves, check_gradients, differentiable
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from layersim.spec.cards import CPU
+from tests.kernels.interpreted import poisoned, round_to_nearest_even, without_idle_work  # noqa: F401
+from tests.ops.compare import sampler
+
+
+def fused(tokens, lengths=(), **parts):
+    sizes = {f"{part}.{name}": size for part, own in parts.items() for name, size in own.items()}
+    return "+".join(parts), Shape.of(tokens, lengths, (0,) * len(lengths), **sizes)
+
+
+def experts(tokens, hidden, width, total, held, top_k, **shared):
+    """`shared` is a size of `moe_sum`; without it, the sum is `moe_add`."""
+    both = {"hidden": hidden, "top_k": top_k}
+    _, shape = fused(tokens, moe=both | {"width": width, "experts": total, "held": held}, moe_sum=both | shared)
+    return "moe+moe_sum" if shared else "moe+moe_add", shape
+
+
+def conv_gdn(lengths, key_heads, key_dim, value_heads, value_dim, **conv):
+    heads = {"key_heads": key_heads, "key_dim": key_dim, "value_heads": value_heads, "value_dim": value_dim}
+    conv |= {"channels": 2 * key_heads * key_dim + value_heads * value_dim, "no_cache": True}
+    return fused(sum(lengths), lengths, conv=conv, gdn_inputs=heads)
+
+
+CASES = [
+    experts(3, 64, 64, 8, 8, 2, shared=True),
+    experts(9, 192, 128, 8, 3, 3, shared=False),
+    experts(140, 128, 256, 2, 1, 2),
+    conv_gdn((2, 66), 1, 32, 3, 8, width=4),
+    ("conv", Shape.of(10, (1, 9), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
+    ("route", Shape.of(9, experts=256, top_k=10, renormalize=True)),
+    ("route", Shape.of(9, experts=60, top_k=4, renormalize=False)),
+    ("norm", Shape.of(5, hidden=100, residual=True, zero_centered=True)),
+    ("norm", Shape.of(5, hidden=64, residual=False, zero_centered=False)),
+    ("gated_norm", Shape.of(19, heads=3, dim=40)),
+    ("swiglu", Shape.of(19, width=50)),
+]
+
+
+def backend_name(op):
+    return "triton" if op in ("norm", "gated_norm", "swiglu") else "triton_train"
+
+
+@pytest.fixture(autouse=True)
+def few_programs_and_no_lucky_zeros(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    for module in ("norm", "gated_norm"):
+        monkeypatch.setattr(f"layersim.kernels.backward.{module}.PROGRAMS", 2)
+
+
+@pytest.mark.parametrize(("op", "shape"), CASES, ids=str)
+def test_both_passes_match_the_reference(op, shape):
+    backend = find_backend(op, backend_name(op))
+    assert backend.why_not_shapes([shape]) is None
+    with torch.no_grad():
+        verdict = check(op, backend.name, [shape], CPU, backend.runner(training=True))
+    assert verdict.status == "passed", verdict.reason
+    assert check_gradients(op, backend.name, shape, CPU, backend.runner(training=True)) < 0.01
+
+
+@pytest.mark.parametrize("trained", [(0,), (1, 2), (7,)], ids=["x", "matrices", "shared"])
+def test_frozen_operands_leave_the_other_gradients_as_they_are(trained):
+    op, shape = experts(2, 64, 64, 2, 2, 1, shared=True)
+    args = OPS[op].sample(shape, sampler(torch.bfloat16))
+
+    def gradients(positions):
+        leaves = as_leaves(args, positions)
+        find_backend(op, "triton_train").run(*leaves).sum().backward()
+        return [leaves[at].grad for at in trained]
+
+    torch.testing.assert_close(gradients(trained), gradients(differentiable(OPS[op], args)), rtol=0, atol=0)
+
+
+def test_the_router_orders_logits_of_both_signs_and_breaks_ties_by_id():
+    logits = torch.tensor([[-3, 0.5, -0.25, 7, 0.5, -torch.inf], [-9, -2, -2, -1, -2, -8]], dtype=torch.bfloat16)
+    weights, ids = find_backend("route", "triton_train").run(logits, 4, False)
+    assert ids.tolist() == [[3, 1, 4, 2], [3, 1, 2, 4]]
+    torch.testing.assert_close(weights, OPS["route"].reference(logits, 4, False)[0])
+
+
+@pytest.mark.parametrize("masters", [False, True])
+def test_adamw_follows_pytorchs_over_several_steps(masters, monkeypatch):
+    monkeypatch.setattr("layersim.kernels.backward.adamw.TENSORS", 3)
+
+    def after_three_steps(run):
+        make = sampler(torch.bfloat16)
+        weights = (make.normal(30, 50), make.normal(1), make.normal(8, dtype=torch.float32), make.normal(7))
+        wide = tuple(weight.float().clone() for weight in weights) if masters else ()
+        means, squares = (tuple(map(torch.zeros_like, wide or weights)) for _ in range(2))
+        state = means, squares, wide, torch.zeros(())
+        for _ in range(3):
+            run(weights, tuple(make.normal(*weight.shape, dtype=weight.dtype) for weight in weights), *state, 0.5)
+        return weights, state
+
+    ours, expected = map(after_three_steps, (find_backend("optimizer", "triton").run, OPS["optimizer"].reference))
+    torch.testing.assert_close(ours, expected, rtol=2**-7, atol=2**-7)
+    torch.testing.assert_close(ours[0][2], expected[0][2], rtol=1e-4, atol=1e-4)
