@@ -21,6 +21,8 @@ class Table:
     rows: dict[int, tuple[str, ...]]
     """The cells of each row that is not empty, by its line number. Every row is as wide as the header."""
     separator: str
+    overlong: frozenset[int]
+    """The lines that had more cells than the header. Those cells were empty."""
 
 
 def column_name(title: str) -> str:
@@ -39,7 +41,10 @@ def read_table(path: str, required: Collection[str]) -> Table:
             rows = _rows(text, separator)
             for _, cells in rows:
                 if sum(map(bool, cells)) > 1 and any(column_name(cell) in required for cell in cells):
-                    return Table(cells, dict(_body(rows, cells)), separator)
+                    body, width = dict(_body(rows, cells)), len(cells)
+                    overlong = frozenset(line for line, own in body.items() if len(own) > width)
+                    padded = {line: (own + ("",) * width)[:width] for line, own in body.items()}
+                    return Table(cells, padded, separator, overlong)
         if not text.strip():
             raise LayersimError("the file is empty")
         raise LayersimError(
@@ -70,4 +75,4 @@ def _body(
                 f"line {line} has more cells than the header has names; name every column, and write a number "
                 "such as 95,5 as 95.5 or in quotes"
             )
-        yield line, (cells + ("",) * len(titles))[: len(titles)]
+        yield line, cells

@@ -28,9 +28,9 @@ WORKLOAD = (OP, PASS, TOKENS, SEQLENS, PREFIXES, "prefix", *COUNTS)
 
 _SUMMARIES = ("total", "sum", "mean", "average")
 _PLAIN_TIME = re.compile(r"(time|latency|duration|runtime)([\W_]+(in[\W_])?[^\W\d_]+\W*)?")
+_SPREAD = re.compile(r"(?<![a-z])(std|std?dev|stderr|sd|dev(iation)?|err(or)?)(?![a-z])")
 _BESIDE_A_TIME = re.compile(
-    r"(?<![a-z])(std|std?dev|stderr|sd|dev(iation)?|var(iance)?|(min|max)(imum)?|err(or)?|base(line)?|ref(erence)?"
-    r"|[pq](?!50)[0-9]+)(?![a-z])"
+    rf"{_SPREAD.pattern}|(?<![a-z])(var(iance)?|(min|max)(imum)?|base(line)?|ref(erence)?|[pq](?!50)[0-9]+)(?![a-z])"
 )
 """Finds the name of a spread, an extreme or a baseline."""
 _RATE_OR_COUNT = re.compile(
@@ -202,7 +202,7 @@ def _rivals(table: Table, chosen: int, path: str) -> dict[str, str]:
 
 
 def _split_time(table: Table, line: int, at: int) -> dict[str, str]:
-    """A comma in a time cuts it in two, and so pushes a number into a later column that is not meant for one."""
+    """A comma in a time cuts it in two, and so pushes the cells after it one column to the right."""
     cells = table.rows[line]
     whole, rest = (*cells, "")[at : at + 2]
     if table.separator != "," or not whole.isdigit() or not re.fullmatch(r"[0-9]+(\.[0-9]+)?", split_unit(rest)[0]):
@@ -211,8 +211,21 @@ def _split_time(table: Table, line: int, at: int) -> dict[str, str]:
         f"{whole},{rest} is ambiguous: it is either one time with a comma in it, or the time {whole} and then "
         f"{shown(table.titles[at + 1])}; write the time with a decimal point and no comma, as in {whole}.0"
     )
+    if _looks_shifted(table, line, at):
+        return {column_name(table.titles[at + 1]): reason}
     later = zip(table.titles[at + 1 :], cells[at + 1 :], strict=True)
     return {column_name(title): reason for title, cell in later if _is_unexplained(title) and _is_number(cell)}
+
+
+def _looks_shifted(table: Table, line: int, at: int) -> bool:
+    """Whether the row has a cell too many, or the number after its time is not one that its column would hold."""
+    cells, rest = table.rows[line], split_unit(table.rows[line][at + 1])[0]
+    last = max(place for place, cell in enumerate(cells) if cell)
+    shorter = any(_is_number(other[at]) and not other[last] for other in table.rows.values())
+    title = table.titles[at + 1].lower()
+    is_spread = _SPREAD.search(title) and unit_of_title(title) in (None, unit_of_title(table.titles[at]))
+    too_wide = is_spread and float(rest) >= max(100, int(cells[at]))
+    return bool(line in table.overlong or (shorter and _is_number(cells[last])) or re.match("0[0-9]", rest) or too_wide)
 
 
 def _is_unexplained(title: str) -> bool:

@@ -94,3 +94,23 @@ def test_a_spread_or_a_baseline_is_the_time_only_if_it_is_chosen(tmp_path):
         with pytest.raises(LayersimError, match=f"mine and {title}.*times.csv:COLUMN"):
             read(tmp_path, text)
         assert read(tmp_path, text, f"{{}}:{title}").rows[0].ms == 0.2
+
+
+@pytest.mark.parametrize(
+    ("titles", "rows", "doubted"),
+    [
+        ("time_us,std_us", ["120,5,"], True),
+        ("time_us,TFLOP/s", ["120,5", "95.5"], True),
+        ("time_us,std_us,iters", ["120,5,3", "95,2,"], True),
+        ("time_ms,iters", ["1,05"], True),
+        ("time_us,std_us", ["1,205"], True),
+        ("time_us,std_us", ["120,5", "95,2"], False),
+        ("time_us,std_us", ["120.0,5,", "95"], False),
+        ("time_ms,std_us", ["1,205"], False),
+        ("time_us,std_us,note", ["120,5,warm", "95,2"], False),
+        ("time_us,std_us", ["120,5", "-"], False),
+    ],
+)
+def test_a_comma_in_a_time_is_doubted_where_the_row_shows_it(tmp_path, titles, rows, doubted):
+    first, *_ = read(tmp_path, f"op,tokens,{titles}" + "".join(f"\nnorm,8192,{row}" for row in rows)).rows
+    assert ["is ambiguous" in reason for reason in first.doubts.values()] == [True] * doubted
