@@ -1,1 +1,130 @@
 """Our kernels for the few tokens of a decode step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layersim.backends.limits import Limit, at_most, multiple_of, one_of
+from layersim.backends.triton.library import LIBRARY
+from layersim.ops.batch import PAGE_TOKENS, DecodeBatch
+from layersim.ops.scan import L2_EPS
+from layersim.spec.calls import Shape
+
+MOST_TOKENS = 256
+HOPPER = (9,)
+
+
+def _few_tokens(shape: Shape) -> str | None:
+    return None if shape.tokens <= MOST_TOKENS else f"it is for decode steps of at most {MOST_TOKENS} tokens"
+
+
+def _projection(part: str = "") -> tuple[Limit, ...]:
+    return _few_tokens, multiple_of(f"{part}inputs", 64)
+
+
+@LIBRARY.backend("linear", "layersim_skinny_linear", limits=_projection(), generations=HOPPER)
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    from layersim.kernels.decode.linear import linear
+
+    return linear(x, weight)
+
+
+@LIBRARY.backend("linear+swiglu", "layersim_skinny_linear", limits=_projection("linear."), generations=HOPPER)
+def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
+    from layersim.kernels.decode.linear import linear
+
+    return linear(x, weight, swiglu=True)
+
+
+@LIBRARY.backend("linear+shared_gate", "layersim_skinny_linear", limits=_projection("linear."), generations=HOPPER)
+def linear_shared_gate(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+    from layersim.kernels.decode.linear import linear
+
+    return linear(x, weight, gate)
+
+
+@LIBRARY.backend(
+    "route", "layersim_route", name="triton_decode", limits=(at_most("experts", 1024), at_most("top_k", 32))
+)
+def route(*args: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.decode.route import route
+
+    return route(*args)
+
+
+@LIBRARY.backend(
+    "linear+route",
+    "layersim_router",
+    limits=(
+        _few_tokens,
+        multiple_of("linear.inputs", 512),
+        multiple_of("route.experts", 32),
+        at_most("route.experts", 1024),
+        at_most("route.top_k", 32),
+    ),
+    generations=HOPPER,
+)
+def linear_route(*args: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.decode.route import linear_route
+
+    return linear_route(*args)
+
+
+@LIBRARY.backend(
+    "moe",
+    "layersim_choice_up",
+    "layersim_expert_up",
+    name="triton_decode",
+    limits=(
+        _few_tokens,
+        multiple_of("hidden", 256),
+        multiple_of("width", 32),
+        at_most("width", 1024),
+        at_most("top_k", 16),
+    ),
+    generations=HOPPER,
+    sensitive=True,
+)
+def experts(*args: Any) -> Tensor:
+    from layersim.kernels.decode.experts import experts
+
+    return experts(*args)
+
+
+@LIBRARY.backend("moe_add", "layersim_moe_add")
+def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
+    from layersim.kernels.decode.moe_add import moe_add
+
+    return moe_add(routed, shared)
+
+
+@LIBRARY.backend(
+    "conv_decode+gdn_decode+gated_norm",
+    "layersim_gdn_step",
+    limits=(one_of("conv.width", 2, 4), one_of("gdn.key_dim", 32, 64, 128), one_of("gdn.value_dim", 32, 64, 128)),
+    options=("gdn.cache_bytes",),
+)
+def gdn_step(x: Tensor, weight: Tensor, cache: Tensor, batch: DecodeBatch, ba: Tensor, *rest: Any) -> Tensor:
+    from layersim.kernels.decode.gdn import gdn_step
+
+    *tensors, eps = rest
+    size = len(x), ba.shape[1] // 2
+    readers = batch.memo((gdn_step, size), lambda: x.new_zeros(size, dtype=torch.int32))
+    return gdn_step(x, weight, cache, batch.slots, ba, *tensors, readers, eps, L2_EPS)
+
+
+def _small_groups(shape: Shape) -> str | None:
+    return None if shape["heads"] <= 32 * shape["kv_heads"] else "it needs at most 32 heads for each KV head"
+
+
+@LIBRARY.backend(
+    "attention_decode",
+    "layersim_attend_part",
+    limits=(one_of("head_dim", 64, 128, 256), _small_groups),
+    generations=HOPPER,
+)
+def attention_decode(q: Tensor, cache: Tensor, batch: DecodeBatch) -> Tensor:
+    from layersim.kernels.decode.attention import attention
+
+    return attention(q, cache, batch.page_table, batch.used_kv_lengths, PAGE_TOKENS)

@@ -1,0 +1,27 @@
+"""Routed SwiGLU experts for few tokens, in two launches."""
+
+import torch
+from torch import Tensor
+
+from layersim.kernels.decode.experts_by_choice import by_choice
+from layersim.kernels.decode.experts_by_expert import by_expert
+from layersim.kernels.decode.tiles import expert_tiles
+from layersim.kernels.launch import require, sizes
+
+
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, total: int) -> Tensor:
+    """Each token's weighted expert outputs, [tokens, top_k, hidden], with zeros for experts of other ranks.
+
+    gate_up [held, 2 * width, hidden] and down [held, hidden, width] are the experts from number `first` of `total`.
+    A token's choices must differ, as those of a top k do.
+    """
+    (held, hidden, width), (tokens, top_k) = sizes("down", down, 3), sizes("ids", ids, 2)
+    require("x", x, (tokens, hidden), dense=True)
+    require("gate_up", gate_up, (held, 2 * width, hidden), dense=True)
+    require("down", down, (held, hidden, width), dense=True)
+    require("weights", weights, (tokens, top_k), torch.float32, dense=True)
+    require("ids", ids, (tokens, top_k), torch.int32, dense=True)
+    up, back = expert_tiles(tokens, hidden, width)
+    if up.tokens == 1:
+        return by_choice(x, gate_up, down, weights, ids, first, up, back)
+    return by_expert(x, gate_up, down, weights, ids, first, total, up, back)
