@@ -47,7 +47,8 @@ def pipeline_rows(
     source = max((row for row in rows if not row.collective), key=lambda row: row.ms).source
     added.append(OpRow("bubble", PIPELINE, "1f1b", PIPELINE, 1, idle_ms, source, collective=True))
     if linked:
-        size_bytes = sum(plan.seqlens) * plan.rank.config.hidden_sizes[0] * BF16
+        tokens = sum(plan.seqlens) / layout.cp / (layout.tp if layout.sequence_parallel else 1)
+        size_bytes = tokens * plan.rank.config.hidden_sizes[0] * BF16
         sends = links.sends_ms(card.key, layout, size_bytes, inter_node_bytes_per_s)
         calls, delay_ms = (
             round(2 * micro_batches * len(sends) / len(stages)),

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from layersim.estimate import links
 from layersim.planning.plan import Plan
+from layersim.planning.training.sharing import exchanges
+from layersim.planning.training.stages import EMBEDDING
 from layersim.spec.cards import Card
 from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
-from layersim.spec.results.step import OpRow, least_sure
+from layersim.spec.results.step import OpRow, RowSource, least_sure
 
 BLOCK = "replicas"
 OVERLAP = (
@@ -26,26 +28,22 @@ def replica_rows(
 
     `shares` has the part of each block name's weights that a pipeline stage holds.
     """
-    layout, micro_batches = plan.rank.parallelism, plan.mode.micro_batches
-    if layout.dp == 1:
-        return [], 0.0
-    rounds, rows, traffic_ms = layout.exchanges(micro_batches), [], 0.0
-    for phase, collectives in layout.replica_collectives.items():
-        beside = (BACKWARD, RECOMPUTE) if phase == BACKWARD else (FORWARD,)
-        window_ms = sum(row.ms for row in compute if row.phase in beside) / micro_batches
-        for op in collectives:
-            messages = plan.mode.replica_messages(plan, phase, op)
-            if shares:
-                held = ((block, shares[block], *whole) for block, whole in messages.items() if shares[block])
-                messages = {block: (round(n * count), round(n * size)) for block, n, count, size in held}
-            costs = {
-                block: links.replicas_ms(card.key, op, layout, size / count, inter_node_bytes_per_s)
-                for block, (count, size) in messages.items()
-            }
-            all_ms = sum(messages[block][0] * ms for block, (ms, _) in costs.items())
-            hidden_ms = min(window_ms, all_ms - (costs["embedding"][0] if "embedding" in costs else 0))
-            window_ms, traffic_ms = window_ms - hidden_ms, traffic_ms + rounds * all_ms
-            calls, exposed_ms = rounds * sum(count for count, _ in messages.values()), rounds * (all_ms - hidden_ms)
-            source = least_sure(source for _, source in costs.values())
-            rows.append(OpRow(op, BLOCK, links.NCCL, phase, calls, exposed_ms, source, collective=True))
+    rows, traffic_ms, windows_ms = [], 0.0, dict.fromkeys((FORWARD, BACKWARD), 0.0)
+    for row in compute:
+        if (phase := BACKWARD if row.phase == RECOMPUTE else row.phase) in windows_ms:
+            windows_ms[phase] += row.ms / plan.mode.micro_batches
+    for phase, op, rounds, parts in exchanges(plan):
+        calls, all_ms, bare_ms, sources = 0, 0.0, 0.0, list[RowSource]()
+        for copies, messages in parts:
+            for block, (count, size_bytes) in messages.items():
+                ms, source = links.replicas_ms(card.key, op, copies, size_bytes / count, inter_node_bytes_per_s)
+                held = round(count * shares[block]) if shares else count
+                calls, all_ms, bare_ms = calls + held, all_ms + held * ms, bare_ms + held * ms * (block == EMBEDDING)
+                sources.append(source)
+        hidden_ms = min(windows_ms[phase], all_ms - bare_ms)
+        windows_ms[phase], traffic_ms = windows_ms[phase] - hidden_ms, traffic_ms + rounds * all_ms
+        exposed_ms = rounds * (all_ms - hidden_ms)
+        rows.append(
+            OpRow(op, BLOCK, links.NCCL, phase, rounds * calls, exposed_ms, least_sure(sources), collective=True)
+        )
     return rows, traffic_ms

@@ -101,7 +101,6 @@ def test_only_stages_on_different_nodes_use_the_network():
     ("model", "options", "message"),
     [
         *(("tiny", {"mode": mode}, f"not for --mode {mode}") for mode in ("prefill", "decode", "serve")),
-        ("tiny", {"dp": 2, "fsdp": True}, "--fsdp"),
         ("tiny", {"pp": 999}, "more stages"),
         ("qwen35-2b", {}, "shares the embedding"),
         ("llama31-8b", {"what_if": {"attention": "95us"}}, "a time for each call"),

@@ -1,24 +1,18 @@
 """Builds a plan's layers and their optimizer on the device, and runs training steps through them."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from layersim.blocks.context import Runner
-from layersim.blocks.training.model import Around, directly
 from layersim.blocks.training.optimizer import AdamW, TrainedNetwork
 from layersim.measure.step.job import AlternativeBackends, Job
 from layersim.measure.step.stepper import Stepper
 from layersim.measure.tensors import is_finite
+from layersim.measure.training.checkpointing import around_layers
 from layersim.measure.training.runners import TrainingCheckingRunner, TrainingLabellingRunner, TrainingPlainRunner
 from layersim.measure.workers.faults import WorkerFault
 from layersim.measure.workers.gpu_sharing import GpuLock
 from layersim.measure.workers.status import announce
-
-# A layer is recomputed to its end, so that the calls do not depend on what each backend saves.
-checkpointed: Around = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, early_stop=False)
 
 
 class TrainingStepper(Stepper):
@@ -43,7 +37,7 @@ class TrainingStepper(Stepper):
         self.model.context.runner = runner
         # On a thread of its own, the backward pass would be outside the step's labels.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            loss = self.model(*self.passes[0], checkpointed if self.model.options.checkpoint else directly)
+            loss = self.model(*self.passes[0], around_layers(self.model.options, self.model.context))
             loss.backward()
         return loss.detach()
 

@@ -53,6 +53,8 @@ class FineTune(Train):
         return super().ops(precision)
 
     def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> TrainedPolicy:
+        if self.options.selective:
+            raise LayersimError("--checkpoint-policy selective is not modelled for robot models; use --checkpoint")
         return TrainedPolicy(context, cast(VlaConfig, context.rank.config), self.options)
 
     def live_bytes(self, tape: Tape) -> int:

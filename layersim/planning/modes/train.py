@@ -20,8 +20,9 @@ from layersim.planning.modes.base import META, Mode
 from layersim.planning.plan import Plan
 from layersim.planning.recording import Recording
 from layersim.planning.training.calls import step_calls, step_collectives
-from layersim.planning.training.memory import peak_memory, stage_memories
+from layersim.planning.training.memory import peak_memories
 from layersim.planning.training.schedule import schedule_time
+from layersim.planning.training.sharing import exchanges, reshards
 from layersim.planning.training.stages import stages_of
 from layersim.planning.training.tape import Tape
 from layersim.spec.calls import Call, Footprint
@@ -106,42 +107,40 @@ class Train(Mode):
 
     def shards(self, call: Call, parallelism: Parallelism) -> int:
         """FSDP adds gradients and updates weights after it has split them."""
-        return parallelism.weight_shards if call.phase == OPTIMIZER or call.op == "accumulate" else 1
+        split = call.phase == OPTIMIZER or (call.op == "accumulate" and reshards(parallelism))
+        return parallelism.weight_shards if split else 1
 
     def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
-        layout = plan.rank.parallelism
-        if layout.pp > 1:
-            return self._pipeline_launches(plan, launches)
-        sent = (
-            self.replica_messages(plan, phase, op) for phase, ops in layout.replica_collectives.items() for op in ops
-        )
-        messages = sum(count for by_block in sent for count, _ in by_block.values())
-        return super().host_launches(plan, engine, launches) + layout.exchanges(self.micro_batches) * messages
-
-    def _pipeline_launches(self, plan: Plan, launches: Sequence[float]) -> float:
-        """Each stage has its own host, so these are the launches on the schedule's longest path."""
-        layout, work = plan.rank.parallelism, [(c.block, c.phase, n) for c, n in zip(plan.calls, launches, strict=True)]
+        """Each pipeline stage has its own host, so with stages these are the launches on the longest path."""
+        stages = plan.rank.parallelism.pp
+        sent = [
+            (block, OPTIMIZER, each.rounds * count / stages)
+            for each in exchanges(plan)
+            for _, messages in each.parts
+            for block, (count, _) in messages.items()
+        ]
+        if stages == 1:
+            return super().host_launches(plan, engine, launches) + sum(count for *_, count in sent)
+        work = [*sent, *((call.block, call.phase, n) for call, n in zip(plan.calls, launches, strict=True))]
         work += [(call.block, call.phase, plan.runs(call)) for call in plan.collectives]
-        if layout.dp > 1:
-            work += [(block, OPTIMIZER, count / layout.pp) for block, (count, _) in plan.weight_messages.items()]
         return schedule_time([stage.time(work, self.micro_batches) for stage in stages_of(plan)], self.micro_batches)
 
     def memory(
         self, plan: Plan, engine: Engine, activation_bytes: float, footprints: Mapping[Call, Footprint]
     ) -> Memory:
-        return peak_memory(self._whole_tape(plan), footprints)
+        return self._peaks(plan, footprints, [range(plan.rank.config.layers)])[0]
 
     def stages(self, plan: Plan, footprints: Mapping[Call, Footprint]) -> tuple[PipelineStage, ...]:
         if plan.rank.parallelism.pp == 1:
             return ()
         layers = [stage.layers for stage in stages_of(plan)]
-        return tuple(map(PipelineStage, map(len, layers), stage_memories(self._whole_tape(plan), footprints, layers)))
+        return tuple(map(PipelineStage, map(len, layers), self._peaks(plan, footprints, layers)))
 
-    def _whole_tape(self, plan: Plan) -> Tape:
+    def _peaks(self, plan: Plan, footprints: Mapping[Call, Footprint], stages: Sequence[range]) -> list[Memory]:
         """Follows every layer of the model, even if only some were run."""
         context = self.context(plan.rank, META, Values(), plan.precision)
         model = self.build_fused(context, plan.rank.config.layer_list(), plan.seqlens, None)
-        return self.tape(cast(TrainedNetwork, model), plan.seqlens)
+        return list(peak_memories(self.tape(cast(TrainedNetwork, model), plan.seqlens), footprints, stages))
 
     def add_figures(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
         forward = ((plan.repeats(call), OPS[call.op], call.shape) for call in plan.block_calls)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
+from layersim.ops import COLLECTIVES
 from layersim.planning.training.tape import Entry, Tape
 from layersim.spec.calls import Call, Shape
 from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, Training
@@ -15,8 +16,9 @@ LOSS_REDUCTIONS = (2, 4)
 
 def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
     """The calls that reach a runner come first, in order. Then come the backward calls and autograd's own work."""
-    forward = [entry.call for entry in tape.forward]
-    calls = [*forward, *_recomputed(tape, tape.forward), *tape.updates]
+    local = [entry for entry in tape.forward if entry.call.op not in COLLECTIVES]
+    forward = [entry.call for entry in local]
+    calls = [*forward, *_recomputed(tape, local), *tape.updates]
     calls += [replace(call, phase=BACKWARD) for call in forward if call.has_backward]
     calls += [Call(block, "autograd", Shape.of(n), BACKWARD) for block, n in tape.autograd_elements().items()]
     if training.accumulate > 1:
@@ -48,5 +50,5 @@ def step_collectives(tape: Tape) -> tuple[Call, ...]:
 def _recomputed(tape: Tape, entries: list[Entry]) -> list[Call]:
     """The calls that checkpointing repeats, starting with the last layer."""
     layers = tape.recomputed_layers()
-    inside = [(entry.layer, entry.call) for entry in entries if entry.layer is not None and entry.layer in layers]
-    return [replace(call, phase=RECOMPUTE) for _, call in sorted(inside, key=lambda pair: -pair[0])]
+    again = [entry for entry in entries if entry.layer in layers and not entry.kept]
+    return [replace(entry.call, phase=RECOMPUTE) for entry in sorted(again, key=lambda entry: -(entry.layer or 0))]

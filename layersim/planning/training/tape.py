@@ -1,7 +1,7 @@
 """Records which tensors a training step's calls pass to each other, on meta tensors and without a backward pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from layersim.blocks.training.model import Stream
 from layersim.blocks.training.optimizer import AdamW, TrainedNetwork
 from layersim.ops import COLLECTIVES, Op
-from layersim.ops.base import BF16, as_tuple
+from layersim.ops.base import BF16, as_tuple, storages
+from layersim.planning.training.checkpointing import SelectivePolicy
 from layersim.spec.calls import Call
 from layersim.spec.request.training import FORWARD, OPTIMIZER
 
@@ -22,6 +23,8 @@ class Entry:
     call: Call
     layer: int | None
     """None for the embedding and the head."""
+    kept: bool = False
+    """Whether its results outlast a checkpointed layer's forward pass, so that it does not run again."""
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Buffer:
     """The position of each call that touches it, and where it is among that call's arguments and then results."""
     touched_bytes: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     """How much of it the call at each position touches."""
+    shards: int = 1
+    """For a weight, how many ranks FSDP splits it over."""
 
 
 @dataclass
@@ -51,16 +56,32 @@ class Tape:
     def __init__(self, model: TrainedNetwork, seqlens: tuple[int, ...]) -> None:
         """`model` is on the meta device."""
         self.forward: list[Entry] = []
+        """The calls that make new tensors. Some collectives are among them."""
         self.collectives: list[Entry] = []
         self.updates: list[Call] = []
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         self._flows: dict[torch.UntypedStorage, list[_Flow]] = {}
         self._layer: int | None = None
+        self._policy: SelectivePolicy | None = None
         self._numbers = count()
         self.model, model.context.runner = model, self._record
         [(ids, batch)] = self.model.prepare(seqlens)
         self.model(ids, batch, self._numbered)
         AdamW(self.model).step()
+        self.updated = list(self._shard_weights())
+        """For each of `updates`, the position of a call that reads its weights, and this rank's share of them."""
+
+    def _shard_weights(self) -> Iterator[tuple[int, float]]:
+        layout = self.model.context.rank.parallelism
+        routed = set()
+        if layout.expert_ranks > 1:
+            routed = storages(weight for part in self.model.parts() for weight in part.routed_weights())
+        shards = {kind: layout.copies(routed=kind).weight_shards for kind in (False, True)}
+        for storage, buffer in self.buffers.items():
+            buffer.shards = shards[storage in routed]
+        for _, weights in self.model.weight_groups():
+            position = max(self.buffers[each].uses[0][0] for each in storages(weights) if each in self.buffers)
+            yield position, sum(weight.numel() / shards[weight.untyped_storage() in routed] for weight in weights)
 
     def recomputed_layers(self) -> set[int | None]:
         """Checkpointing runs a layer again only if the backward pass reaches it."""
@@ -85,22 +106,24 @@ class Tape:
         return +found
 
     def _numbered(self, layer: Callable[[Tensor, Tensor], Stream], x: Tensor, residual: Tensor) -> Stream:
-        self._layer = next(self._numbers)
+        self._layer, self._policy = next(self._numbers), SelectivePolicy() if self.model.options.selective else None
         stream = layer(x, residual)
-        self._layer = None
+        self._layer = self._policy = None
         return stream
 
     def _record(self, block: str, op: Op, args: tuple[Any, ...]) -> Any:
         result, shape = op.outputs(*args), op.shape(*args)
+        entry = Entry(Call(block, op.name, shape, FORWARD), self._layer, bool(self._policy and self._policy.keeps(op)))
         if op.name == "optimizer":
             self.updates.append(Call(block, op.name, shape, OPTIMIZER))
-        elif op.name in COLLECTIVES:
-            self.collectives.append(Entry(Call(block, op.name, shape, FORWARD), self._layer))
-        else:
+            return result
+        if op.name in COLLECTIVES:
+            self.collectives.append(entry)
+        if op.name not in COLLECTIVES or storages(as_tuple(result)) - storages(args):
             for place, tensor in enumerate((*args, *as_tuple(result))):
                 if isinstance(tensor, Tensor):
                     self._touch(tensor, place, made=place >= len(args))
-            self.forward.append(Entry(Call(block, op.name, shape, FORWARD), self._layer))
+            self.forward.append(entry)
         return result
 
     def _touch(self, tensor: Tensor, place: int, made: bool) -> None:

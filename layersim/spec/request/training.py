@@ -14,7 +14,7 @@ STATE_BYTES = {"bf16": 4, "fp32": 12}
 CHECKPOINT_POLICIES = ("full", "selective")
 TRAINED_DTYPES = ("bf16", "fp8-tensor", "fp8-row")
 MAX_PIPELINE_PASSES = 2**20
-_OWN_OPTIONS = ("checkpoint", "accumulate", "optimizer_state")
+_OWN_OPTIONS = ("checkpoint", "checkpoint_policy", "accumulate", "optimizer_state")
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,16 @@ class Training:
     optimizer_state: str = "bf16"
     separate_projections: bool = False
     """Whether q, k, v and the like each have a GEMM of their own. The preset decides."""
+    checkpoint_policy: str = "full"
+
+    @property
+    def selective(self) -> bool:
+        """Whether a checkpointed layer also keeps the results of its costliest calls."""
+        return self.checkpoint_policy == "selective"
 
     def describe(self) -> list[str]:
         parts = [f"{self.accumulate:,} micro-batches"] if self.accumulate > 1 else []
-        parts += ["checkpointed"] if self.checkpoint else []
+        parts += [f"{'selectively ' * self.selective}checkpointed"] if self.checkpoint else []
         return [*parts, f"{self.optimizer_state} AdamW state"]
 
 
@@ -50,7 +56,8 @@ def parse_training(given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...
         raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
     if (stages := given.get("pp", 1)) > 1 and stages * given.get("accumulate", 1) > MAX_PIPELINE_PASSES:
         raise LayersimError(f"--pp times --accumulate must be at most {MAX_PIPELINE_PASSES:,}; use fewer micro-batches")
-    return Training(**{name: given[name] for name in _OWN_OPTIONS if name in given})
+    own = {name: given[name] for name in _OWN_OPTIONS if name in given}
+    return Training(**own | {"checkpoint": given.get("checkpoint", False) or "checkpoint_policy" in given})
 
 
 def _check_dtype(dtype: str, asked: bool) -> None:

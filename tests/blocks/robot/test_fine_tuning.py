@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from layersim.blocks.base import run_reference
 from layersim.blocks.robot.policy import Policy
 from layersim.blocks.training.model import directly
+from layersim.measure.training.checkpointing import checkpointed
 from layersim.measure.training.meter import metering
 from layersim.measure.training.single_call import SingleCall
-from layersim.measure.training.stepper import checkpointed
 from layersim.ops import OPS
 from layersim.planning.modes import mode_of, plan_of
 from layersim.planning.training.calls import backward_positions

@@ -6,7 +6,7 @@ import torch
 from layersim.backends import find_backend
 from layersim.blocks.training.optimizer import AdamW
 from layersim.measure.training.checking import check_training
-from layersim.measure.training.stepper import checkpointed
+from layersim.measure.training.checkpointing import checkpointed
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU

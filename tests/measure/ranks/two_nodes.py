@@ -16,8 +16,8 @@ from layersim.measure.op.checking import check
 from layersim.measure.ranks import group
 from layersim.measure.ranks.runner import RankRunner, TrainingRankRunner
 from layersim.measure.step.runners import PlainRunner
+from layersim.measure.training.checkpointing import checkpointed
 from layersim.measure.training.runners import TrainingPlainRunner
-from layersim.measure.training.stepper import checkpointed
 from layersim.planning.modes import Prefill, Train
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU

@@ -8,6 +8,7 @@ from layersim.measure.step.job import Job
 from layersim.measure.training.meter import metering
 from layersim.measure.training.stepper import TrainingStepper
 from layersim.spec.cards import CPU, GIB
+from layersim.spec.models.blocks import MlpSpec
 from layersim.spec.request.options import make_request
 from layersim.step.setup import make_setup
 from layersim.trace.attribute import attribute
@@ -15,11 +16,20 @@ from layersim.trace.backward import Cause, causes, is_node, with_node_labels
 from layersim.trace.labels import op_label, step_label
 from tests.blocks.small import HYBRID
 
+# Its matrices fill FP8 tiles, and its layers' results outweigh the scratch of any one call.
+WIDE = HYBRID.model_copy(
+    update={
+        "hidden": 48,
+        "layers": 6,
+        "blocks": {"attention": HYBRID.blocks["attention"], "mlp": MlpSpec(width=512)},
+        "pattern": (("attention", "mlp"),),
+    }
+)
 NODE = "autograd::engine::evaluate_function: "
 
 
-def stepper_for(seqlens, **options):
-    setup = make_setup(make_request(HYBRID, mode="train", seqlens=seqlens, layers="all", **options), CPU)
+def stepper_for(seqlens, model=HYBRID, **options):
+    setup = make_setup(make_request(model, mode="train", seqlens=seqlens, layers="all", **options), CPU)
     return TrainingStepper(Job(setup.plan, setup.request.values, CPU, setup.choice))
 
 
@@ -87,7 +97,16 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
     assert step.unattributed == ()
 
 
-@pytest.mark.parametrize("options", [{}, {"checkpoint": True}, {"accumulate": 2, "optimizer_state": "fp32"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"checkpoint": True},
+        {"accumulate": 2, "optimizer_state": "fp32"},
+        {"checkpoint_policy": "selective", "dtype": "fp8-row", "model": WIDE},
+    ],
+    ids=["plain", "checkpoint", "accumulate", "selective fp8"],
+)
 def test_memory_from_each_calls_footprint_is_that_of_the_real_step(options):
     stepper = stepper_for(192, **options)
     checked, plan = stepper.checked_step({}), stepper.job.plan
