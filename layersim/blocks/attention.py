@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from layersim.blocks.base import Block, BuildContext
+from layersim.blocks.ranks import mixers
 from layersim.ops.batch import PAGE_TOKENS, Batch, Layout
+from layersim.ops.exchanges.context import SplitBatch
 from layersim.ops.fp8.quantize import E4M3
 from layersim.ops.rotary import rotary_table, split_gate
 from layersim.spec.models.blocks import AttentionSpec, MlaSpec
@@ -13,7 +15,7 @@ from layersim.spec.models.rope import frequencies
 
 def empty_rotary(context: BuildContext, layout: Layout, rotary_dim: int) -> Tensor:
     """The table gets one of a few sizes, because compiled code is specialised to its size."""
-    return context.empty(max(1 << 17, 1 << (max(layout.seqlens) - 1).bit_length()), rotary_dim)
+    return context.empty(max(1 << 17, 1 << (layout.longest - 1).bit_length()), rotary_dim)
 
 
 def fill_rotary(table: Tensor, spec: AttentionSpec | MlaSpec, longest: int = 0, gain: float = 1.0) -> None:
@@ -57,14 +59,19 @@ class SoftmaxAttention(Block):
             q, k, gate = ops.rotary(q_gate, k, batch.positions, self.table, *self.head_norms(batch))
         else:
             q, gate = split_gate(q_gate, spec.head_dim)
-        ops.kv_cache(k, v, self.cache, batch)
-        if batch.decodes:
-            mixed = ops.attention_decode(q, self.cache, batch, *self.window_and_sinks(batch))
-        else:
-            mixed = ops.attention(q, k, v, self.cache, batch, *self.window_and_sinks(batch))
+        mixed = self.attend(q, k, v, batch)
         if gate is not None:
             mixed = ops.attention_gate(mixed, gate)
         return ops.linear(mixed.flatten(1), self.o_proj, self.o_bias)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        ops, options = self.ops, self.window_and_sinks(batch)
+        if isinstance(batch, SplitBatch):
+            return mixers.attention(ops, q, k, v, self.cache, batch, *options)
+        ops.kv_cache(k, v, self.cache, batch)
+        if batch.decodes:
+            return ops.attention_decode(q, self.cache, batch, *options)
+        return ops.attention(q, k, v, self.cache, batch, *options)
 
     def window_and_sinks(self, batch: Batch) -> tuple[Any, ...]:
         """A prefill that fits in the window runs the plain causal kernel. A CUDA graph serves any context."""
@@ -95,7 +102,7 @@ class SoftmaxAttention(Block):
     def allocate(self, layout: Layout) -> None:
         dtype = E4M3 if self.context.precision.kv_dtype == "fp8" else None
         self.cache = self.context.empty(layout.kv_rows, self.spec.kv_heads, 2 * self.spec.head_dim, dtype=dtype)
-        self.used_rows, self.longest = layout.used_kv_rows, max(layout.seqlens)
+        self.used_rows, self.longest = layout.used_kv_rows, layout.longest
         self.table = empty_rotary(self.context, layout, self.spec.rotary_dim)
 
     def fill(self) -> None:

@@ -31,6 +31,10 @@ class Block(nn.Module):
     def quantised(self) -> list[QuantisedMatrix]:
         return [child for child in self.children() if isinstance(child, QuantisedMatrix)]
 
+    def routed_weights(self) -> list[Tensor | QuantisedMatrix]:
+        """Those of its own weights that belong to routed experts."""
+        return []
+
     def initialise(self, generator: torch.Generator) -> None:
         for parameter in self.parameters(recurse=False):
             parameter.normal_(0, MATRIX_STD, generator=generator)

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from layersim.ops import COLLECTIVES, OPS, Op
+from layersim.ops.exchanges.base import Peers, TokenShares
 from layersim.spec.calls import Lane
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.precision import BF16_PRECISION, Precision
@@ -53,6 +54,15 @@ class BuildContext:
         """The config, for blocks that only a language model has."""
         assert isinstance(self.rank.config, ModelConfig)
         return self.rank.config
+
+    @cached_property
+    def expert_peers(self) -> Peers:
+        ranks = self.rank.parallelism.expert_ranks
+        return Peers(ranks, self.rank.index % ranks)
+
+    @cached_property
+    def token_shares(self) -> TokenShares:
+        return TokenShares(Peers(self.rank.parallelism.tp, self.rank.tp_index))
 
     def empty(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(size, device=self.device, dtype=dtype or self.dtype)

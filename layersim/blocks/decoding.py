@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from layersim.blocks.base import Block, BuildContext
 from layersim.blocks.fp8 import unquantised
 from layersim.blocks.model import BLOCKS, Model
-from layersim.blocks.norm import AddNorm, norm_after
+from layersim.blocks.norm import AddNorm, norms_around
 from layersim.ops.batch import Batch, DecodeBatch, Layout
 from layersim.spec.engines import graph_tokens
 from layersim.spec.request.workload import Piece
@@ -52,8 +52,7 @@ class Drafter(Gathering):
         ranks = context.rank.parallelism.tp if config.split_mtp else 1
         self.fc = context.parameter(-(-config.hidden // ranks), 2 * config.hidden)
         self.blocks, self.first_norm = nn.ModuleList(blocks), AddNorm(context, MTP, blocks[0].reads)
-        readers = [*(block.reads for block in blocks[1:]), "plain"]
-        self.norms = nn.ModuleList(norm_after(context, *pair) for pair in zip(specs, readers, strict=True))
+        self.norms = nn.ModuleList(norms_around(context, blocks, "plain"))
 
     def initialise(self, generator: torch.Generator) -> None:
         super().initialise(generator)

@@ -68,7 +68,7 @@ class KimiDeltaAttention(DeltaMixer):
         q, k, v = self.convolved(self.project(x), batch)
         a = ops.linear(ops.linear(x, self.decay_down), self.decay_up).view(len(x), self.spec.value_heads, -1)
         inputs = q, k, v, a, ops.linear(x, self.in_proj_b), self.a_log, self.dt_bias
-        mixed = ops.kda_decode(*inputs, self.state_cache, batch) if batch.decodes else self.scan(ops.kda, inputs, batch)
+        mixed = ops.kda_decode(*inputs, self.state_cache, batch) if batch.decodes else self.scan("kda", inputs, batch)
         del inputs
         return self.gated_output(mixed, ops.linear(ops.linear(x, self.gate_down), self.gate_up, self.gate_bias))
 
@@ -91,7 +91,7 @@ class Comba(DeltaMixer):
         q, k, v = self.convolved(qkv, batch)
         ba = ops.linear(x, self.in_proj_ba)
         q, p, log_decay, beta = ops.comba_inputs(q, k, ba, self.feedback, self.correction, self.a_log, self.dt_bias)
-        return self.gated_output(self.scan(ops.comba, (q, k, v, p, log_decay, beta), batch), z)
+        return self.gated_output(self.scan("comba", (q, k, v, p, log_decay, beta), batch), z)
 
     def initialise(self, generator: torch.Generator) -> None:
         super().initialise(generator)

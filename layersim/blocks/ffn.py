@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from layersim.blocks.base import Block, BuildContext
+from layersim.blocks.fp8 import Fp8Matrix, QuantisedMatrix
+from layersim.blocks.ranks.experts import ExpertExchange
+from layersim.blocks.ranks.loads import forced_logits
 from layersim.ops.batch import Batch
 from layersim.spec.models.blocks import (
     ClampedMoeSpec,
@@ -56,21 +59,44 @@ class Relu2Mlp(Block):
 class Routed(Block):
     # As in vLLM, the shared expert and the routed experts each quantise the input themselves.
     reads = "plain"
+    down_proj: Any
 
     def __init__(self, context: BuildContext, name: str, spec: ExpertsSpec) -> None:
         super().__init__(context, name)
         self.spec, self.held = spec, context.rank.experts(spec)
         self.router = context.parameter(spec.experts, context.config.hidden)
+        spread = context.rank.parallelism.expert_ranks > 1
+        self.exchange = ExpertExchange(context, self.ops, spec) if spread else None
 
-    def routed(self, x: Tensor, logits: Tensor) -> Tensor:
-        raise NotImplementedError
+    def routed_weights(self) -> list[Tensor | QuantisedMatrix]:
+        names = "gate_up_proj", "up_proj", "down_proj", "gate_up_bias", "down_bias"
+        return [getattr(self, name) for name in names if hasattr(self, name)]
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Any]:
+        """The weights and the ids of each token's experts."""
+        return self.ops.route(logits, self.spec.top_k, self.spec.renormalize)
+
+    def experts(self, x: Any, *routing: Any) -> Tensor:
+        """Runs the held experts. `routing` has the last arguments of their op."""
+        return self.ops.moe(x, self.gate_up_proj, self.down_proj, *routing)
+
+    def routed(self, x: Tensor, logits: Tensor, batch: Batch) -> Tensor:
+        weights, ids = self.route(logits)
+        if self.exchange is None:
+            return self.experts(x, weights, ids, self.held.start, self.spec.experts)
+        rows = self.ops.operand(x) if isinstance(self.down_proj, Fp8Matrix) else x
+        return self.exchange(self.experts, rows, weights, ids, batch)
+
+    def summed(self, routed: Tensor) -> Tensor:
+        """The output of a block without a shared expert."""
+        return routed.squeeze(1) if self.exchange and self.exchange.sums else self.ops.moe_sum(routed, None, None)
 
     def shared_output(self, x: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
     def decode(self, x: Tensor, batch: Batch) -> Tensor:
         """As in vLLM, the shared expert of a small step overlaps with the routed ones."""
-        parts = lambda: self.shared_output(x, batch), lambda: self.routed(x, self.logits(x, batch))
+        parts = lambda: self.shared_output(x, batch), lambda: self.routed(x, self.logits(x, batch), batch)
         shared, routed = self.context.concurrently(*parts) if len(x) <= SIDE_STREAM_TOKENS else (f() for f in parts)
         return self.ops.moe_add(routed, shared)
 
@@ -113,14 +139,10 @@ class MixtureOfExperts(Routed):
         if batch.decodes and self.shared is not None:
             return self.decode(x, batch)
         logits = self.logits(x, batch)
-        shared = shared_gate = None
-        if self.shared is not None:
-            shared, shared_gate = self.shared(x, batch), ops.linear(x, self.shared_gate)
-        return ops.moe_sum(self.routed(x, logits), shared, shared_gate)
-
-    def routed(self, x: Tensor, logits: Tensor) -> Tensor:
-        weights, ids = self.ops.route(logits, self.spec.top_k, self.spec.renormalize)
-        return self.ops.moe(x, self.gate_up_proj, self.down_proj, weights, ids, self.held.start, self.spec.experts)
+        if self.shared is None:
+            return self.summed(self.routed(x, logits, batch))
+        shared, shared_gate = self.shared(x, batch), ops.linear(x, self.shared_gate)
+        return ops.moe_sum(self.routed(x, logits, batch), shared, shared_gate)
 
     def shared_output(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.shared is not None
@@ -139,10 +161,9 @@ class ClampedExperts(Routed):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         logits = self.steered(self.ops.linear(x, self.router, self.router_bias), batch)
-        return self.ops.moe_sum(self.routed(x, logits), None, None)
+        return self.summed(self.routed(x, logits, batch))
 
-    def routed(self, x: Tensor, logits: Tensor) -> Tensor:
-        routing = *self.ops.route(logits, self.spec.top_k, self.spec.renormalize), self.held.start, self.spec.experts
+    def experts(self, x: Any, *routing: Any) -> Tensor:
         return self.ops.moe_clamped(x, self.gate_up_proj, self.down_proj, *routing, self.gate_up_bias, self.down_bias)
 
 
@@ -159,21 +180,19 @@ class SigmoidRouted(Routed):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if batch.decodes and self.shared is not None:
             return self.decode(x, batch)
-        ops, routed = self.ops, self.routed(x, self.logits(x, batch))
-        return ops.moe_sum(routed, None, None) if self.shared is None else ops.moe_add(routed, self.shared(x, batch))
+        ops, routed = self.ops, self.routed(x, self.logits(x, batch), batch)
+        return self.summed(routed) if self.shared is None else ops.moe_add(routed, self.shared(x, batch))
 
     def logits(self, x: Tensor, batch: Batch) -> Tensor:
         project = self.ops.linear_fp32 if self.spec.fp32_router else self.ops.linear
         return self.steered(project(x, self.router), batch)
 
-    def routing(self, logits: Tensor) -> tuple[Any, ...]:
-        """The last arguments of the experts' op."""
+    def route(self, logits: Tensor) -> tuple[Tensor, Any]:
         spec = self.spec
         groups = (spec.groups, spec.kept_groups) if spec.groups > 1 else ()
-        chosen = self.ops.route_sigmoid(
+        return self.ops.route_sigmoid(
             logits, self.choice_bias, spec.top_k, spec.renormalize, spec.routed_scale, *groups
         )
-        return *chosen, self.held.start, spec.experts
 
     def shared_output(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.shared is not None
@@ -192,9 +211,6 @@ class SigmoidExperts(SigmoidRouted):
         self.down_proj = self.ops.matrix(len(self.held), hidden, spec.width)
         self.shared = Mlp(context, name, MlpSpec(width=spec.shared_width)) if spec.shared_width else None
 
-    def routed(self, x: Tensor, logits: Tensor) -> Tensor:
-        return self.ops.moe(x, self.gate_up_proj, self.down_proj, *self.routing(logits))
-
 
 class Relu2Experts(SigmoidRouted):
     def __init__(self, context: BuildContext, name: str, spec: Relu2MoeSpec) -> None:
@@ -204,8 +220,8 @@ class Relu2Experts(SigmoidRouted):
         self.down_proj = context.parameter(len(self.held), hidden, spec.width)
         self.shared = Relu2Mlp(context, name, Relu2MlpSpec(width=spec.shared_width)) if spec.shared_width else None
 
-    def routed(self, x: Tensor, logits: Tensor) -> Tensor:
-        return self.ops.moe_relu2(x, self.up_proj, self.down_proj, *self.routing(logits))
+    def experts(self, x: Any, *routing: Any) -> Tensor:
+        return self.ops.moe_relu2(x, self.up_proj, self.down_proj, *routing)
 
     def initialise(self, generator: torch.Generator) -> None:
         super().initialise(generator)
@@ -215,20 +231,3 @@ class Relu2Experts(SigmoidRouted):
 def centre_rows(down: Tensor) -> None:
     """A squared ReLU is never negative, so random rows would add one vector to every token and skew later routing."""
     down.sub_(down.mean(-1, keepdim=True))
-
-
-def forced_logits(routing: str, like: Tensor, top_k: int, held: int) -> Tensor:
-    """`balanced` gives all experts equal loads; `skewed` draws them by Zipf's law, in a shuffled order.
-
-    The first `held` experts are the busiest group: a step waits for its slowest rank, and rank 0 is the one timed.
-    """
-    (tokens, experts), device = like.shape, like.device
-    generator = torch.Generator(device).manual_seed(0)
-    if routing == "balanced":
-        places = torch.randperm(tokens, generator=generator, device=device)
-        turns = (places[:, None] * top_k + torch.arange(top_k, device=device)) % experts
-        return torch.zeros_like(like).scatter(1, turns, 4.0)
-    groups = torch.randperm(experts, generator=generator, device=device).add(1).reciprocal().view(-1, held)
-    popularity = groups[groups.sum(dim=1).argsort(descending=True)].flatten().log()
-    gumbel = -torch.empty(tokens, experts, device=device).exponential_(generator=generator).log()
-    return (popularity + gumbel).to(like.dtype)

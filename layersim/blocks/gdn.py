@@ -36,10 +36,9 @@ class GatedDeltaNet(Recurrent):
         if batch.decodes:
             mixed = ops.gdn_decode(qkv, ba, self.a_log, self.dt_bias, self.state_cache, batch)
         else:
-            q, k, v, log_decay, beta = ops.gdn_inputs(qkv, ba, self.a_log, self.dt_bias, spec.key_heads, spec.key_dim)
+            inputs = ops.gdn_inputs(qkv, ba, self.a_log, self.dt_bias, spec.key_heads, spec.key_dim)
             del qkv
-            mixed, state = ops.gdn(q, k, v, log_decay, beta, ops.state_load(self.state_cache, batch), batch)
-            mixed = ops.state_store(mixed, state, self.state_cache, batch)
+            mixed = self.scan("gdn", inputs, batch)
         gated = ops.gated_norm(mixed, z.view(mixed.shape), self.norm_weight, self.context.config.norm.eps)
         return ops.linear(gated, self.out_proj)
 

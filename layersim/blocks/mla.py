@@ -6,6 +6,7 @@ from torch import Tensor
 from layersim.blocks.attention import empty_rotary, fill_cache, fill_rotary
 from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
+from layersim.ops.exchanges.context import SplitBatch
 from layersim.ops.latent import FEW_TOKENS, FEW_TOKENS_WEIGHT
 from layersim.ops.mla import ABSORBED_TOKENS
 from layersim.spec.models.blocks import MlaSpec
@@ -37,10 +38,13 @@ class LatentAttention(Block):
         latent = ops.latent_norm(latent, self.kv_norm, LATENT_EPS)
         if spec.rotates:
             q, k_rope = ops.latent_rotary(q, k_rope, batch.positions, self.table)
-        if cached := len(self.cache) > 0:
-            ops.latent_cache(latent, k_rope, self.cache, batch)
+        cache = self.cache
+        if cached := len(cache) > 0:
+            ops.latent_cache(latent, k_rope, cache, batch.stored if isinstance(batch, SplitBatch) else batch)
+        if isinstance(batch, SplitBatch):
+            cache = ops.gather_keys(latent, k_rope, cache, batch)
         absorbs = cached and max(batch.lengths) <= ABSORBED_TOKENS
-        mixed = self.absorbed(q, batch) if absorbs else self.expanded(q, latent, k_rope, batch)
+        mixed = self.absorbed(q, cache, batch) if absorbs else self.expanded(q, latent, k_rope, cache, batch)
         return ops.linear(mixed.flatten(1), self.o_proj)
 
     def down(self, x: Tensor, batch: Batch) -> Tensor:
@@ -50,18 +54,18 @@ class LatentAttention(Block):
             self.ops.latent_down(x, weight) if few and weight.shape == FEW_TOKENS_WEIGHT else self.ops.linear(x, weight)
         )
 
-    def expanded(self, q: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch) -> Tensor:
+    def expanded(self, q: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """Projects each head's keys and values from the latents, and those of the prefixes once more."""
         past_kv = past_k_rope = None
         if any(batch.prefixes):
-            past, past_k_rope = self.ops.latent_gather(self.cache, batch).split(self.widths[1:], dim=1)
+            past, past_k_rope = self.ops.latent_gather(cache, batch).split(self.widths[1:], dim=1)
             past_kv = self.keys_and_values(past)
         return self.ops.mla(q, self.keys_and_values(latent), k_rope, past_kv, past_k_rope, batch, self.scale)
 
     def keys_and_values(self, latent: Tensor) -> Tensor:
         return self.ops.linear(latent, self.kv_proj).view(len(latent), self.spec.heads, -1)
 
-    def absorbed(self, q: Tensor, batch: Batch) -> Tensor:
+    def absorbed(self, q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """Takes the queries into the latent space, attends to the cache as it is, and projects the results."""
         ops, spec = self.ops, self.spec
         to_keys, to_values = self.kv_proj.view(spec.heads, -1, spec.kv_rank).split(
@@ -69,7 +73,7 @@ class LatentAttention(Block):
         )
         q, q_rope = q.split([spec.key_dim, spec.rope_dim], dim=2)
         attend = ops.mla_decode if batch.decodes else ops.mla_absorbed
-        mixed = attend(ops.head_linear(q, to_keys, True), q_rope, self.cache, batch, self.scale)
+        mixed = attend(ops.head_linear(q, to_keys, True), q_rope, cache, batch, self.scale)
         return ops.head_linear(mixed, to_values.mT, False)
 
     def initialise(self, generator: torch.Generator) -> None:
@@ -80,7 +84,7 @@ class LatentAttention(Block):
 
     def allocate(self, layout: Layout) -> None:
         self.cache = self.context.empty(layout.kv_rows, sum(self.widths[1:]))
-        self.used_rows, self.longest = layout.used_kv_rows, max(layout.seqlens)
+        self.used_rows, self.longest = layout.used_kv_rows, layout.longest
         self.table = empty_rotary(self.context, layout, self.spec.rotary_dim)
 
     def fill(self) -> None:

@@ -7,14 +7,13 @@ from torch import Tensor, nn
 
 from layersim.blocks.attention import SoftmaxAttention
 from layersim.blocks.base import Block, BuildContext
-from layersim.blocks.context import Reader
 from layersim.blocks.delta import Comba, KimiDeltaAttention
 from layersim.blocks.ffn import ClampedExperts, GegluMlp, MixtureOfExperts, Mlp, Relu2Experts, Relu2Mlp, SigmoidExperts
 from layersim.blocks.fp8 import Operand, unquantised
 from layersim.blocks.gdn import GatedDeltaNet
 from layersim.blocks.mla import LatentAttention
 from layersim.blocks.network import Network
-from layersim.blocks.norm import norm_after
+from layersim.blocks.norm import norms_around
 from layersim.blocks.rwkv import Rwkv7, share_first_values
 from layersim.blocks.ssd import Mamba2
 from layersim.blocks.vocabulary import Embedding, Head
@@ -53,12 +52,7 @@ class Model(Network):
         self.blocks = nn.ModuleList(blocks)
         # If only some layers are built, the last norm quantises as if the first block followed it again.
         whole = len(blocks) == sum(map(len, config.layer_list()))
-        readers: list[Reader] = [block.reads for block in blocks]
-        readers.append("plain" if whole else readers[0])
-        self.norms = nn.ModuleList(
-            norm_after(context, name, reader)
-            for name, reader in zip((embedding.name, *block_names), readers, strict=True)
-        )
+        self.norms = nn.ModuleList(norms_around(context, [embedding, *blocks], "plain" if whole else blocks[0].reads))
         self.head = Head(context, embedding.weight if config.tie_embeddings else None)
 
     def forward(self, ids: Tensor, batch: Batch) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from layersim.blocks.base import Block, BuildContext
 from layersim.ops.batch import Batch, Layout
+from layersim.ops.exchanges.base import Peers
+from layersim.ops.exchanges.context import SplitBatch
 from layersim.spec.request.values import Values
 from layersim.spec.request.workload import schedule
 
@@ -43,11 +45,14 @@ class Network(nn.Module):
         return Layout(seqlens)
 
     def batches(self, seqlens: tuple[int, ...], chunk: int | None, layout: Layout) -> list[Batch]:
+        rank = self.context.rank
+        if (cp := rank.parallelism.cp) > 1:
+            return [SplitBatch(seqlens, Peers(cp, rank.cp_index, rank.parallelism.tp), layout, self.context.device)]
         return [Batch(pieces, layout, self.context.device) for pieces in schedule(seqlens, chunk, self.prefix)]
 
     def prepare(self, seqlens: tuple[int, ...], chunk: int | None = None) -> list[Pass]:
         """Makes the caches and returns a step's passes, in order."""
-        context, layout = self.context, self.layout(seqlens)
+        context, layout = self.context, self.layout(seqlens).shared_by(self.context.rank.parallelism.cp)
         batches = self.batches(seqlens, chunk, layout)
         ids = context.empty(sum(batch.tokens for batch in batches), dtype=torch.int64)
         for part in self.parts():

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,9 @@ from layersim.blocks.context import Reader
 class AddNorm(Block):
     """Adds a block's output to the residual stream and norms the sum for whatever comes next."""
 
+    takes_share = gives_share = False
+    """With sequence parallelism, whether the block before it and the one after it have only the rank's tokens."""
+
     def __init__(self, context: BuildContext, name: str, feeds: Reader = "plain") -> None:
         super().__init__(context, name, feeds)
         self.spec = context.config.norm
@@ -17,7 +22,16 @@ class AddNorm(Block):
         self.weight.fill_(0 if self.spec.zero_centered else 1)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.normed(self.all_reduce(x), residual)
+        if not self.context.rank.parallelism.sequence_parallel:
+            return self.normed(self.all_reduce(x), residual)
+        shares = self.context.token_shares
+        if not self.takes_share:
+            shares.tokens = len(x)
+            x = self.ops.scatter_rows(x, shares)
+        if residual is not None and len(residual) > len(x):  # the MTP layer starts with all tokens
+            residual = residual.narrow(0, 0, len(x))
+        x, residual = self.normed(x, residual)
+        return x if self.gives_share else self.ops.gather_rows(x, shares), residual
 
     def normed(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.ops.norm(x, residual, self.weight, self.spec.eps, self.spec.zero_centered)
@@ -45,6 +59,19 @@ class ScaledNorm(AddNorm):
     def normed(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         scale = self.context.config.embedding_scale
         return self.ops.scaled_norm(x, scale, self.weight, self.spec.eps, self.spec.zero_centered)
+
+
+def norms_around(context: BuildContext, blocks: Sequence[Block], last_reader: Reader) -> list[AddNorm]:
+    """The norm after each block. Under sequence parallelism, MoE blocks keep to the rank's share of the tokens."""
+    readers: list[Reader] = [*(block.reads for block in blocks[1:]), last_reader]
+    if not context.rank.parallelism.sequence_parallel:
+        return [norm_after(context, block.name, reader) for block, reader in zip(blocks, readers, strict=True)]
+    # As in vLLM, a block quantises its input after the all-gather.
+    norms = [norm_after(context, block.name, "plain") for block in blocks]
+    routes = [bool(block.routed_weights()) for block in blocks]
+    for norm, before, after in zip(norms, routes, [*routes[1:], False], strict=True):
+        norm.takes_share, norm.gives_share = before, after
+    return norms
 
 
 def norm_after(context: BuildContext, name: str, feeds: Reader) -> AddNorm:

@@ -1,14 +1,15 @@
 """What the mixers with a recurrent state share: their caches, and the first values of their gates."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layersim.blocks.base import Block, BuildContext
+from layersim.blocks.ranks import mixers
 from layersim.ops.batch import Batch, Layout
+from layersim.ops.exchanges.context import SplitBatch
 
 CONV_STD = 0.3
 STATE_DTYPES = {"fp32": torch.float32, "bf16": None}
@@ -27,11 +28,15 @@ class Recurrent(Block):
         self.state_size, self.past_sizes = state_size, past_sizes
 
     def conv(self, x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, *bias: Tensor) -> Tensor:
+        if isinstance(batch, SplitBatch):
+            return mixers.conv(self.ops, x, weight, batch, *bias)
         return (self.ops.conv_decode if batch.decodes else self.ops.conv)(x, weight, cache, batch, *bias)
 
-    def scan(self, op: Callable[..., Any], inputs: tuple[Tensor, ...], batch: Batch, *settings: Any) -> Tensor:
+    def scan(self, op: str, inputs: tuple[Tensor, ...], batch: Batch, *settings: Any) -> Tensor:
         """Runs `op` from the cached states, and caches those that it ends with."""
-        mixed, state = op(*inputs, self.ops.state_load(self.state_cache, batch), batch, *settings)
+        if isinstance(batch, SplitBatch):
+            return mixers.scan(self.ops, op, inputs, self.state_cache, batch, *settings)
+        mixed, state = self.ops.call(op, *inputs, self.ops.state_load(self.state_cache, batch), batch, *settings)
         return self.ops.state_store(mixed, state, self.state_cache, batch)
 
     def allocate(self, layout: Layout) -> None:

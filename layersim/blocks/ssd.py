@@ -34,7 +34,7 @@ class Mamba2(Recurrent):
         if batch.decodes:
             y = ops.ssd_decode(*inputs, self.state_cache, batch).flatten(1)
         else:
-            y = self.scan(ops.ssd, inputs, batch, spec.chunk_size).flatten(1)
+            y = self.scan("ssd", inputs, batch, spec.chunk_size).flatten(1)
         gated = ops.group_norm(
             y, z, self.mean_square(y, z), self.norm_weight, spec.groups, self.context.config.norm.eps
         )

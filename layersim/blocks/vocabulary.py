@@ -11,7 +11,7 @@ class Embedding(Block):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context, "embedding")
         config = context.config
-        self.first = context.rank.index * config.vocab
+        self.first = context.rank.tp_index * config.vocab
         self.weight = context.parameter(config.vocab, config.hidden)
 
     def initialise(self, generator: torch.Generator) -> None:

@@ -71,10 +71,10 @@ def _step(
     tp: Annotated[int | None, _work(help="Tensor-parallel ranks (1).")] = None,
     ep: Annotated[bool, _work("--ep", help="Spread whole experts over the ranks.")] = False,
     dp: Annotated[
-        int | None, _work(help="Replicas (1). Each runs --seqlens; in serving, they share the requests.")
+        str | None, _work(metavar="N", help="Replicas (1). Each runs --seqlens; in serving, they share the requests.")
     ] = None,
     expert_ranks: Annotated[
-        int | None, _work(metavar="N", help="Spread whole experts over N of the tp x dp ranks, which exchange tokens.")
+        str | None, _work(metavar="N", help="Spread whole experts over N of the tp x dp ranks, which exchange tokens.")
     ] = None,
     all2all: Annotated[
         str | None,
@@ -83,7 +83,9 @@ def _step(
             "deepep_low_latency, or deepep for the mode that suits each step."
         ),
     ] = None,
-    cp: Annotated[int | None, _work(help="Context-parallel ranks (1), which share each sequence's tokens.")] = None,
+    cp: Annotated[
+        str | None, _work(metavar="N", help="Context-parallel ranks (1), which share each sequence's tokens.")
+    ] = None,
     seqlens: Annotated[
         str | None, _work(help="As 8192 (default), 8k, 4x8192 or 28672+4096. In decode, the contexts.")
     ] = None,
@@ -157,7 +159,7 @@ def _step(
     checkpoint_policy: Annotated[
         str | None, _train(help="full, or selective to keep the results of the costliest ops. It implies --checkpoint.")
     ] = None,
-    accumulate: Annotated[int | None, _train(help="Micro-batches for each optimizer step (1).")] = None,
+    accumulate: Annotated[str | None, _train(metavar="N", help="Micro-batches for each optimizer step (1).")] = None,
     optimizer_state: Annotated[str | None, _train(help="bf16 (default), or fp32 with master weights.")] = None,
     freeze: Annotated[
         str | None,
@@ -167,7 +169,9 @@ def _step(
             "The default is the model's own recipe.",
         ),
     ] = None,
-    pp: Annotated[int | None, _train(help="Pipeline stages (1), over which --accumulate's micro-batches flow.")] = None,
+    pp: Annotated[
+        str | None, _train(metavar="N", help="Pipeline stages (1), over which --accumulate's micro-batches flow.")
+    ] = None,
     fsdp: Annotated[bool, _train("--fsdp", help="Split weights, gradients and state over --dp.")] = False,
 ) -> None:
     """Declares the options of a step, under the names that `simulate` gives them."""

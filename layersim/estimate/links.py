@@ -12,8 +12,7 @@ from layersim.ops import COLLECTIVES
 from layersim.ops.base import BF16
 from layersim.spec.cards import REFERENCE_CARD, platform_of
 from layersim.spec.datasheets import PROJECTED, ProjectedCard, network_bytes_per_s, projected_card
-from layersim.spec.errors import LayersimError
-from layersim.spec.request.parallelism import Parallelism
+from layersim.spec.request.parallelism import GATHERED, Parallelism
 from layersim.spec.results.step import RowSource
 
 FOLDER = Path(__file__).parent / "data" / "links"
@@ -30,18 +29,21 @@ def _curves(gpu: str, all_reduce: str = NCCL) -> dict[tuple[str, int], Curve]:
     return _projected_curves(card, all_reduce) if card else _shipped_curves(gpu, all_reduce)
 
 
+def at_link_rate(ms: float, curve: Curve, card: ProjectedCard) -> float:
+    """Scales a time on the reference card's curve: the latency stays, and the rest follows the link's rate."""
+    latency_ms = min(ms, curve[0][1])
+    return latency_ms + (ms - latency_ms) * REFERENCE_LINK_BYTES / card.link_bytes
+
+
 @cache
 def _projected_curves(card: ProjectedCard, all_reduce: str) -> dict[tuple[str, int], Curve]:
-    """Without measured ratios, the latency stays and the rest of the time follows the link's rate."""
-
     def scaled(collective: str, ranks: int, curve: Curve) -> Iterator[tuple[float, float]]:
         kind = f"{all_reduce if collective == 'all_reduce' else NCCL}_{collective} {ranks}"
         for size_bytes, ms in curve:
             if card.key in PROJECTED and (ratio := ratios.look_up(card.key, kind, size_bytes / BF16)):
                 yield size_bytes, ms * ratio.value
             else:
-                latency_ms = min(ms, curve[0][1])
-                yield size_bytes, latency_ms + (ms - latency_ms) * REFERENCE_LINK_BYTES / card.link_bytes
+                yield size_bytes, at_link_rate(ms, curve, card)
 
     curves = _shipped_curves(REFERENCE_CARD, all_reduce) if card.link_bytes else {}
     return {key: list(scaled(*key, curve)) for key, curve in curves.items()}
@@ -94,8 +96,19 @@ def library_of(gpu: str, collective: str, ranks: int, all_reduce: str) -> str:
     return own.library if own else all_reduce if collective == "all_reduce" else NCCL
 
 
+def _groups(layout: Parallelism) -> tuple[list[int], list[Parallelism]]:
+    """The sizes of the groups of consecutive ranks, and plain layouts whose replicas are the other groups.
+
+    The layout is a `linked` one.
+    """
+    apart = [Parallelism(layout.tp, dp=layout.cp), layout.copies(), layout.copies(routed=True)]
+    return [layout.tp, layout.expert_ranks], apart
+
+
 def own_table_notes(gpu: str, layout: Parallelism) -> list[str]:
-    used = (_own_group(gpu, ranks) for ranks in (layout.tp, _replicas_in_table(gpu, layout)) if ranks > 1)
+    adjacent, apart = _groups(layout)
+    sizes = dict.fromkeys((*adjacent, *(_replicas_in_table(gpu, each) for each in apart)))
+    used = (_own_group(gpu, ranks) for ranks in sizes if ranks > 1)
     return [
         f"communication is from your own link table ({group.library} among {group.ranks} ranks on {group.nodes} "
         f"node{'s' * (group.nodes > 1)}, measured on {group.measured_at[:10]})"
@@ -106,7 +119,11 @@ def own_table_notes(gpu: str, layout: Parallelism) -> list[str]:
 
 def assumed_network(gpu: str, layout: Parallelism) -> list[str]:
     """Names the card's default network rate, if the layout has traffic that no table covers."""
-    in_tables = layout.tp <= _table_ranks(gpu, layout.tp) and layout.dp == _replicas_in_table(gpu, layout)
+    adjacent, apart = _groups(layout)
+    in_tables = all(ranks <= _table_ranks(gpu, ranks) for ranks in adjacent)
+    in_tables &= all(each.dp == _replicas_in_table(gpu, each) for each in apart)
+    if layout.all2all not in (None, GATHERED):  # the user's table does not cover DeepEP
+        in_tables &= layout.expert_ranks <= platform_of(gpu).node_gpus
     if in_tables and (layout.pp == 1 or layout.gpus <= platform_of(gpu).node_gpus):
         return []
     gb_s = network_bytes_per_s(gpu) / 1e9
@@ -125,16 +142,29 @@ def collective_ms(
     all_reduce: str = "vllm",
 ) -> tuple[float, RowSource]:
     table_ranks, own = _table_ranks(gpu, ranks), _own_group(gpu, ranks)
-    if own and collective not in own.curves:
-        raise LayersimError(f"your link table has no {collective}; run `calibrate --links-only` under torchrun again")
     curve = sorted(own.curves[collective]) if own else _curves(gpu, all_reduce)[collective, table_ranks]
-    ms = _interpolated_ms(curve, size_bytes)
+    ms = interpolated_ms(curve, size_bytes)
     if ranks > table_ranks:
         rate = inter_node_bytes_per_s or network_bytes_per_s(gpu)
         ms += _network_ms(collective, ranks, platform_of(gpu).node_gpus, size_bytes, rate)
     if ranks != table_ranks or size_bytes > curve[-1][0]:
         return ms, "extrapolated"
     return ms, "projected" if projected_card(gpu) and not own else "interpolated"
+
+
+def group_ms(
+    gpu: str,
+    collective: str,
+    ranks: int,
+    stride: int,
+    size_bytes: float,
+    inter_node_bytes_per_s: float | None,
+    all_reduce: str,
+) -> tuple[float, RowSource]:
+    """The time of a collective among ranks that lie `stride` apart."""
+    if stride == 1:
+        return collective_ms(gpu, collective, ranks, size_bytes, inter_node_bytes_per_s, all_reduce)
+    return replicas_ms(gpu, collective, Parallelism(stride, dp=ranks), size_bytes, inter_node_bytes_per_s)
 
 
 def replicas_ms(
@@ -157,7 +187,7 @@ def sends_ms(gpu: str, layout: Parallelism, size_bytes: float, inter_node_bytes_
     """
     inside_ms, _ = collective_ms(gpu, "all_gather", 2, 2 * size_bytes)
     between_ms = max(inside_ms, size_bytes / (inter_node_bytes_per_s or network_bytes_per_s(gpu)) * 1e3)
-    ranks, node_gpus = layout.tp * layout.dp, platform_of(gpu).node_gpus
+    ranks, node_gpus = layout.stage_ranks, platform_of(gpu).node_gpus
     together = (stage * ranks // node_gpus == ((stage + 2) * ranks - 1) // node_gpus for stage in range(layout.pp - 1))
     return [inside_ms if in_node else between_ms for in_node in together]
 
@@ -168,7 +198,7 @@ def _network_ms(collective: str, ranks: int, in_node: int, size_bytes: float, by
     return COLLECTIVES[collective].crossings * (nodes - 1) / nodes * size_bytes / in_node / bytes_per_s * 1e3
 
 
-def _interpolated_ms(curve: Curve, size_bytes: float) -> float:
+def interpolated_ms(curve: Curve, size_bytes: float) -> float:
     """Below the table only latency counts, and above it only bandwidth."""
     if size_bytes <= curve[0][0]:
         return curve[0][1]

@@ -25,8 +25,12 @@ ANY_KERNEL = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend
 
 def with_prefixes(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """Packed keys and values of the whole sequences so far, for kernels that cannot follow pages."""
-    if not any(batch.prefixes):
+    if len(k) == batch.tokens and not any(batch.prefixes):
         return k, v
+    if len(k) > batch.tokens:
+        spans = [(batch.kv_start(piece), piece.prefix + piece.length) for piece in batch.pieces]
+        keys, values = (torch.cat([x.narrow(0, *span) for span in spans]) for x in (k, v))
+        return keys, values
     if len(batch.pieces) == 1:
         rows = cache.narrow(0, batch.kv_start(batch.pieces[0]), batch.kv_lengths[0])
     else:
@@ -148,7 +152,7 @@ class KvCache(Op):
 
 class Attention(Op):
     name = "attention"
-    options: ClassVar = {"kv_fp8": False, "window": 0, "sinks": False}
+    options: ClassVar = {"kv_fp8": False, "window": 0, "sinks": False, "gathered": False}
     sequential = mixer = slow_to_check = long_backward = True
 
     @staticmethod
@@ -163,6 +167,8 @@ class Attention(Op):
 
         With a `window`, a token sees that many keys, its own included. sinks [heads] are logits that join each softmax
         and have no value.
+
+        In training with `--cp`, k and v are `gathered`: they have the rows that a cache would have, and cache has none.
         """
         # Importing vLLM turns cuDNN's attention off for the whole process.
         with sdpa_kernel(ANY_KERNEL):
@@ -172,8 +178,15 @@ class Attention(Op):
         self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch, window: int = 0, sinks: Tensor | None = None
     ) -> Shape:
         sizes = {"heads": q.shape[1], "kv_heads": k.shape[1], "head_dim": q.shape[2], "kv_fp8": cache.dtype == E4M3}
-        sizes |= {"window": window, "sinks": sinks is not None}
+        sizes |= {"window": window, "sinks": sinks is not None, "gathered": len(k) > len(q)}
         return replace(self.sized(len(q), batch.lengths, **sizes), prefixes=batch.prefixes)
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        """Gathered keys differ from cached ones only in where they lie, so estimates treat the two alike."""
+        return {name: size for name, size in super().sizes(shape).items() if name != "gathered"}
+
+    def case(self, shape: Shape) -> tuple[str, ...]:
+        return tuple(name for name in super().case(shape) if name != "gathered")
 
     def allowed_error(self, shape: Shape) -> float:
         return FP8_TOLERANCE if shape.get("kv_fp8", 0) else self.tolerance
@@ -205,6 +218,9 @@ class Attention(Op):
         require_multiple(shape, "heads", "kv_heads")
         # Sharp weights, so that a mask that is off by one shows in long sequences too.
         q = as_cached(make.normal(shape.tokens, shape["heads"], shape["head_dim"], std=3), shape)
+        if shape.get("gathered", 0):
+            _, _, cache, batch = keys_and_cache
+            return q, *cache.chunk(2, dim=-1), cache[:0].clone(), batch, *sample_window_and_sinks(shape, make)
         return q, *keys_and_cache, *sample_window_and_sinks(shape, make)
 
 

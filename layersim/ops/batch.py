@@ -22,13 +22,21 @@ class Layout:
 
     def __init__(self, seqlens: tuple[int, ...], cached: bool = True, drafts: int = 0) -> None:
         """With `drafts`, a sequence has a further state slot for each draft token."""
-        self.seqlens, self.drafts = seqlens, drafts
+        self.seqlens, self.drafts, self.longest = seqlens, drafts, max(seqlens)
         padded = (-(-length // PAGE_TOKENS) * PAGE_TOKENS for length in seqlens)
         *self.kv_starts, self.used_kv_rows = accumulate(padded, initial=0)
         # The last page takes the keys of padding rows. Slots count from 1, since vLLM's kernels skip slot 0.
         self.kv_rows, self.state_slots = self.used_kv_rows + PAGE_TOKENS, len(seqlens) * (1 + drafts) + 1
         if not cached:
             self.used_kv_rows = self.kv_rows = self.state_slots = 0
+
+    def shared_by(self, ranks: int) -> "Layout":
+        """The layout of one of the ranks that share each sequence's tokens. `longest` stays the whole sequence's."""
+        if ranks == 1:
+            return self
+        own = Layout(tuple(length // ranks for length in self.seqlens), self.kv_rows > 0)
+        own.longest = self.longest
+        return own
 
     def first_slot(self, sequence: int) -> int:
         return 1 + sequence * (1 + self.drafts)

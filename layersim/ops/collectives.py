@@ -27,6 +27,8 @@ class Collective(Op):
     communicates = True
     crossings: ClassVar[int] = 1
     """How many times it sends its data across the network."""
+    table: ClassVar[str] = ""
+    """The collective of the link tables that it runs as, if that is not its family."""
 
     @staticmethod
     def reference(x: Tensor, ranks: int) -> Tensor:
@@ -40,6 +42,10 @@ class Collective(Op):
 
     def bytes(self, shape: Shape) -> float:
         return shape.tokens * shape["width"] * shape.get("value_bytes", BF16)
+
+    def backward(self, shape: Shape) -> tuple[tuple[str, Shape], ...]:
+        """The collectives of its backward pass. Those of TP belong to the blocks' inputs, and are not listed here."""
+        return ()
 
     def sample(self, shape: Shape, make: Sampler) -> Arguments:
         """The values are small, because a norm that follows must not drop eps. Those in fp32 are mean squares."""

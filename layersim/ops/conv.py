@@ -11,8 +11,10 @@ from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 
 
-def _with_past(x: Tensor, past: int, cache: Tensor | None, batch: Batch) -> Tensor:
+def _with_past(x: Tensor, past: int, cache: Tensor | None, batch: Batch, halo: Tensor | None) -> Tensor:
     """Puts `past` earlier rows before each sequence, and updates the cache."""
+    if halo is not None:
+        return torch.cat([part for parts in zip(halo, x.split(batch.lengths), strict=True) for part in parts])
     if cache is None:
         return torch.cat([F.pad(sequence, (0, 0, past, 0)) for sequence in x.split(batch.lengths)])
     before = cache[batch.slots] * batch.continues[:, None, None]
@@ -23,27 +25,44 @@ def _with_past(x: Tensor, past: int, cache: Tensor | None, batch: Batch) -> Tens
 
 class Conv(Op):
     name = "conv"
-    options: ClassVar = {"bias": False, "no_cache": False}
+    options: ClassVar = {"bias": False, "no_cache": False, "halo": False}
     updates: ClassVar[tuple[int, ...]] = (2,)
     sequential = mixer = long_backward = True
 
     @staticmethod
-    def reference(x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Tensor:
+    def reference(
+        x: Tensor,
+        weight: Tensor,
+        cache: Tensor | None,
+        batch: Batch,
+        bias: Tensor | None = None,
+        halo: Tensor | None = None,
+    ) -> Tensor:
         """Depthwise causal convolution and SiLU of x [tokens, channels], a slice of wider rows.
 
         weight is [channels, width]. cache [slots, width - 1, channels] holds each sequence's last inputs:
         read it at `batch.slots` where `batch.continues`, and update it. In training cache is None, and zeros precede
         every sequence. bias [channels], if it is passed, is added before the SiLU. The result is contiguous.
+        In training with `--cp`, halo [sequences, width - 1, channels] takes the place of those zeros.
         """
         past = weight.shape[1] - 1
-        mixed = F.conv1d(_with_past(x, past, cache, batch).T[None], weight[:, None], bias, groups=len(weight))[0].T
+        rows = _with_past(x, past, cache, batch, halo)
+        mixed = F.conv1d(rows.T[None], weight[:, None], bias, groups=len(weight))[0].T
         # Every other part holds the windows that straddle two sequences.
         parts = mixed.split([size for length in batch.lengths for size in (length, past)][:-1])
         return F.silu(torch.cat(parts[::2])).contiguous()
 
-    def shape(self, x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Shape:
-        options = {"bias": bias is not None, "no_cache": cache is None}
+    def shape(self, x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, *further: Tensor | None) -> Shape:
+        options = {
+            "bias": bool(further) and further[0] is not None,
+            "no_cache": cache is None,
+            "halo": len(further) > 1,
+        }
         return self.sized(len(x), batch.lengths, channels=x.shape[1], width=weight.shape[1], **options)
+
+    def sizes(self, shape: Shape) -> dict[str, int]:
+        """A halo adds a few rows to read, which estimates can leave out."""
+        return {name: size for name, size in super().sizes(shape).items() if name != "halo"}
 
     def case(self, shape: Shape) -> tuple[str, ...]:
         """Without a cache, calls with and without a bias are estimated from the same samples."""
@@ -60,7 +79,10 @@ class Conv(Op):
         x = make.normal(shape.tokens, 2 * channels)[:, :channels]
         cache = None if shape.get("no_cache", 0) else make.normal(batch.layout.state_slots, width - 1, channels)
         args = x, make.normal(channels, width, std=0.5), cache, batch
-        return (*args, make.normal(channels)) if shape.get("bias", 0) else args
+        bias = make.normal(channels) if shape.get("bias", 0) else None
+        if shape.get("halo", 0):
+            return *args[:2], None, batch, bias, make.normal(len(batch.pieces), width - 1, channels)
+        return args if bias is None else (*args, bias)
 
 
 class RowConv(Op):

@@ -50,6 +50,8 @@ class Scan(Op):
     most_profiled_tokens = 1024
     state_at: ClassVar[int]
     """The position of the states among the arguments. The batch follows them."""
+    values_at: ClassVar[int] = 2
+    """The position of the values that it writes to the state."""
     decay_at: ClassVar[int]
     """The position of the log decay or, with `decay_is_rate`, of A_log."""
     decay_is_rate: ClassVar[bool] = False

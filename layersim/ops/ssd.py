@@ -21,7 +21,7 @@ def projection_width(shape: Shape) -> int:
 
 class Ssd(Scan):
     name, decay_at, decay_is_rate, state_at = "ssd", 4, True, 7
-    consumes = (7,)
+    consumes, values_at = (7,), 0
     long_backward, most_profiled_tokens = True, 2048
 
     @staticmethod

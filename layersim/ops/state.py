@@ -86,3 +86,42 @@ class StateStore(StateOp):
         batch = make.batch(shape)
         out = make.normal(shape.tokens, shape["heads"], shape["value_dim"])
         return out, _states(len(batch.pieces), shape, make), _cache(batch, shape, make), batch
+
+
+class StateCarry(Op):
+    """With `--cp`, a scan starts from zero, and this adds the share of the state that other ranks hand over later."""
+
+    name = "state_carry"
+    consumes = (0,)
+    sequential = True
+
+    @staticmethod
+    def reference(out: Tensor, reads: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """out [tokens, heads, value_dim] plus each token's state times its reads [tokens, heads, key_dim].
+
+        states is fp32 [sequences, heads, value_dim, key_dim], and may be rounded to the dtype of out.
+        """
+        pairs = zip(reads.split(batch.lengths), states.to(out.dtype), strict=True)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (out, reads, states)):
+            return out + torch.cat([torch.einsum("thk,hvk->thv", own, state) for own, state in pairs])
+        for rows, (own, state) in zip(out.split(batch.lengths), pairs, strict=True):
+            rows.transpose(0, 1).baddbmm_(own.transpose(0, 1), state.mT)
+        return out
+
+    def shape(self, out: Tensor, reads: Tensor, states: Tensor, batch: Batch) -> Shape:
+        return Shape.of(len(out), batch.lengths, heads=out.shape[1], value_dim=out.shape[2], key_dim=reads.shape[2])
+
+    def flops(self, shape: Shape) -> float:
+        return 2 * shape.tokens * shape["heads"] * shape["value_dim"] * shape["key_dim"]
+
+    def bytes(self, shape: Shape) -> float:
+        values, keys = shape["value_dim"], shape["key_dim"]
+        return shape["heads"] * (shape.tokens * (2 * values + keys) * BF16 + len(shape.lengths) * values * keys * FP32)
+
+    def drivers(self, shape: Shape) -> tuple[float, ...]:
+        return (len(shape.lengths),)
+
+    def sample(self, shape: Shape, make: Sampler) -> Arguments:
+        batch, rows = make.batch(shape), (shape.tokens, shape["heads"])
+        reads = make.normal(*rows, shape["key_dim"], std=shape["key_dim"] ** -0.5)
+        return make.normal(*rows, shape["value_dim"]), reads, _states(len(batch.pieces), shape, make), batch

@@ -46,7 +46,7 @@ class CachePages:
 
 def cache_pages(plan: Plan, engine: Engine) -> CachePages:
     """With `hybrid_pages`, a page grows until it holds one layer's state, and each state takes a whole page."""
-    total, layout = plan.total, plan.mode.layout(plan.seqlens)
+    total, layout = plan.total, plan.layout
     token_bytes = {window: size / layout.used_kv_rows for window, size in _kv_bytes_by_window(plan, engine).items()}
 
     def pages_of(state_bytes: int, page: int) -> CachePages:
@@ -89,7 +89,7 @@ def inference_memory(plan: Plan, engine: Engine, activation_bytes: float) -> Mem
     total = plan.total
     state_bytes, kv_bytes = total.state_bytes, total.kv_bytes
     if _is_hybrid(plan, engine) or any(_windows(plan).values()):
-        pages, lengths = cache_pages(plan, engine), plan.mode.layout(plan.seqlens).seqlens
+        pages, lengths = cache_pages(plan, engine), plan.layout.seqlens
         state_bytes, kv_bytes = len(lengths) * pages.state_bytes, sum(map(pages.kv_bytes, lengths))
         # The first call reads the tokens of the first pass, which is the largest.
         kv_bytes += pages.in_flight_bytes(lengths, plan.calls[0].shape.tokens)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from layersim.ops.batch import Layout
 from layersim.spec.calls import Call
 from layersim.spec.engines import Engine
 from layersim.spec.models.config import Layer
@@ -28,6 +29,9 @@ class ResidentMemory:
     weight_bytes: int
     state_bytes: int
     kv_bytes: int
+    routed_parameters: int = 0
+    routed_bytes: int = 0
+    """The routed experts' part of `parameters` and of `weight_bytes`."""
 
     @staticmethod
     def sum(parts: Iterable["ResidentMemory"], scale: float = 1.0) -> "ResidentMemory":
@@ -61,17 +65,22 @@ class Plan:
         own = {name: getattr(self, name) for name in ("rank", "layers", "seqlens", "chunk", "precision")}
         return self.mode.plan(**own | changes)
 
+    @property
+    def layout(self) -> Layout:
+        """That of the rank's caches."""
+        return self.mode.layout(self.seqlens).shared_by(self.rank.parallelism.cp)
+
     def runs(self, call: Call) -> float:
         """How many calls of the whole model's step this call of the plan stands for, as a mean over the stages."""
         return self.scales[call.block] * self.mode.runs(call) / self.rank.parallelism.pp
 
     def repeats(self, call: Call) -> float:
         """Like `runs`, but a call whose work the replicas split counts only for this rank's share."""
-        return self.runs(call) / self.mode.shards(call, self.rank.parallelism)
+        return self.runs(call) / self.mode.shards(call, self)
 
     def in_step(self, call: Call, kernels: Iterable[KernelRow]) -> Iterator[tuple[str, float, float]]:
         """Scales the kernels of one call to the whole model's step: each one's name, launches and milliseconds."""
-        runs, shards = self.runs(call), self.mode.shards(call, self.rank.parallelism)
+        runs, shards = self.runs(call), self.mode.shards(call, self)
         for kernel in kernels:
             launches = math.ceil(kernel.calls / shards) if shards > 1 and BY_SIZE in kernel.name else kernel.calls
             yield kernel.name, runs * launches, runs / shards * kernel.ms

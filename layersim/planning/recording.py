@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layersim.blocks.fp8 import QuantisedMatrix
 from layersim.blocks.network import Network
 from layersim.ops import COLLECTIVES, Op
 from layersim.ops.base import as_tuple
@@ -39,12 +40,12 @@ def record_passes(model: Network, seqlens: tuple[int, ...], chunk: int | None, p
 
     def record(block: str, op: Op, args: tuple[Any, ...]) -> Any:
         call, result = Call(block, op.name, op.shape(*args), phase, model.context.lane), op.outputs(*args)
-        if op.name in COLLECTIVES:
-            collectives.append(call)
-            return result
         for tensor in as_tuple(result):
             if tensor is not None:
                 live.add(tensor.untyped_storage())
+        if op.name in COLLECTIVES:
+            collectives.append(call)
+            return result
         calls.append(call)
         live_bytes.append(live.bytes)
         return result
@@ -62,8 +63,13 @@ def resident_memory(model: Network) -> dict[str, ResidentMemory]:
     for part in model.parts():
         weights: list[Tensor] = [weight for weight in part.parameters(recurse=False) if id(weight) not in seen]
         seen.update(map(id, weights))
-        parameters = sum(w.numel() for w in weights) + sum(matrix.elements for matrix in part.quantised())
-        weight_bytes = sum(w.nbytes for w in weights) + sum(matrix.nbytes for matrix in part.quantised())
+        held, routed = _sizes([*weights, *part.quantised()]), _sizes(part.routed_weights())
         state, kv = (sum(cache.nbytes for cache in part.caches().get(kind, [])) for kind in ("state", "kv"))
-        found.setdefault(part.name, []).append(ResidentMemory(parameters, weight_bytes, state, kv))
+        found.setdefault(part.name, []).append(ResidentMemory(*held, state, kv, *routed))
     return {name: ResidentMemory.sum(parts) for name, parts in found.items()}
+
+
+def _sizes(weights: Sequence[Tensor | QuantisedMatrix]) -> tuple[int, int]:
+    """Their parameters and their bytes."""
+    parameters = sum(each.numel() if isinstance(each, Tensor) else each.elements for each in weights)
+    return parameters, sum(each.nbytes for each in weights)

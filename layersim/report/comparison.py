@@ -11,6 +11,11 @@ from layersim.spec.io.counts import counted
 from layersim.spec.results.comparison import Comparison, OpRanking, Tuning, Variant
 from layersim.spec.results.step import Result
 
+WHOLE_LAYOUTS = (
+    "a speedup is the ratio of the tokens that all of a variant's GPUs handle each second; "
+    "tokens/s per GPU shows what it costs"
+)
+
 
 def compared_ops(comparison: Comparison, many: str = "ops") -> str:
     """A fused op counts as its parts, so that `conv`, `gdn_inputs` and their fusion have one name."""
@@ -48,7 +53,9 @@ def variant_table(comparison: Comparison, ratio: str = "speedup", narrow: bool =
 
 def variant_notes(comparison: Comparison) -> list[str]:
     results = [result for _, result in comparison.ran]
-    return list(dict.fromkeys(text for result in results for text in mode_report(result).variant_notes(results[0])))
+    notes = [text for result in results for text in mode_report(result).variant_notes(results[0])]
+    sizes = {(result.gpus, result.dp, result.training_options.accumulate) for result in results}
+    return list(dict.fromkeys((*notes, *[WHOLE_LAYOUTS] * (len(sizes) > 1))))
 
 
 def is_tie(variant: Variant) -> bool:
@@ -134,9 +141,8 @@ def ranking_notes(tuning: Tuning) -> list[str]:
 def comparison_title(comparison: Comparison) -> str:
     """The model, and the parts of the layout and the workload that all variants share."""
     results = [result for _, result in comparison.ran]
-    stages = {len(result.stages) for result in results}
-    pipeline = [f"PP {count}" for count in stages if count and len(stages) == 1]
-    parts = [*_shared(results, tp="TP {}", ep="with EP"), *pipeline, *_shared(results, dtype="{}")]
+    further = facts.common_parts([result.parallelism.describe_beyond_tp() for result in results])
+    parts = [*_shared(results, tp="TP {}", ep="with EP"), *further, *_shared(results, dtype="{}")]
     parts += facts.common_parts([[*mode.work(), *mode.chunks()] for mode in map(mode_report, results)])
     # Variants with other mixers are named as `qwen35-9b+kda`.
     model = results[0].model if _shared(results, model="{}") else results[0].model.partition("+")[0]

@@ -10,13 +10,12 @@ from layersim.planning.plan import Plan
 from layersim.spec.calls import Call
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.io.timings import Timings
-from layersim.spec.request.training import FORWARD
 from layersim.spec.request.what_if import TIMINGS, CallTime, Gain, Gains, describe_gain, is_inside, op_and_block
 from layersim.spec.results.step import UNATTRIBUTED, KernelRow, OpRow, Result
 from layersim.step import timings, what_if
 from layersim.step.call_costs import costs_of
 from layersim.step.named_calls import Site, calls_in
-from layersim.step.rows import CallCost
+from layersim.step.rows import CallCost, compute_row
 from layersim.step.setup import Setup
 
 
@@ -163,24 +162,13 @@ def _rows(setup: Setup, assumed: Sequence[_Assumed]) -> tuple[OpRow, ...]:
 
 
 def _row(setup: Setup, group: Sequence[_Assumed]) -> OpRow:
-    plan, first, call = setup.plan, group[0], group[0].call
-    described = describe_gain(first.gain)
-    row = OpRow(
+    first, described = group[0], describe_gain(group[0].gain)
+    return compute_row(
+        setup.plan,
+        setup.card,
         first.op.joins or first.op.family,
-        what_if.row_block(call),
         described if isinstance(first.gain, Timings) else f"fused at {described}",
-        call.phase or FORWARD,
-        round(sum(plan.runs(each.call) for each in group)),
-        sum(plan.repeats(each.call) * each.ms for each in group),
-        "extrapolated",
-        dtype=first.op.dtype(call.shape),
-    )
-    if call.lane == "side":
-        return row
-    sized = [(plan.repeats(each.call), _least(setup, (each.call, each.positions))) for each in group]
-    return replace(
-        row,
-        roofline_ms=None if setup.card.is_cpu else sum(n * work.ms for n, work in sized),
-        flops=sum(n * work.flops for n, work in sized),
-        moved_bytes=sum(n * work.moved_bytes for n, work in sized),
+        first.op.dtype(first.call.shape),
+        [(each.call, CallCost(each.ms, "extrapolated")) for each in group],
+        [_least(setup, (each.call, each.positions)) for each in group],
     )

@@ -8,6 +8,7 @@ from layersim.backends import find_backend, plugins
 from layersim.ops import OPS
 from layersim.spec.cards import REFERENCE_CARD
 from layersim.spec.errors import LayersimError, listing
+from layersim.spec.request.parallelism import GATHERED
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import Load, Result
 from layersim.step import rows
@@ -22,13 +23,14 @@ _OF_COMPUTE = " of the compute time is "
 
 def estimated(setup: Setup) -> Result:
     assert setup.estimator
-    plan, step = setup.plan, setup.estimate()
+    plan, step, layout = setup.plan, setup.estimate(), setup.plan.rank.parallelism
     pairs = list(zip(plan.calls, step.calls, strict=True))
-    uneven = plan.rank.parallelism.ep and setup.request.values.routing == "skewed"
+    # With DeepEP, the busiest rank's load is in the shapes of its calls.
+    uneven = (layout.ep or layout.all2all == GATHERED) and setup.request.values.routing == "skewed"
     if uneven and any("moe" in OPS[call.op].families and each.extrapolated for call, each in pairs):
         raise LayersimError(
-            "with --ep and --routing skewed the busiest rank sets the time, and no stored measurement shows how "
-            "busy it is; measure this on a GPU, or use --routing random"
+            f"with {'--ep' if layout.ep else '--expert-ranks'} and --routing skewed the busiest rank sets the time, "
+            "and no stored measurement shows how busy it is; measure this on a GPU, or use --routing random"
         )
     costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms, call.footprint) for call in step.calls]
     ops = setup.op_rows(costs)

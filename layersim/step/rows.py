@@ -5,24 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from layersim.backends import find_backend
-from layersim.backends.roofline import least_work
+from layersim.backends.roofline import Work, least_work
 from layersim.backends.selection import Choice
-from layersim.estimate import links
 from layersim.ops import COLLECTIVES, OPS
 from layersim.planning.plan import Plan
 from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import Card
-from layersim.spec.engines import Engine
 from layersim.spec.request.training import FORWARD
 from layersim.spec.request.values import Values
 from layersim.spec.results.step import UNATTRIBUTED, KernelRow, OpRow, RowSource, least_sure
 
 SIDE = ".shared"
 """It follows the block's name in the rows of a side stream, which runs the shared expert."""
-FUSED_ALL_REDUCE = (
-    "at this size vLLM fuses each all-reduce with the next norm, which takes several GPUs to time; "
-    "its plain all-reduce and the norm stand in for that kernel"
-)
 
 
 @dataclass(frozen=True)
@@ -46,20 +40,26 @@ def op_rows(plan: Plan, choice: Choice, card: Card, values: Values, costs: Seque
         return OPS[call.op].family, choice[call.block, call.op], OPS[call.op].dtype(call.shape)
 
     def row(group: Group) -> OpRow:
-        family, backend, dtype = key(group[0][0])
-        sized = [(plan.repeats(call), least(call)) for call, _ in group]
-        found = _row(plan, family, backend, group)
-        if group[0][0].lane == "side":
-            return replace(found, block=found.block + SIDE, dtype=dtype)
-        return replace(
-            found,
-            roofline_ms=None if card.is_cpu else sum(n * work.ms for n, work in sized),
-            dtype=dtype,
-            flops=sum(n * work.flops for n, work in sized),
-            moved_bytes=sum(n * work.moved_bytes for n, work in sized),
-        )
+        return compute_row(plan, card, *key(group[0][0]), group, [least(call) for call, _ in group])
 
     return with_overlap([row(group) for group in _groups(plan.calls, costs, key)], plan, card)
+
+
+def compute_row(
+    plan: Plan, card: Card, op: str, backend: str, dtype: str, group: Group, least: Sequence[Work]
+) -> OpRow:
+    """`least` has the least work of each call. A side stream's row has no roofline, as it holds only exposed time."""
+    found = _row(plan, op, backend, group)
+    if group[0][0].lane == "side":
+        return replace(found, block=found.block + SIDE, dtype=dtype)
+    sized = [(plan.repeats(call), work) for (call, _), work in zip(group, least, strict=True)]
+    return replace(
+        found,
+        roofline_ms=None if card.is_cpu else sum(n * work.ms for n, work in sized),
+        dtype=dtype,
+        flops=sum(n * work.flops for n, work in sized),
+        moved_bytes=sum(n * work.moved_bytes for n, work in sized),
+    )
 
 
 def with_overlap(rows: Sequence[OpRow], plan: Plan, card: Card) -> list[OpRow]:
@@ -78,30 +78,16 @@ def with_overlap(rows: Sequence[OpRow], plan: Plan, card: Card) -> list[OpRow]:
     return list(map(exposed, rows))
 
 
-def is_fused(call: Call, engine: Engine) -> bool:
-    limit = dict(engine.fused_all_reduce).get(call.shape["ranks"], 0)
-    return call.op == "all_reduce" and COLLECTIVES[call.op].bytes(call.shape) <= limit
-
-
-def estimated_collective_rows(plan: Plan, card: Card, engine: Engine, network_rate: float | None) -> list[OpRow]:
-    """`network_rate` is the bytes per second between nodes."""
-    tp, library = plan.rank.parallelism.tp, plan.mode.all_reduce_library
-    # Each look-up reads the user's link table, and most calls are alike.
-    look_up = cache(lambda op, size: links.collective_ms(card.key, op, tp, size, network_rate, library))
-
-    def cost(call: Call) -> CallCost:
-        ms, source = look_up(call.op, COLLECTIVES[call.op].bytes(call.shape))
-        return CallCost(ms, "extrapolated" if is_fused(call, engine) else source)
-
-    library_of = cache(lambda op: links.library_of(card.key, op, tp, library))
-    return collective_rows(plan, plan.collectives, list(map(cost, plan.collectives)), library_of)
-
-
 def collective_rows(
-    plan: Plan, calls: Sequence[Call], costs: Sequence[CallCost], library_of: Callable[[str], str]
+    plan: Plan, calls: Sequence[Call], costs: Sequence[CallCost], library_of: Callable[[Call], str]
 ) -> list[OpRow]:
-    groups = ((group[0][0].op, group) for group in _groups(calls, costs, lambda call: call.op))
-    return [replace(_row(plan, op, library_of(op), group), collective=True) for op, group in groups]
+    groups = ((group[0][0], group) for group in _groups(calls, costs, row_op))
+    return [replace(_row(plan, row_op(first), library_of(first), group), collective=True) for first, group in groups]
+
+
+def row_op(call: Call) -> str:
+    """The op of a collective's row."""
+    return COLLECTIVES[call.op].family if call.op in COLLECTIVES else call.op
 
 
 def unattributed_row(plan: Plan, kernels: Iterable[KernelRow]) -> OpRow:

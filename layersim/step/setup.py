@@ -14,11 +14,12 @@ from layersim.planning.plan import Plan
 from layersim.spec.calls import Call
 from layersim.spec.cards import GIB, Card
 from layersim.spec.engines import Engine
+from layersim.spec.errors import LayersimError
 from layersim.spec.models.fp8_sizes import padding_notes
 from layersim.spec.request.options import Request
 from layersim.spec.request.presets import Preset, StandIn, load_preset
 from layersim.spec.results.step import Load, OpRow, Result
-from layersim.step import fusions, pipeline, replicas, rows, what_if
+from layersim.step import fusions, pipeline, replicas, rows, traffic, what_if
 from layersim.step.cards import estimator_for
 
 
@@ -30,7 +31,12 @@ def preset_for(request: Request, card: Card) -> Preset:
 
 def plan_for(request: Request, card: Card, preset: Preset, overrides: Mapping[str, str]) -> Plan:
     """A fused op that the chosen backends lack runs as its parts, and those that are asked for replace theirs."""
-    plan = plan_of(request, mode_of(request).with_separate_projections(preset.separate_projections))
+    mode = mode_of(request).with_separate_projections(preset.separate_projections)
+    if request.rank.parallelism.cp > 1 and mode.separate_projections:
+        raise LayersimError(
+            f"--cp is not modelled with preset {preset.name}, whose layers take whole sequences; use train"
+        )
+    plan = plan_of(request, mode)
     apart = unfused_sites(plan.calls, card, preset, overrides)
     plan = plan.changed(precision=replace(plan.precision, apart=apart)) if apart else plan
     return fusions.with_fusions(plan, request, preset, overrides)
@@ -100,13 +106,12 @@ class Setup:
         if layout.gpus > 1 and not request.real_ranks:
             cautions += own_links.warnings(card.key)
             if links.has_links(card.key, layout.gpus):
-                exposed, traffic_ms = (
-                    replicas.replica_rows(plan, card, ops, link) if layout.dp > 1 and layout.pp == 1 else ([], 0.0)
-                )
+                shares = request.training and layout.pp == 1
+                exposed, traffic_ms = replicas.replica_rows(plan, card, ops, link) if shares else ([], 0.0)
                 cautions += [] if link else links.assumed_network(card.key, layout)
-                ops += [*rows.estimated_collective_rows(plan, card, self.engine, link), *exposed]
+                ops += [*traffic.estimated_rows(plan, card, self.engine, link), *exposed]
                 notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, layout)]
-                notes += [rows.FUSED_ALL_REDUCE] * any(rows.is_fused(call, self.engine) for call in plan.collectives)
+                notes += traffic.notes(plan, self.engine)
             else:
                 smaller = f" with {layout.gpus} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")
@@ -176,6 +181,8 @@ def make_setup(request: Request, local: Card | None, fused: Mapping[str, str] | 
     if not (estimator or card.is_cpu or request.layers_given or request.real_ranks):
         plan = plan.mode.plan_to_measure(plan, card)
     what_if.check_gains(request.what_if, [plan], card, request.real_ranks)
+    if not request.real_ranks:
+        traffic.require_prices(plan, card)
     obstacle = plan.mode.obstacle(partial(estimator.why_not, values=request.values) if estimator else not_installed)
     chosen = select(plan.calls, card, preset, overrides, obstacle, substitute=not request.preset or request.fastest)
     if preset.separate_projections != plan.mode.separate_projections:
@@ -183,8 +190,10 @@ def make_setup(request: Request, local: Card | None, fused: Mapping[str, str] | 
             f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
         )
     engine = plan.mode.engine(preset)
+    if any(call.shape.get("low_latency", 1) == 0 for call in plan.collectives):
+        engine = replace(engine, graph_tokens=0)  # DeepEP's high-throughput mode waits for the host
     default_us = 0 if card.is_cpu else engine.fp8_host_us if plan.precision.scaling else engine.host_us
     engine = replace(engine, host_us=default_us if request.host_us is None else request.host_us)
     warnings += chosen.warnings
-    substitutes = stand_ins(plan.calls, plan.rank.parallelism.ep, chosen.choice, preset, overrides)
+    substitutes = stand_ins(plan.calls, plan.rank.parallelism.whole_experts, chosen.choice, preset, overrides)
     return Setup(request, plan, card, preset.name, chosen.choice, tuple(warnings), estimator, engine, substitutes)

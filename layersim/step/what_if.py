@@ -18,7 +18,7 @@ from layersim.spec.results.modes import Control
 from layersim.spec.results.step import OpRow, Result, WhatIf
 from layersim.step import pipeline, replicas, timings
 from layersim.step.named_calls import calls_in, require_calls
-from layersim.step.rows import SIDE, with_overlap
+from layersim.step.rows import SIDE, row_op, with_overlap
 
 ROUNDING = 1e-9
 
@@ -56,11 +56,11 @@ def check_gains(gains: Gains, plans: Sequence[Plan], card: Card, real_ranks: boo
             _check_timings(gain, plans, card)
             continue
         with inside("--what-if"):
-            blocks = [call.block for call in collectives if call.op == op] or _blocks(op, plans, collectives)
+            blocks = [call.block for call in collectives if row_op(call) == op] or _blocks(op, plans, collectives)
         if not any(is_inside(each, block) for each in blocks):
             named = listing(f"{op}.{each}" for each in dict.fromkeys(blocks))
             raise LayersimError(f"--what-if {key}: this step has no {op} in a block {block!r}; use {named}")
-        if gain is None and (card.is_cpu or any(call.op in op.split("+") for call in collectives)):
+        if gain is None and (card.is_cpu or any(row_op(call) in op.split("+") for call in collectives)):
             subject = "a CPU" if card.is_cpu else op
             raise LayersimError(f"--what-if {key}=roofline: {subject} has no roofline; give a speedup such as 2x")
 
@@ -80,7 +80,7 @@ def _blocks(op: str, plans: Sequence[Plan], collectives: Sequence[Call]) -> list
         return [row_block(call) for plan in plans for call, _ in calls_in(plan, op)]
     if blocks := [row_block(call) for plan in plans for call in plan.calls if op in _names(call)]:
         return blocks
-    ops = [name for plan in plans for call in plan.calls for name in _names(call)] + [call.op for call in collectives]
+    ops = [name for plan in plans for call in plan.calls for name in _names(call)] + [*map(row_op, collectives)]
     hint = "".join(f" (did you mean {close}?)" for close in get_close_matches(op, ops, n=1) if op not in OPS)
     raise LayersimError(f"this step has no op {op!r}{hint}; use {listing(dict.fromkeys(ops))}")
 
@@ -177,7 +177,7 @@ def _warnings(gains: Gains, plan: Plan, changed: dict[str, list[tuple[OpRow, OpR
         if isinstance(gains[key], CallTime):
             rows = {(row.op, row.block) for row, _ in pairs}
             own = [call for call in plan.calls if (OPS[call.op].family, row_block(call)) in rows]
-            own += [call for call in plan.collectives if (call.op, call.block) in rows]
+            own += [call for call in plan.collectives if (row_op(call), call.block) in rows]
             yield from unlike_calls(key, own)
 
 

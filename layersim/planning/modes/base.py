@@ -139,7 +139,7 @@ class Mode:
         """How many times a step makes this call of the plan."""
         return 1
 
-    def shards(self, call: Call, parallelism: Parallelism) -> int:
+    def shards(self, call: Call, plan: Plan) -> float:
         """How many replicas split the call's work."""
         return 1
 

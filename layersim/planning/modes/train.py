@@ -20,9 +20,10 @@ from layersim.planning.modes.base import META, Mode
 from layersim.planning.plan import Plan
 from layersim.planning.recording import Recording
 from layersim.planning.training.calls import step_calls, step_collectives
+from layersim.planning.training.flops import model_flops
 from layersim.planning.training.memory import peak_memories
 from layersim.planning.training.schedule import schedule_time
-from layersim.planning.training.sharing import exchanges, reshards
+from layersim.planning.training.sharing import block_shards, exchanges, reshards
 from layersim.planning.training.stages import stages_of
 from layersim.planning.training.tape import Tape
 from layersim.spec.calls import Call, Footprint
@@ -105,10 +106,10 @@ class Train(Mode):
         """The first micro-batch has no earlier gradients to accumulate into."""
         return 1 if call.phase == OPTIMIZER else self.micro_batches - (call.op == "accumulate")
 
-    def shards(self, call: Call, parallelism: Parallelism) -> int:
+    def shards(self, call: Call, plan: Plan) -> float:
         """FSDP adds gradients and updates weights after it has split them."""
-        split = call.phase == OPTIMIZER or (call.op == "accumulate" and reshards(parallelism))
-        return parallelism.weight_shards if split else 1
+        split = call.phase == OPTIMIZER or (call.op == "accumulate" and reshards(plan.rank.parallelism))
+        return block_shards(plan, call.block) if split else 1
 
     def host_launches(self, plan: Plan, engine: Engine, launches: Sequence[float]) -> float:
         """Each pipeline stage has its own host, so with stages these are the launches on the longest path."""
@@ -143,10 +144,8 @@ class Train(Mode):
         return list(peak_memories(self.tape(cast(TrainedNetwork, model), plan.seqlens), footprints, stages))
 
     def add_figures(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
-        forward = ((plan.repeats(call), OPS[call.op], call.shape) for call in plan.block_calls)
-        flops = sum(count * op.flops(shape) * (1 + op.backward_products(shape)) for count, op, shape in forward)
         options = TrainingOptions(**asdict(self.options), dp=plan.rank.parallelism.dp, fsdp=plan.rank.parallelism.fsdp)
-        trained = Trained(options, flops, None if card.is_cpu else card.peak_flops, traffic_ms)
+        trained = Trained(options, model_flops(plan), None if card.is_cpu else card.peak_flops, traffic_ms)
         return replace(result, training=trained, notes=(*result.notes, *[fp8.NOTE] * bool(plan.precision.scaling)))
 
     def describe(self, parallelism: Parallelism) -> list[str]:

@@ -8,7 +8,6 @@ from layersim.spec.io.counts import shown
 from layersim.spec.models.blocks import BlockSpec, DplrSpec, ExpertsSpec, SoftmaxSpec
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.models.robot import VlaConfig
-from layersim.spec.request.training import BACKWARD, FORWARD
 
 MAX_TP = 256
 GATHERED, HIGH_THROUGHPUT, LOW_LATENCY, DEEPEP = ALL2ALL = (
@@ -74,23 +73,13 @@ class Parallelism:
     def weight_shards(self) -> int:
         return self.cp * self.dp if self.fsdp else 1
 
-    @property
-    def replica_collectives(self) -> dict[str, tuple[str, ...]]:
-        """For each pass of a training step, the collectives that the replicas run on each block's weights."""
-        if self.cp * self.dp == 1:
-            return {}
-        if self.fsdp:
-            return {FORWARD: ("all_gather",), BACKWARD: ("all_gather", "reduce_scatter")}
-        return {BACKWARD: ("all_reduce",)}
-
-    def exchanges(self, micro_batches: int) -> int:
-        """Plain replicas sum their gradients once, in the last micro-batch. Sharded ones communicate in each."""
-        return micro_batches if self.fsdp else 1
-
     def describe_replica(self) -> str:
+        return ", ".join([f"TP {self.tp}{' with EP' * self.ep}", *self.describe_beyond_tp()])
+
+    def describe_beyond_tp(self) -> list[str]:
         counts = {"CP": self.cp, "PP": self.pp, "EP": self.expert_ranks}
-        parts = [f"TP {self.tp}{' with EP' * self.ep}", *(f"{name} {n}" for name, n in counts.items() if n > 1)]
-        return ", ".join(parts) + f" by {self.all2all}" * (self.all2all not in (None, GATHERED))
+        parts = [f"{name} {count}" for name, count in counts.items() if count > 1]
+        return [*parts, self.all2all] if self.all2all and self.all2all != GATHERED else parts
 
     def describe_replicas(self) -> list[str]:
         return [f"{'FSDP' if self.fsdp else 'DP'} {self.dp}"] if self.dp > 1 or self.fsdp else []

@@ -62,7 +62,7 @@ class Comparison(Answer):
 
     @property
     def compares_layouts(self) -> bool:
-        return len({(result.gpus, result.tp) for _, result in self.ran}) > 1
+        return len({(result.gpus, result.tp, result.dp, result.cp) for _, result in self.ran}) > 1
 
     @property
     def ranked(self) -> list[tuple[Variant, Result]]:

@@ -88,7 +88,7 @@ def combined(setup: Setup, found: Sequence[RankMeasurement]) -> Result:
         replace(own, wall_ms=own.wall_ms - sum(c.ms for c in costs), notes=(*own.notes, *[LOCAL_LOSS] * fused_loss)),
         [f"rank {rank}: {fault}" for rank, fault in enumerate(faults) if fault],
         rows.collective_rows(
-            plan, [seen.call for seen in collectives], costs, lambda op: chosen.get(op) or library_for(card)
+            plan, [seen.call for seen in collectives], costs, lambda call: chosen.get(call.op) or library_for(card)
         ),
     )
     return replace(result, ranks=Ranks(compute_ms, slowest, float(waiting_ms)))
