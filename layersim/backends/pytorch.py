@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layersim.backends.base import Library
+from layersim.backends.gathered_attention import CUDNN, gathered_attention
 from layersim.backends.limits import FUSED_HEADS, at_most, multiple_of, no_mask, scaled_by
 from layersim.backends.trained_concat import trained_concat
 from layersim.backends.trained_experts import trained_experts
@@ -32,9 +33,10 @@ AMPERE_ON = (8, 9, 10, 11, 12)
 GROUPED_LIMITS = multiple_of("hidden", 8), multiple_of("width", 8), at_most("held", 1023)
 DEQUANTISED_AT_ONCE = 2**26
 """How many bytes of 4-bit experts are widened to fp32 together."""
+SDPA: dict[str, Any] = {"generations": AMPERE_ON, "options": ("gathered",), "trains": True}
 
 
-@LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, generations=AMPERE_ON, name="sdpa_flash", trains=True)
+@LIBRARY.backend("attention", "flash_fwd", limits=FUSED_HEADS, name="sdpa_flash", **SDPA)
 def sdpa_flash(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     def flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The flash kernel aligns its mask to the bottom right, as a prefix needs; the public call refuses that.
@@ -44,7 +46,8 @@ def sdpa_flash(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> 
 
 
 def _no_prefix(shape: Shape) -> str | None:
-    return "its causal mask cannot follow a KV prefix; leave out --chunk and --prefix" if any(shape.prefixes) else None
+    cached = any(shape.prefixes) and not shape.get("gathered", 0)
+    return "its causal mask cannot follow a KV prefix; leave out --chunk and --prefix" if cached else None
 
 
 def _not_only_single_tokens(shape: Shape) -> str | None:
@@ -60,8 +63,10 @@ def cudnn_attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
-@LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, generations=AMPERE_ON, name="sdpa_cudnn", trains=True)
+@LIBRARY.backend("attention", "cudnn", limits=CUDNN_LIMITS, name="sdpa_cudnn", **SDPA)
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    if len(k) > len(q):
+        return gathered_attention(CUDNN, q, k, v, batch)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
 

@@ -176,6 +176,8 @@ def test_without_training_data_an_estimate_says_how_to_get_some(monkeypatch):
         ("qwen35-2b", {"dtype": "fp8"}, "block scales is not modelled.* bf16, fp8-tensor or fp8-row"),
         (HYBRID.model_copy(update={"dtype": "fp8-row"}), {}, "does not say how it is trained"),
         ("pi0", {"dtype": "fp8-tensor"}, "not modelled for robot models"),
+        ("pi0", {"checkpoint_policy": "selective"}, "not modelled for robot models"),
+        ("tiny", {"checkpoint": True, "checkpoint_policy": "none"}, "contradicts"),
         ("pi0", {"steps": 4}, "one denoising pass"),
         ("tiny", {"chunk": 64}, "--accumulate"),
         ("tiny", {"seqlens": "1+1"}, "no next token"),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from layersim.ops import COLLECTIVES
+from layersim.planning.training.stages import EMBEDDING
 from layersim.planning.training.tape import Entry, Tape
 from layersim.spec.calls import Call, Shape
 from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, Training
@@ -38,12 +39,15 @@ def backward_positions(calls: Sequence[Call]) -> dict[int, int]:
 
 def step_collectives(tape: Tape) -> tuple[Call, ...]:
     """Each block's all-reduce has a twin for its input's gradient. The embedding's twin runs in the head."""
-    if not (forward := [entry.call for entry in tape.collectives]):
-        return ()
-    embedding, *blocks = forward
-    head, tokens = replace(embedding, block=tape.forward[-1].call.block), embedding.shape.tokens
-    loss = [replace(head, shape=Shape.of(tokens, width=width, ranks=head.shape["ranks"])) for width in LOSS_REDUCTIONS]
-    backward = [replace(call, phase=BACKWARD) for call in (*blocks, head)]
+    forward, head = [entry.call for entry in tape.collectives], tape.forward[-1].call
+    tp = tape.model.context.rank.parallelism.tp
+    sizes = (Shape.of(head.shape.tokens, width=width, ranks=tp) for width in LOSS_REDUCTIONS if tp > 1)
+    loss = [Call(head.block, "all_reduce", shape, FORWARD) for shape in sizes]
+    backward = []
+    for call in sorted(forward, key=lambda call: call.block == EMBEDDING):
+        if call.op == "all_reduce":
+            backward.append(Call(head.block if call.block == EMBEDDING else call.block, call.op, call.shape, BACKWARD))
+        backward += [Call(call.block, *each, BACKWARD) for each in COLLECTIVES[call.op].backward(call.shape)]
     return (*forward, *loss, *_recomputed(tape, tape.collectives), *backward)
 
 

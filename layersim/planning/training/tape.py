@@ -73,9 +73,7 @@ class Tape:
 
     def _shard_weights(self) -> Iterator[tuple[int, float]]:
         layout = self.model.context.rank.parallelism
-        routed = set()
-        if layout.expert_ranks > 1:
-            routed = storages(weight for part in self.model.parts() for weight in part.routed_weights())
+        routed = storages(weight for part in self.model.parts() for weight in part.routed_weights())
         shards = {kind: layout.copies(routed=kind).weight_shards for kind in (False, True)}
         for storage, buffer in self.buffers.items():
             buffer.shards = shards[storage in routed]

@@ -1,7 +1,7 @@
 """The options of a training step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from layersim.spec.errors import LayersimError, listing
@@ -11,7 +11,7 @@ PIPELINE = "pipeline"
 """The block and the phase of the rows in which a stage waits for other stages."""
 STATE_BYTES = {"bf16": 4, "fp32": 12}
 """The optimizer's bytes for each parameter: two moments in bf16, or two moments and a master weight in fp32."""
-CHECKPOINT_POLICIES = ("full", "selective")
+CHECKPOINT_POLICIES = ("none", "full", "selective")
 TRAINED_DTYPES = ("bf16", "fp8-tensor", "fp8-row")
 MAX_PIPELINE_PASSES = 2**20
 _OWN_OPTIONS = ("checkpoint", "checkpoint_policy", "accumulate", "optimizer_state")
@@ -26,7 +26,8 @@ class Training:
     optimizer_state: str = "bf16"
     separate_projections: bool = False
     """Whether q, k, v and the like each have a GEMM of their own. The preset decides."""
-    checkpoint_policy: str = "full"
+    checkpoint_policy: str | None = None
+    """With `checkpoint`, it is `full` or `selective`."""
 
     @property
     def selective(self) -> bool:
@@ -56,8 +57,11 @@ def parse_training(given: Mapping[str, Any], dtype: str, seqlens: tuple[int, ...
         raise LayersimError("--seqlens 1 leaves no next token to predict; train on sequences of 2 tokens or more")
     if (stages := given.get("pp", 1)) > 1 and stages * given.get("accumulate", 1) > MAX_PIPELINE_PASSES:
         raise LayersimError(f"--pp times --accumulate must be at most {MAX_PIPELINE_PASSES:,}; use fewer micro-batches")
-    own = {name: given[name] for name in _OWN_OPTIONS if name in given}
-    return Training(**own | {"checkpoint": given.get("checkpoint", False) or "checkpoint_policy" in given})
+    policy = given.get("checkpoint_policy", "full" if given.get("checkpoint") else "none")
+    if policy == "none" and given.get("checkpoint"):
+        raise LayersimError("--checkpoint contradicts --checkpoint-policy none; leave out --checkpoint")
+    options = Training(**{name: given[name] for name in _OWN_OPTIONS if name in given})
+    return replace(options, checkpoint=policy != "none", checkpoint_policy=None if policy == "none" else policy)
 
 
 def _check_dtype(dtype: str, asked: bool) -> None:
