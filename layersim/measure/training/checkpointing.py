@@ -72,7 +72,7 @@ class _KeptCall:
         def pack(tensor: Tensor) -> list[Tensor]:
             if (at := places.get((tensor.untyped_storage()._cdata, tensor.dtype))) is None:
                 return [tensor.detach()]
-            holes.append((hole := [], at, (tensor.shape, tensor.stride(), tensor.storage_offset())))
+            holes.append((hole := list[Tensor](), at, (tensor.shape, tensor.stride(), tensor.storage_offset())))
             return hole
 
         with saved_tensors_hooks(pack, lambda saved: saved[0]):
