@@ -37,9 +37,12 @@ def compare(
 
     Give a list, as in --backend gdn=fla,flashinfer, --gpu h100,h200 or --ep off,on. The first variant is the baseline.
 
-    Lists also go with --tp, --dtype, --mixer, --ssd-chunk, --preset, --gates, --routing, --host-us and --what-if.
+    Lists also go with --dtype, --mixer, --ssd-chunk, --preset, --gates, --routing, --host-us and --what-if.
 
-    So they do with --prefix, --kv-dtype, --draft, --accepted, --input, --output, --concurrency, --rate and --requests.
+    Layouts take lists of --tp, --dp, --pp, --cp, --expert-ranks, --all2all and --checkpoint-policy.
+
+    Serving takes lists of --prefix, --kv-dtype, --draft, --accepted, --input, --output, --concurrency, --rate and
+    --requests.
 
     In a list for --freeze, + joins the stages of one variant: --freeze none,vision,vision+language.
     """

@@ -34,8 +34,18 @@ def failures(comparison: Comparison, least: float | None) -> Iterator[str]:
 
 
 def hidden_passes(comparison: Comparison, least: float | None) -> Iterator[str]:
-    """A note for each variant whose GPU speedup reaches `least` while its step speedup does not."""
-    for variant, result in comparison.ran[1:]:
+    """A note for each variant whose GPU speedup reaches `least` while its step or each of its GPUs gains less."""
+    (_, baseline), *others = comparison.ran
+    for variant, result in others:
+        if (
+            least
+            and variant.speedup
+            and (each := variant.speedup * baseline.gpus / result.gpus) < least <= variant.speedup
+        ):
+            yield (
+                f"{variant.name} passes --fail-below with {result.gpus} GPUs against {baseline.gpus}, but its speedup "
+                f"for each GPU is {_shown(each, least)}"
+            )
         if least and variant.speedup and variant.step_speedup and variant.step_speedup < least <= variant.speedup:
             yield (
                 f"{variant.name} passes --fail-below by its GPU speedup of {variant.speedup:.3f}x, but its "

@@ -19,17 +19,18 @@ def _names_or_file(text: str) -> list[str]:
 
 SPLITTERS = {
     **dict.fromkeys(("dtype", "mixer", "ssd_chunk", "gates", "routing", "kv_dtype", "draft", "accepted"), o.listed),
-    "freeze": o.listed,
+    **dict.fromkeys(("freeze", "all2all", "checkpoint_policy"), o.listed),
     **dict.fromkeys(("preset", "gpu"), _names_or_file),
     **dict.fromkeys(("prefix", "input", "output", "requests"), o.listed_lengths),
     **dict.fromkeys(("concurrency", "rate", "host_us"), o.listed_loads),
+    **dict.fromkeys(("dp", "pp", "cp", "expert_ranks"), o.listed_loads),
 }
 """The options that take a list, each with the function that splits it."""
 
 
 def option_lists(options: Mapping[str, Any]) -> dict[str, list[str]]:
     """The values of each option that takes a list and was given."""
-    return {name: split(options[name]) for name, split in SPLITTERS.items() if options[name] is not None}
+    return {name: split(str(options[name])) for name, split in SPLITTERS.items() if options[name] is not None}
 
 
 class CommandWithEpList(TyperCommand):

@@ -1,19 +1,22 @@
 """The `plan` command."""
 
+import sys
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 import layersim
 from layersim.cli import lists
 from layersim.cli import options as o
-from layersim.cli.output import check_format, page_path, print_answer, progress
+from layersim.cli.output import check_format, page_path, print_answer, print_error, progress
+from layersim.report.layouts import headline
 from layersim.report.terminal.layouts import print_ranking
 
 
 @o.with_step_options(
     *("gpus", "mode", "ttft", "tpot", "global_batch", "input", "output", "seqlens", "chunk", "prefix", "dtype"),
     *("kv_dtype", "gpu", "inter_node_bandwidth", "preset", "host_us", "draft", "accepted", "optimizer_state"),
+    *("routing", "all2all"),
 )
 def plan(
     model: o.Model,
@@ -24,6 +27,7 @@ def plan(
     global_batch: Annotated[
         str | None, Option(metavar="N", help="Sequences in each optimizer step. By default, --seqlens for each GPU.")
     ] = None,
+    fail_unmet: Annotated[bool, Option("--fail-unmet", help="Exit 1 if no layout meets the target and fits.")] = False,
     backend: o.Backends = None,
     what_if: o.WhatIf = None,
     html: o.Html = None,
@@ -31,10 +35,11 @@ def plan(
     markdown: o.Markdown = False,
     **options: Any,
 ) -> None:
-    """Rank the layouts of N GPUs by tokens a second for each GPU. --dtype and --gpu take lists."""
+    """Rank the layouts of N GPUs by tokens a second for each GPU. --dtype, --gpu and --all2all take lists."""
     check_format(json, markdown)
     page = page_path(html, inputs=[model])
-    options |= {name: lists.SPLITTERS[name](options[name]) for name in ("dtype", "gpu") if options[name] is not None}
+    listed = (name for name in ("dtype", "gpu", "all2all") if options[name] is not None)
+    options |= {name: lists.SPLITTERS[name](options[name]) for name in listed}
     with progress() as update:
         ranking = layersim.plan(
             model,
@@ -49,3 +54,8 @@ def plan(
             **options,
         )
     print_answer(ranking, print_ranking, json, page, markdown=markdown)
+    if fail_unmet and not ranking.layouts[0].meets:
+        # In a log that has both streams, the reason must follow the report.
+        sys.stdout.flush()
+        print_error(headline(ranking))
+        raise Exit(1)

@@ -1,13 +1,19 @@
 """The sentences and the table of `plan`, which the terminal, Markdown and the page share."""
 
+import re
 import shlex
 from collections.abc import Iterator
+from itertools import groupby
 
 from layersim.report.text import MS, Table, format_gib, format_ms, format_rate, format_whole, gpu_name, grouped, number
 from layersim.spec.errors import listing
 from layersim.spec.io.counts import counted
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.layouts import LayoutRanking, RankedLayout
+
+_EXTRAPOLATED = re.compile(r"([0-9]+)% of the compute time is extrapolated ")
+"""Nearly every layout has this warning with its own figure, so the table gives it a column."""
+_DEFAULTS = {"pp": 1, "cp": 1, "routing": "random"}
 
 
 def subject(ranking: LayoutRanking) -> str:
@@ -59,7 +65,8 @@ def layout_table(ranking: LayoutRanking) -> Table:
             return first | {
                 ">--batch": number(options.get("batch"), format_whole),
                 ">--accumulate": number(options.get("accumulate"), format_whole),
-                "checkpoint": {True: "yes", False: "no", None: ""}[options.get("checkpoint")],
+                "checkpoint": options.get("checkpoint_policy")
+                or {True: "full", False: "no", None: ""}[options.get("checkpoint")],
                 ">step ms": number(layout.step_ms if runs else None, format_ms),
                 ">peak GiB": number(layout.peak_gib, format_gib),
             }
@@ -70,8 +77,15 @@ def layout_table(ranking: LayoutRanking) -> Table:
             "limited by": layout.limit or "",
         }
 
-    rows = [cells(place, layout) for place, layout in enumerate(ranking.layouts, 1)]
+    rows = [
+        cells(place, layout) | {">extrapolated": number(_extrapolated_percent(layout), "{}%".format)}
+        for place, layout in enumerate(ranking.layouts, 1)
+    ]
     return list(rows[0]), [list(row.values()) for row in rows]
+
+
+def _extrapolated_percent(layout: RankedLayout) -> int | None:
+    return next((int(found[1]) for found in map(_EXTRAPOLATED.match, layout.warnings) if found), None)
 
 
 def reasons(ranking: LayoutRanking) -> list[tuple[str, str]]:
@@ -84,12 +98,17 @@ def all_warnings(ranking: LayoutRanking) -> list[str]:
     """A warning that only some of the estimated layouts have is followed by their places."""
     ran = [(place, layout) for place, layout in enumerate(ranking.layouts, 1) if layout.tokens_per_s_per_gpu]
     places = grouped((text, place) for place, layout in ran for text in dict.fromkeys(layout.warnings))
+    places = {text: some for text, some in places.items() if not _EXTRAPOLATED.match(text)}
     own = (text if len(some) == len(ran) else f"{text} ({_places(some)})" for text, some in places.items())
-    return [*ranking.warnings, *own]
+    unsure = any(_extrapolated_percent(layout) for _, layout in ran)
+    column = "`extrapolated` is the share of the compute time that lies outside the measured shapes, and is less sure"
+    return [*ranking.warnings, *own, *[column] * unsure]
 
 
 def _places(places: list[int]) -> str:
-    return f"layout{'s' * (len(places) > 1)} {listing(places, 'and')}"
+    runs = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
+    parts = [part for run in runs for part in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else map(str, run))]
+    return f"layout{'s' * (len(places) > 1)} {listing(parts, 'and')}"
 
 
 def facts(ranking: LayoutRanking) -> Iterator[tuple[str, str]]:
@@ -102,11 +121,13 @@ def facts(ranking: LayoutRanking) -> Iterator[tuple[str, str]]:
     if ranking.mode == "serve":
         yield (
             "note",
-            "TTFT and TPOT are means in a closed loop whose clients all start at once, which raises TTFT; requests "
-            "of one length also stay in step, so give a range such as --output 819-1024 for clients that drift apart",
+            "TTFT and TPOT are means in a closed loop whose clients all start at once; as in a real benchmark, answers "
+            "of one length also end together, which raises TTFT; for live traffic, give a range, as --output 819-1024",
         )
-    stages = "pipeline stages" + " with FSDP" * (ranking.mode == "train")
-    yield "left out", f"expert exchange between replicas, context parallelism, and {stages}"
+    if ranking.mode == "train":
+        yield "left out", "interleaved pipeline schedules"
+    else:
+        yield "left out", "pipeline stages, context parallelism, and separate servers for prefill and decode"
 
 
 def _arguments(layout: RankedLayout) -> Iterator[str]:
@@ -116,5 +137,5 @@ def _arguments(layout: RankedLayout) -> Iterator[str]:
             yield from (word for op, own in value.items() for word in (flag, f"{op}={own}"))
         elif isinstance(value, bool):
             yield from [flag] * value
-        else:
+        elif value != _DEFAULTS.get(name):
             yield from (flag, "+".join(map(str, value)) if isinstance(value, list | tuple) else str(value))

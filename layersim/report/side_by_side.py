@@ -114,7 +114,8 @@ def _one_replica(result: Result) -> Result:
 def _software(result: Result) -> dict[str, str]:
     """The settings, backends and versions of a run."""
     setup = {"TP": str(result.tp), "dtype": result.dtype, "host": describe_host(result.host) if result.host else "-"}
-    setup["PP"] = str(result.parallelism.pp)
+    setup |= {"PP": str(result.parallelism.pp), "CP": str(result.cp), "all2all": result.all2all or "none"}
+    setup["expert ranks"] = str(result.tp if result.ep else result.expert_ranks)
     setup["KV cache"] = result.kv_dtype
     for op, rows in grouped((row.op, row) for row in result.ops).items():
         setup[f"{op} backend"] = _describe_backends(rows)

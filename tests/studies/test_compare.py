@@ -144,3 +144,30 @@ def test_the_commands_print_json_and_reports_of_100_columns(tmp_path):
     ):
         assert words in done.stdout
         assert max(map(len, done.stdout.splitlines())) <= 100
+
+
+def test_a_speedup_between_layouts_counts_their_replicas():
+    options = {"model": "qwen35-2b", "gpu": "h200", "mode": "train", "backends": {"gdn": "fla"}}
+    one, two = layersim.compare(**options, dp=[1, 2]).variants
+    assert 1.5 < two.speedup < 2
+    assert two.speedup == pytest.approx(two.result.tokens_per_s / one.result.tokens_per_s)
+    assert two.step_speedup == pytest.approx(2 * two.result.tokens_per_s_per_gpu / one.result.tokens_per_s_per_gpu)
+    assert two.op_speedup is None
+
+
+def test_the_command_compares_layouts_and_says_when_more_gpus_pass_its_gate():
+    done = CliRunner().invoke(app, "compare qwen35-2b --gpu h200 --dp 1,2 --fail-below 1.5 --json")
+    assert [variant["speedup"] for variant in json.loads(done.stdout)["variants"]] == [1, 2]
+    assert (done.exit_code, "its speedup for each GPU is 1.000x" in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize("option", ["dp", "pp", "cp", "expert-ranks", "all2all", "checkpoint-policy"])
+def test_run_refuses_a_list_of_layouts(option):
+    with pytest.raises(layersim.LayersimError, match=f"--{option} has 2 values"):
+        CliRunner().invoke(app, f"run tiny --{option} 1,2", catch_exceptions=False)
+
+
+def test_an_exchange_applies_only_to_the_variants_that_have_one():
+    options = {"model": "qwen35-35b", "gpu": "h200", "dp": 2, "seqlens": 1024, "all2all": "deepep"}
+    variants = layersim.compare(**options, expert_ranks=[1, 2]).variants
+    assert [variant.result.all2all for variant in variants] == [None, "deepep"]

@@ -9,8 +9,11 @@ import layersim
 from layersim import LayersimError
 from layersim.cli import app
 from layersim.report.html import render_page
-from layersim.report.layouts import headline
+from layersim.report.layouts import headline, layout_table
+from layersim.spec.models.catalog import load_model
+from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.saved import read_saved
+from layersim.studies.plan.layouts import layouts_of
 from layersim.studies.plan.serving import highest_within
 
 MODEL = "qwen35-2b"
@@ -23,6 +26,37 @@ def test_the_search_agrees_with_trying_every_load(curve, most):
     for target in (0.5, 1, 1.5, 37, 500, 1e5, 1e15):
         expected = max((n for n in range(1, most + 1) if curve(n) <= target), default=0)
         assert highest_within(lambda n, target=target: curve(n) / target, most) == expected
+
+
+def test_the_search_goes_on_if_one_request_narrowly_misses():
+    tried = set()
+
+    def excess(load, first):
+        tried.add(load)
+        return first if load == 1 else 0.8 + load / 100
+
+    assert highest_within(partial(excess, first=3), 1024) == 0
+    assert tried == {1}
+    assert highest_within(partial(excess, first=1.1), 1024) == 20
+    assert highest_within(partial(excess, first=1.1), 1) == 0
+
+
+def names(model, gpus, mode, exchanges=(None,), allows=lambda layout: True):
+    found = [Parallelism(**layout) for layout in layouts_of(load_model(model), gpus, mode, exchanges, allows)]
+    assert {layout.gpus for layout in found} == {gpus}
+    return sorted(layout.describe_replica() for layout in found)
+
+
+def test_the_layouts_spread_experts_and_training_also_cuts_layers_and_sequences():
+    plain = ["TP 1", "TP 1, EP 2", "TP 2", "TP 2 with EP"]
+    assert names("qwen35-35b", 2, "serve") == plain
+    assert names("qwen35-35b", 2, "train") == sorted([*plain, "TP 1, PP 2", "TP 1, CP 2", "TP 1, CP 2, EP 2"])
+    assert "TP 2, EP 2, deepep" in names("qwen35-35b", 2, "serve", ["deepep"])
+
+
+def test_a_size_that_is_refused_is_listed_once():
+    found = names("qwen35-27b", 4, "train", allows=lambda layout: layout["pp"] == 1)
+    assert [name for name in found if "PP" in name] == ["TP 1, PP 2", "TP 1, PP 4"]
 
 
 def test_each_layout_has_its_highest_concurrency_and_the_figures_of_simulate():
@@ -62,6 +96,16 @@ def test_a_model_that_is_too_large_is_an_answer():
     assert headline(layersim.plan("qwen35-122b", 1, gpu="h200")).startswith("No layout can run")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [("qwen35-122b", 0), ("qwen35-122b --fail-unmet", 1), (f"{MODEL} --mode train --fail-unmet", 0)],
+)
+def test_a_plan_without_a_fitting_layout_fails_only_if_asked_to(arguments, code):
+    done = CliRunner().invoke(app, f"plan {arguments} --gpus 1 --gpu h200 --json", catch_exceptions=False)
+    assert (done.exit_code, "No layout can run" in done.stderr) == (code, bool(code))
+    assert json.loads(done.stdout)["layouts"]
+
+
 def test_training_keeps_the_global_batch_and_fits():
     ranking = layersim.plan(MODEL, 2, mode="train", seqlens="256k", global_batch=2, gpu="h200")
     best = ranking.layouts[0]
@@ -69,13 +113,16 @@ def test_training_keeps_the_global_batch_and_fits():
     assert options["dp"] * options["batch"] * options["accumulate"] == 2
     assert (best.meets, result.fits, result.tokens_per_s_per_gpu) == (True, True, best.tokens_per_s_per_gpu)
     assert options["checkpoint"]
-    assert not layersim.simulate(MODEL, **options | {"checkpoint": False}).fits
+    assert not layersim.simulate(MODEL, **options | {"checkpoint": False, "checkpoint_policy": None}).fits
+    assert any(warning.startswith(f"{layout_table(ranking)[1][0][-1]} of the compute") for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"tp": 2}, "takes no --tp"),
+        ({"expert_ranks": 2}, "takes no --expert-ranks"),
+        ({"all2all": "deepep"}, "no layout exchanges"),
         ({"global_batch": 8}, "add --mode train"),
         ({"tpot": 0}, "above 0"),
         ({"mode": "decode"}, "serve or train"),

@@ -16,7 +16,7 @@ from layersim.spec.models.mixers import LINEAR_MIXERS, check_mixer_name
 from layersim.spec.request.kernels import kernel_name
 from layersim.spec.request.options import ModelSource, make_request, parse_option, require_effect
 from layersim.spec.request.presets import load_preset
-from layersim.spec.request.what_if import TIMINGS, Gains, describe_gain, op_and_block, parse_what_if
+from layersim.spec.request.what_if import TIMINGS, Gains, describe_gain, named_ops, op_and_block, parse_what_if
 from layersim.spec.results.comparison import Comparison
 from layersim.step.cards import require_comparable, stored_for
 from layersim.step.named_calls import calls_in
@@ -31,7 +31,10 @@ STREAM_AXES = ("input", "output", "requests", "concurrency", "rate")
 LISTABLE = (
     *("tp", "dtype", "mixer", "ssd_chunk", "preset", "gates", "routing", "host_us", "kv_dtype", "prefix"),
     *("draft", "accepted", "gpu", "ep", "freeze", *STREAM_AXES),
+    *("dp", "pp", "cp", "expert_ranks", "all2all", "checkpoint_policy"),
 )
+DEPENDENT = (("draft", 0, "accepted"), ("expert_ranks", 1, "all2all"))
+"""An option, its value that turns it off, and another option that is dropped from the variants with that value."""
 MOST_VARIANTS = 64
 
 
@@ -60,8 +63,8 @@ def compare(
         axes[find_op(op).name] = [find_in_family(op, kernel_name(name))[0].name for name in _listed(op, names)]
     _check_names(axes)
     # The options that all variants share are checked once. Those of a stream are valid only together.
-    together = {name: axes[name][0] for name in (*STREAM_AXES, "gpu") if name in axes}
-    common = make_request(config, dtype="bf16", **options, **together)
+    together = {name: axes[name][0] for name in (*STREAM_AXES, "gpu", "dp") if name in axes}
+    common = make_request(config, dtype="bf16", **options | {"fsdp": None}, **together)
     sizes = {mixer: show(config, dtype="bf16", mixer=mixer).parameters for mixer in axes.get("mixer", ())}
     gains = _gains(what_if or {}) | _timings(timings)
     varied = [name for name, values in axes.items() if len(values) > 1]
@@ -76,6 +79,7 @@ def compare(
         raise LayersimError("a trace is of one variant; use run --trace")
     local = card_to_measure(common.gpu, common.device, progress)
     parameters: dict[str, int] = {}
+    named = [*(axis for axis in axes if axis in OPS), *(op for gain in gains.values() for op in named_ops(gain))]
 
     def candidate(name: str, chosen: dict[str, Any]) -> Candidate:
         own = {axis: value for axis, value in chosen.items() if axis not in OPS}
@@ -86,11 +90,10 @@ def compare(
             others = set(LINEAR_MIXERS) - {check_mixer_name(own["mixer"])}
             swapped = {op: backend for op, backend in swapped.items() if op not in others}
             own = {option: value for option, value in own.items() if option != "ssd_chunk" or "ssd" not in others}
-        if "draft" in varied and not parse_option("draft", own["draft"]):
-            own.pop("accepted", None)
+        idle = [option for axis, off, option in DEPENDENT if axis in varied and parse_option(axis, own[axis]) == off]
         try:
-            request = make_request(config, backends=swapped, **own, **options)
-            return Candidate(name, prepare(request, local, progress))
+            request = make_request(config, backends=swapped, **own | options | dict.fromkeys(idle))
+            return Candidate(name, prepare(request, local, progress, named))
         except LayersimError as error:
             return Candidate(name, error=str(error))
 

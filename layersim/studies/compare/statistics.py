@@ -76,7 +76,11 @@ def _variant(first: Candidate, own: Candidate, result: Result, ops: tuple[str, .
     """`result` is the candidate's own, or a what-if of it."""
     assert first.setup and own.setup
     baseline, alike = first.median, _work(first.median) == _work(result)
-    speedup = result.tokens_per_s / baseline.tokens_per_s if _generates(result) else baseline.total_ms / result.total_ms
+    # Each replica handles its own sequences, and a speedup compares the times for the same tokens.
+    more = result.dp / baseline.dp
+    speedup, step_speedup = more * baseline.total_ms / result.total_ms, more * baseline.step_ms / result.step_ms
+    if _generates(result):
+        speedup, step_speedup = result.tokens_per_s / baseline.tokens_per_s, _rate(result) / _rate(baseline)
     if isinstance(first.setup, ServingSetup) and isinstance(own.setup, ServingSetup):
         before, after = first.setup.runs[id(baseline)], own.setup.runs[id(result)]
         before_ms, op_ms = served_op_ms(first.setup, before, before, ops), served_op_ms(own.setup, after, after, ops)
@@ -93,7 +97,7 @@ def _variant(first: Candidate, own: Candidate, result: Result, ops: tuple[str, .
         op_share=op_ms / result.total_ms or None,
         op_speedup=before_ms / same_work_ms if before_ms and same_work_ms else None,
         speedup=speedup,
-        step_speedup=_rate(result) / _rate(baseline) if _generates(result) else baseline.step_ms / result.step_ms,
+        step_speedup=step_speedup,
         interval=None if width is None else (speedup / math.exp(width), speedup * math.exp(width)),
         tie=width is not None and abs(math.log(speedup)) <= width,
         upper_bound=bool(result.what_if and result.what_if.upper_bound),
@@ -109,7 +113,7 @@ def _generates(result: Result) -> bool:
 def _work(result: Result) -> object:
     """An op's speedup means something only between variants in which this is the same."""
     served = result.serving
-    return result.prefix, result.decode, served and (served.stream, served.drafts)
+    return result.dp, result.prefix, result.decode, served and (served.stream, served.drafts)
 
 
 def _rate(result: Result) -> float:
@@ -131,7 +135,7 @@ def _width(baseline: Candidate, other: Candidate) -> float | None:
 def _estimate_width(baseline: Candidate, other: Candidate) -> float:
     """Rows with the same backend and shapes in both variants have the same error, so they do not widen the interval."""
     first, second = baseline.median, other.median
-    if len({(each.model, each.gpu, each.tp, each.dtype) for each in (first, second)}) > 1:
+    if len({(r.model, r.gpu, r.tp, r.cp, r.gpus, r.dp, r.dtype) for r in (first, second)}) > 1:
         ranges = ((each.compute_range_ms or (0, 0), each.total_ms) for each in (first, second))
         return math.hypot(*((high - low) / 2 / total_ms for (low, high), total_ms in ranges))
     ours, theirs = _rows_by_work(baseline), _rows_by_work(other)

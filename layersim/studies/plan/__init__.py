@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,15 +21,19 @@ from layersim.spec.request.options import (
     positive,
     require_effect,
 )
+from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.workload import describe_seqlens, parse_count
 from layersim.spec.results.layouts import LayoutRanking, RankedLayout
 from layersim.step.cards import DEFAULT_GPU, stored_for
-from layersim.studies.plan.layouts import layouts_of
+from layersim.studies.plan.layouts import Layout, layouts_of
 from layersim.studies.plan.serving import Targets, best_load
 from layersim.studies.plan.training import best_step
 
 MAX_GPUS = 4096
-_CHOSEN = ("tp", "ep", "dp", "pp", "fsdp", "batch", "accumulate", "checkpoint", "concurrency", "rate", "requests")
+_CHOSEN = (
+    *Parallelism.__annotations__,
+    *("batch", "accumulate", "checkpoint", "checkpoint_policy", "concurrency", "rate", "requests"),
+)
 _MEASURING = ("device", "trace", "timeout")
 
 Search = Callable[..., RankedLayout]
@@ -45,6 +50,7 @@ def plan(
     global_batch: int | str | None = None,
     dtype: str | Sequence[str] | None = None,
     gpu: GpuName | Sequence[GpuName] | None = None,
+    all2all: str | Sequence[str] | None = None,
     progress: Progress = quiet,
     **options: Any,
 ) -> LayoutRanking:
@@ -70,12 +76,15 @@ def plan(
         name: positive(ms, f"--{name.lower()}") for name, ms in (("TTFT", ttft), ("TPOT", tpot)) if ms is not None
     }
     search, workload = _search(first, gpus, targets, global_batch)
+    exchanges = _values("all2all", all2all, None)
     candidates = [
         layout | {"dtype": name, "gpu": card} | shared
         for card in cards
         for name in dtypes
-        for layout in layouts_of(config, gpus, mode)
+        for layout in layouts_of(config, gpus, mode, exchanges, partial(_allows, config, shared | {"dtype": name}))
     ]
+    if all2all is not None and not any("all2all" in options for options in candidates):
+        raise LayersimError("--all2all would do nothing, because no layout exchanges tokens between expert ranks")
     layouts = sorted(_tried(config, candidates, search, progress), key=lambda layout: layout.order)
     warnings = () if gpu else (f"no --gpu is given, so this is an estimate for the {DEFAULT_GPU.upper()}",)
     return LayoutRanking(
@@ -98,18 +107,27 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         if name not in Options.__annotations__:
             raise unknown("option", name, [each for each in Options.__annotations__ if each not in _CHOSEN])
         if name in _CHOSEN:
-            raise LayersimError(f"plan chooses the layout and its load, so it takes no --{name}; use `layersim run`")
+            flag = f"--{name.replace('_', '-')}"
+            raise LayersimError(f"plan chooses the layout and its load, so it takes no {flag}; use `layersim run`")
         if name in _MEASURING:
             raise LayersimError(f"plan only estimates, so it takes no --{name}; measure a layout with `layersim run`")
     parsed = {name: parse_option(name, value) for name, value in given.items()}
     return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in parsed.items()}
 
 
-def _values(name: str, given: Any, default: str) -> list[str]:
+def _values(name: str, given: Any, default: str | None) -> list[Any]:
     values = given if isinstance(given, list | tuple) else [default if given is None else given]
     if not values:
         raise LayersimError(f"--{name} has no values; give one, or leave it out")
     return list(dict.fromkeys(parse_option(name, value) for value in values))
+
+
+def _allows(config: Config, options: dict[str, Any], layout: Layout) -> bool:
+    """Whether the model and the workload can be split in this way, with the experts sliced or whole."""
+    for ep in (False, True):
+        with suppress(LayersimError):
+            return bool(make_request(config, **layout | {"ep": ep, "dp": 1}, **options))
+    return False
 
 
 def _search(request: Request, gpus: int, targets: Targets, global_batch: int | str | None) -> tuple[Search, str]:
@@ -136,7 +154,9 @@ def _tried(config: Config, candidates: list[dict[str, Any]], search: Search, pro
     for number, options in enumerate(candidates, 1):
         doing, valid = prefixed(f"layout {number} of {len(candidates)}", progress), False
         try:
-            request, valid = make_request(config, **options), True
+            # The default concurrency would leave some of many replicas without a request.
+            load = {"concurrency": options["dp"]} if options["mode"] == "serve" else {}
+            request, valid = make_request(config, **options | load), True
             if request.linked.gpus <= platform_of(options["gpu"]).node_gpus:
                 options.pop("inter_node_bandwidth", None)
             layouts.append(search(config, options, progress=doing))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, cast
 
 from layersim.measure.workers.worker import Progress, prefixed
@@ -19,6 +20,10 @@ from layersim.studies.evaluate import prepare, with_what_if
 
 GROWTH = 4
 """The most by which one try raises the concurrency. A stream's cost grows with its square, so the search starts low."""
+
+NEAR_MISS, FIRST_LOADS = 1.5, (1, 2, 4)
+"""A few requests can be faster than one, as when their prompts outgrow a slow CUDA graph or their random lengths are
+shorter. So while a layout misses its target by less than this factor, the next of these loads is tried."""
 
 CLEARLY_FASTER = 1.02
 """Where no target is the limit, a lower concurrency is preferred if its rate is this much higher."""
@@ -49,7 +54,7 @@ def best_load(config: Config, options: dict[str, Any], targets: Targets, progres
     found = highest_within(excess_at, most)
     if found < most:
         limit = listing((name for name, ratio in _ratios(runs[found + 1], targets).items() if ratio > 1), "and")
-    chosen, meeting = max(1, found), [each for each in runs if excess_at(each) <= 1]
+    chosen, meeting = found or min(runs, key=excess_at), [each for each in runs if excess_at(each) <= 1]
     best = max(meeting, key=lambda each: runs[each].tokens_per_s_per_gpu, default=chosen)
     if found == most and runs[best].tokens_per_s_per_gpu > CLEARLY_FASTER * runs[chosen].tokens_per_s_per_gpu:
         chosen, limit = best, "throughput"
@@ -65,17 +70,20 @@ def best_load(config: Config, options: dict[str, Any], targets: Targets, progres
         loads=tuple(loads),
         warnings=result.warnings,
     )
-    return replace(layout, meets=True, limit=limit) if found else replace(layout, reason=_misses(result, targets))
+    return (
+        replace(layout, meets=True, limit=limit) if found else replace(layout, reason=_misses(result, targets, chosen))
+    )
 
 
 def highest_within(excess_at: Callable[[int], float], most: int) -> int:
-    """A load whose excess is at most 1 while the next one's is above it, or `most`; 0 if even a load of 1 exceeds.
+    """A load whose excess is at most 1 while the next one's is above it, or `most`; 0 if the lowest loads exceed.
 
     The excess is nearly linear in the load, so the next try is interpolated. Halving takes over if that stalls.
     """
-    if excess_at(1) > 1:
+    near = takewhile(lambda load: load <= most and excess_at(load) <= NEAR_MISS, FIRST_LOADS)
+    if not (low := next((load for load in near if excess_at(load) <= 1), 0)):
         return 0
-    low, high, stalls = 1, most + 1, 0
+    high, stalls = most + 1, 0
     while high - low > 1:
         if high > most:
             guess = most if most <= 2 * GROWTH * low and excess_at(low) * most <= 2 * low else GROWTH * low
@@ -116,10 +124,11 @@ def _load(result: Result, meets: bool) -> Load:
     return Load(served.stream.concurrency or 0, result.tokens_per_s_per_gpu, served.ttft_ms, served.tpot_ms, meets)
 
 
-def _misses(result: Result, targets: Targets) -> str:
+def _misses(result: Result, targets: Targets, load: int) -> str:
     missed = (
         f"{name} is {ratio * targets[name]:,.2f} ms against a target of {targets[name]:g} ms"
         for name, ratio in _ratios(result, targets).items()
         if ratio > 1
     )
-    return f"{listing(missed, 'and')}, even with one request at a time on each replica"
+    at_once = "one request" if load == 1 else f"{load} requests"
+    return f"{listing(missed, 'and')}, even with {at_once} at a time on each replica"

@@ -1,7 +1,7 @@
 """Finds the micro-batch, checkpointing and FSDP with which a layout trains fastest and fits."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain
 from typing import Any
 
 from layersim.measure.workers.worker import Progress, prefixed
@@ -11,6 +11,12 @@ from layersim.spec.request.options import make_request
 from layersim.spec.request.workload import MAX_SEQUENCES, MAX_TOKENS
 from layersim.spec.results.layouts import RankedLayout
 from layersim.studies.evaluate import evaluate, prepare, with_what_if
+
+CHECKPOINTING: tuple[dict[str, Any], ...] = (
+    {"checkpoint": False},
+    {"checkpoint": True, "checkpoint_policy": "selective"},
+    {"checkpoint": True},
+)
 
 
 def best_step(config: Config, options: dict[str, Any], global_batch: int, progress: Progress) -> RankedLayout:
@@ -23,17 +29,21 @@ def best_step(config: Config, options: dict[str, Any], global_batch: int, progre
     most = min(repeats, MAX_SEQUENCES // len(seqlens), MAX_TOKENS // sum(seqlens))
     batches = [batch for batch in range(1, most + 1) if not repeats % batch]
 
-    def tries() -> Iterator[RankedLayout]:
-        sharding = (False, True) if replicas > 1 and options["pp"] == 1 else (False,)
-        for fsdp, checkpoint in product(sharding, (False, True)):
-            for batch in batches:
-                step = {"batch": batch, "accumulate": repeats // batch, "checkpoint": checkpoint, "fsdp": fsdp}
+    def tries(fsdp: bool) -> Iterator[RankedLayout]:
+        """Recomputing more is slower, so each policy gets only the micro-batches that fit with none before it."""
+        left = batches.copy()
+        for checkpointing in CHECKPOINTING:
+            for batch in left.copy():
+                step = {"batch": batch, "accumulate": repeats // batch, **checkpointing, "fsdp": fsdp}
                 yield (layout := _estimated(config, options | step, progress))
+                if layout.meets:
+                    left.remove(batch)
                 # Larger micro-batches need more memory, except that a single one keeps no earlier gradients.
-                if not layout.meets and batches[-2:] != [batch, repeats]:
+                elif batches[-2:] != [batch, repeats]:
                     break
 
-    return min(tries(), key=lambda layout: layout.order)
+    sharding = (False, True) if replicas * options["cp"] > 1 else (False,)
+    return min(chain.from_iterable(map(tries, sharding)), key=lambda layout: layout.order)
 
 
 def _estimated(config: Config, options: dict[str, Any], progress: Progress) -> RankedLayout:
