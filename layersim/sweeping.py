@@ -26,6 +26,7 @@ STEP_OPTIONS = (
     *("mode", "chunk", "kv_dtype", "mixer", "ssd_chunk", "preset", "views", "draft", "accepted"),
     *("input", "output", "concurrency", "rate", "requests"),
     *("steps", "checkpoint", "accumulate", "optimizer_state", "freeze", "dp", "fsdp", "inter_node_bandwidth"),
+    *("checkpoint_policy", "cp", "expert_ranks", "all2all"),
 )
 """The options of `simulate` that only a dry run of `bench` takes, because they size a whole step."""
 

@@ -67,6 +67,10 @@ class Optimizer(Op):
         mean, square = (torch.zeros_like(masters[0] if masters else weight) for _ in range(2))
         return (weight,), (gradient,), (mean,), (square,), masters, torch.zeros((), device=make.device), 0.1
 
+    def comparable(self, args: Arguments, result: Any) -> tuple[Tensor | None, ...]:
+        weights, _, means, squares, masters, step, _ = args
+        return tuple(tensor.view(1, -1) for tensor in (*weights, *means, *squares, *masters, step))
+
 
 class Autograd(Rowwise):
     """Autograd's own work, which no block calls: summing the gradients of a shared tensor, and joining slices."""

@@ -93,8 +93,14 @@ class Plan:
 
     @property
     def block_calls(self) -> tuple[Call, ...]:
-        """The calls of the forward pass, which come first. Alternative backends can be timed on these."""
+        """The calls of the forward pass, which come first."""
         return tuple(call for call in self.calls if call.phase == self.mode.phases[0])
+
+    @property
+    def swappable_calls(self) -> dict[int, Call]:
+        """The calls on which alternative backends can be timed, by position: the forward pass and the optimizer."""
+        first = self.mode.phases[0]
+        return {at: call for at, call in enumerate(self.calls) if call.phase == first or call.op == "optimizer"}
 
     @property
     def weight_messages(self) -> dict[str, tuple[int, int]]:

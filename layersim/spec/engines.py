@@ -43,6 +43,8 @@ class Engine:
     """The part of `memory_share` that the CUDA context, the libraries' workspaces and the graphs take."""
     activation_bytes: float = 0.0
     """The engine sets this much aside for activations, even if the step needs less."""
+    mixed_steps: bool = True
+    """Whether decoding sequences share a step with prompts. If not, the prompts go first and the others wait."""
     hybrid_pages: bool = False
     """Whether a hybrid model's KV pages grow until one holds a recurrent state."""
     fused_all_reduce: tuple[tuple[int, float], ...] = ()
@@ -90,6 +92,7 @@ ENGINES = {
         draft_launches=26,
         reserved_bytes=2 * GIB,
         activation_bytes=12 * GIB,
+        mixed_steps=False,
     ),
     "pytorch": Engine("PyTorch", host_us=45, fp8_host_us=45),
 }

@@ -34,7 +34,7 @@ Times = dict[tuple[str, str], BackendTime]
 def candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
     fixed, found = checked_names(setup.request.backends), []
     chosen = {(op, name) for (_, op), name in setup.choice.items()}
-    ops = (OPS[call.op] for call in setup.plan.block_calls)
+    ops = (OPS[call.op] for call in setup.plan.swappable_calls.values())
     for op in dict.fromkeys(each.name for each in ops if not (each.bookkeeping or named_backend(each, fixed))):
         shapes = {call.shape for call in setup.plan.calls if call.op == op}
         for backend in backends_for(op, with_plugins=True).values():
@@ -102,7 +102,7 @@ def measured(setup: Setup, backends: list[Backend], progress: Progress) -> tuple
     # Each candidate is timed on the inputs of the real call. So is the backend in use, to make the times comparable.
     # In training, a candidate's backward pass is timed right after its forward pass.
     counts, seen, alternatives = Counter(call.timed_as for call in plan.calls), Counter[Call](), {}
-    for at, call in enumerate(plan.block_calls):
+    for at, call in plan.swappable_calls.items():
         seen[call] += 1
         if seen[call] <= MOST_REPEATS:
             alternatives[at] = tuple(b.name for b in backends if b.op == call.op and b not in failures)

@@ -26,6 +26,7 @@ from layersim.spec.models.precision import FOUR_BIT
 from layersim.spec.request.decoding import Drafts
 from layersim.spec.request.kernels import Kernel, kernel_names
 from layersim.spec.request.options import ModelSource, Options, Request, check_mode_name, make_request
+from layersim.spec.request.training import TRAINED_DTYPES
 from layersim.spec.results.verdict import Verdict, Verdicts
 from layersim.step.checks import trials
 from layersim.step.fusions import NEEDS_RANKS, named_fusions, unfused_calls
@@ -76,7 +77,7 @@ def verify(
     mixers and of Nemotron-H are checked when they are named, or a `model` or `mixer` that has them is.
     Without a model, each of `ops` is also checked with each of its switches on.
     A backend that cannot run here is skipped, unless it was asked for by name: then it fails.
-    With `mode="train"`, the calls are those of a training step in bf16, and every gradient is checked too.
+    With `mode="train"`, the calls are those of a training step, and every gradient is checked too.
     With `mode="decode"`, they are those of a padded decode step, also with drafts and an FP8 KV cache. Without a model,
     that includes the recurrent kernels of every mixer. `mode="serve"` checks prefill and decode.
     A fused op of your own is checked when it is named. The result is a list that is false if any failed.
@@ -189,7 +190,8 @@ def _default_requests(card: Card, given: Options) -> list[Request]:
     (name, tp), dtype = CPU_MODEL if card.is_cpu else GPU_MODEL, given["dtype"]
     split: Options = given | {"tp": tp if given["tp"] is None else given["tp"]}
     every_kind = given["mode"] == "prefill" and not card.is_cpu
-    dtypes = [dtype] if dtype else DTYPES if every_kind else ["bf16"]
+    trained = TRAINED_DTYPES if given["mode"] == "train" and not card.is_cpu else ["bf16"]
+    dtypes = [dtype] if dtype else DTYPES if every_kind else trained
     if given["mixer"] and not dtype:  # the model of mxfp4 has no mixer to replace
         dtypes = [each for each in dtypes if each != "mxfp4"]
     requests = [make_request(model, **(split | {"dtype": each})) for each in dtypes for model in _models_in(each, name)]
@@ -331,4 +333,4 @@ def _plans(request: Request) -> list[Plan]:
 
 def _calls(request: Request) -> tuple[Call, ...]:
     """The calls with merged and with separate projections, and both with the fused ops and with their parts."""
-    return tuple(call for plan in _plans(request) for call in (*plan.block_calls, *unfused_calls(plan)))
+    return tuple(call for plan in _plans(request) for call in (*plan.swappable_calls.values(), *unfused_calls(plan)))

@@ -117,3 +117,10 @@ workloads:
   # Other routings, and drafts with the other mixers.
   - {mode: decode, seqlens: 2048, values: true, batches: [1, 8, 32, 128, 512], tp: [4], models: [qwen35-35b, qwen35-122b]}
   - {mode: decode, seqlens: 2048, draft: 2, batches: [1, 8, 32, 128], tp: [1], models: [qwen35-9b+kda, qwen35-9b+ssd]}
+  # Expert ranks, each of which is a replica at TP 1.
+  - {mode: decode, seqlens: 4096, expert_ranks: 8, batches: [2, 8, 48, 128], tp: [1], models: [qwen35-397b]}
+  - {mode: decode, seqlens: 4096, expert_ranks: 8, all2all: deepep, batches: [2, 16, 128], tp: [1], models: [qwen35-397b]}
+  - {mode: decode, seqlens: 4096, expert_ranks: 8, dtype: fp8, batches: [2, 16, 128], tp: [1],
+     models: &spread [qwen35-397b, deepseek-v3]}
+  - {mode: decode, seqlens: 4096, expert_ranks: 16, all2all: deepep, dtype: fp8, batches: [2, 16, 128], tp: [1],
+     models: *spread}

@@ -177,3 +177,17 @@ workloads:
   - {seqlens: 1024, dtype: nvfp4, models: *nvfp4_split, tp: [4]}
   - {seqlens: 128, dtype: int4, models: *int4, tp: [1]}
   - {seqlens: 128, dtype: nvfp4, models: *nvfp4, tp: [1]}
+  # Context parallelism and expert ranks. Each of the `expert_ranks` is a replica at TP 1.
+  - {seqlens: 65536, cp: 4, models: &long [qwen35-35b], tp: [1]}
+  - {seqlens: 262144, cp: 4, models: *long, tp: [1]}
+  - {seqlens: 8192, cp: 4, models: *long, tp: [1]}
+  - {seqlens: 4x8192, cp: 8, models: *long, tp: [1]}
+  - {seqlens: 4096, expert_ranks: 8, models: &spread [qwen35-397b], tp: [1]}
+  - {seqlens: 16384, expert_ranks: 8, models: *spread, tp: [1]}
+  - {seqlens: 512, expert_ranks: 8, models: *spread, tp: [1]}
+  - {seqlens: 8192, expert_ranks: 8, dtype: fp8, models: &spread_fp8 [qwen35-397b, deepseek-v3], tp: [1]}
+  - {seqlens: 1024, expert_ranks: 8, dtype: fp8, models: *spread_fp8, tp: [1]}
+  - {seqlens: 8192, expert_ranks: 8, all2all: deepep, models: *spread, tp: [1]}
+  - {seqlens: 1024, expert_ranks: 8, all2all: deepep, models: *spread, tp: [1]}
+  - {seqlens: 8192, expert_ranks: 16, all2all: deepep, dtype: fp8, models: *spread_fp8, tp: [1]}
+  - {seqlens: 1024, expert_ranks: 16, all2all: deepep, dtype: fp8, models: *spread_fp8, tp: [1]}

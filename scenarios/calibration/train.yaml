@@ -53,6 +53,12 @@ workloads:
   - {mode: train, seqlens: 2x8192, dtype: fp8-row, models: [llama31-8b], tp: [1]}
   - {mode: train, seqlens: 2048, dtype: fp8-tensor, models: &fp8_short [llama31-8b, qwen3-30b], tp: [1]}
   - {mode: train, seqlens: 2048, dtype: fp8-row, models: *fp8_short, tp: [1]}
+  # Context parallelism and expert ranks.
+  - {mode: train, seqlens: 8192, cp: 4, models: [qwen35-35b], tp: [1]}
+  - {mode: train, seqlens: 65536, cp: 4, models: [qwen35-35b], tp: [1]}
+  - {mode: train, seqlens: 4096, expert_ranks: 16, models: &spread [qwen35-35b, qwen3-30b, qwen3-235b], tp: [1]}
+  - {mode: train, seqlens: 4x4096, expert_ranks: 8, models: *spread, tp: [1]}
+  - {mode: train, seqlens: 8192, expert_ranks: 8, models: [nemotron-3-nano], tp: [1]}
   # A workload without `seqlens` fine-tunes the robot models, by default with their own recipes. A call that is frozen,
   # or has a frozen operand, has samples of its own, so each usual choice of `freeze` is measured.
   - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0], others: all}

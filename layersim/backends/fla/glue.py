@@ -46,14 +46,25 @@ def gdn_inputs(
     return l2norm(q, L2_EPS), l2norm(k, L2_EPS), v, log_decay, b.float().sigmoid()
 
 
-@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel", options=("bias", "no_cache"), trains=True)
+@LIBRARY.backend("conv", "causal_conv1d_fwd_kernel", options=("bias", "no_cache", "halo"), trains=True)
 @tuned_at("conv")
-def conv(x: Tensor, weight: Tensor, cache: Tensor | None, batch: Batch, bias: Tensor | None = None) -> Tensor:
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    cache: Tensor | None,
+    batch: Batch,
+    bias: Tensor | None = None,
+    halo: Tensor | None = None,
+) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
     if cache is None:
+        before = None if halo is None else F.pad(halo.mT, (1, 0))
+        out, _ = causal_conv1d(
+            x[None], weight, bias, initial_state=before, activation="silu", cu_seqlens=batch.cu_seqlens
+        )
         # The backward pass of indexing would fill and copy, and that of `squeeze` is a view.
-        return causal_conv1d(x[None], weight, bias, activation="silu", cu_seqlens=batch.cu_seqlens)[0].squeeze(0)
+        return out.squeeze(0)
     # fla's state is [sequences, channels, width], with one column that it never reads.
     before = F.pad(cache[batch.slots].mT * batch.continues[:, None, None], (1, 0))
     out, after = causal_conv1d(

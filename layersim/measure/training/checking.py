@@ -44,7 +44,7 @@ def _check_both_passes(op_name: str, name: str, shapes: list[Shape], card: Card)
         return run(*as_leaves(args, differentiable(OPS[op_name], args)))
 
     verdict = check(op_name, name, shapes, card, as_in_a_step)
-    if verdict.status != "passed":
+    if verdict.status != "passed" or op_name == "optimizer":
         return verdict
     errors = [verdict.error or 0.0]
     for shape in shapes:

@@ -46,6 +46,10 @@ class GridWorkload(Spec):
     tp: _Splits = ()
     """`models` replaces the grid's own list and `tp` narrows it. The command's options override both."""
     ep: bool = False
+    cp: int | None = None
+    expert_ranks: int | None = None
+    all2all: str | None = None
+    """These three apply only at TP 1, and each expert rank is a replica."""
     chunk: int | None = None
     others: Annotated[Literal["all", "mixers", "fp8", "none"], ANY_CASE] = "none"
     values: bool = False

@@ -130,6 +130,9 @@ def _request(workload: GridWorkload, rank: Rank) -> Request | None:
         "accumulate",
         "optimizer_state",
     }
+    if workload.cp or workload.expert_ranks:
+        given = workload.model_dump(include={*options, "cp", "expert_ranks", "all2all"})
+        return make_request(rank.config, dp=workload.expert_ranks, **given) if layout.tp == 1 else None
     return replace(make_request(rank.config, **workload.model_dump(include=options)), rank=rank)
 
 
@@ -141,7 +144,7 @@ def _alternatives(
     job: Job, values: Values, workload: GridWorkload, grid: Grid, obstacle: Obstacle
 ) -> Iterator[tuple[int, Key]]:
     seen = set()
-    for position, call in enumerate(job.plan.block_calls):
+    for position, call in job.plan.swappable_calls.items():
         op = OPS[call.op]
         wanted = {
             "all": True,
