@@ -91,7 +91,7 @@ def round_to_nearest_even(monkeypatch):
 
     def dot(self, a, b, total, *precision):
         """Its own would multiply the bits of bf16 values as integers."""
-        a, b = (convert(x.data, tl.bfloat16, tl.float32, None).view(np.float32) for x in (a, b))
+        a, b = (convert(x.data, x.dtype.scalar, tl.float32, None).view(np.float32) for x in (a, b))
         return interpreter.TensorHandle(a @ b + total.data, total.dtype.scalar)
 
     def splat(self, block, scalar):

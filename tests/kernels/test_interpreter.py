@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 def test_the_kernels_logic_holds_in_the_interpreter():
     """Triton reads TRITON_INTERPRET on import, and workers inherit the environment, so it is never set here."""
     here = Path(__file__).parent
-    files = [str(here / name) for name in ("interpreted.py", "fused_example.py")]
+    files = [*sorted(here.glob("*interpreted.py")), here / "fused_example.py"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, capture_output=True, text=True, cwd=here.parents[1], env=environment)

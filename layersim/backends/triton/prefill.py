@@ -1,0 +1,72 @@
+"""Our kernels for the steps around a prefill's GDN scan and attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from layersim.backends.limits import FP8_CARDS, at_most, multiple_of, one_of, scaled_by
+from layersim.backends.triton.library import LIBRARY
+from layersim.ops.batch import Batch
+from layersim.spec.calls import Shape
+from layersim.spec.models.precision import BLOCK
+
+
+def _one_head_size(shape: Shape) -> str | None:
+    same = shape["gdn_inputs.key_dim"] == shape["gdn_inputs.value_dim"]
+    return None if same else "it needs heads of one size for keys and values"
+
+
+@LIBRARY.backend(
+    "conv+gdn_inputs",
+    "layersim_conv_gdn_inputs",
+    limits=(one_of("conv.width", *range(2, 9)), one_of("gdn_inputs.key_dim", 32, 64, 128, 256), _one_head_size),
+)
+def conv_gdn_inputs(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, *rest: Any) -> tuple[Tensor, ...]:
+    from layersim.kernels.conv import Tiles
+    from layersim.kernels.prefill.conv_gdn import conv_gdn_inputs
+
+    tiles = batch.memo(Tiles, lambda: Tiles.of(batch.lengths, batch.slots.tolist(), batch.continues.tolist(), x.device))
+    return conv_gdn_inputs(x, weight, cache, tiles, *rest)
+
+
+@LIBRARY.backend("state_load", "layersim_move_states", options=("cache_bytes",))
+def state_load(cache: Tensor, batch: Batch) -> Tensor:
+    from layersim.kernels.prefill.states import load_states
+
+    return load_states(cache, batch.slots, batch.continues)
+
+
+@LIBRARY.backend("state_store", "layersim_move_states", options=("cache_bytes",))
+def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    from layersim.kernels.prefill.states import store_states
+
+    store_states(state, cache, batch.slots)
+    return out
+
+
+@LIBRARY.backend("rotary", "layersim_rotary", limits=(multiple_of("rotary_dim", 2), at_most("head_dim", 1024)))
+def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    from layersim.kernels.prefill.rotary import rotary
+
+    return rotary(*args)
+
+
+@LIBRARY.backend(
+    "gated_norm_fp8", "layersim_gated_fp8", limits=(scaled_by("block"), one_of("dim", BLOCK)), generations=FP8_CARDS
+)
+def gated_norm_fp8(x: Tensor, z: Tensor, weight: Tensor, eps: float, *unused: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.prefill.gated_fp8 import gated_fp8
+
+    return gated_fp8(x, z, weight, eps)
+
+
+@LIBRARY.backend(
+    "attention_gate_fp8",
+    "layersim_gated_fp8",
+    limits=(scaled_by("block"), multiple_of("head_dim", BLOCK)),
+    generations=FP8_CARDS,
+)
+def attention_gate_fp8(x: Tensor, gate: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    from layersim.kernels.prefill.gated_fp8 import gated_fp8
+
+    return gated_fp8(x, gate, None, 0.0)

@@ -1,0 +1,73 @@
+"""Routed SwiGLU experts and their sum with the shared expert, in bf16 or block FP8."""
+
+import torch
+from torch import Tensor
+
+from layersim.kernels.expert_rows import sorted_rows
+from layersim.kernels.fp8 import BLOCK
+from layersim.kernels.launch import require, sizes
+from layersim.kernels.prefill.experts_down import add_down
+from layersim.kernels.prefill.experts_up import project_up
+from layersim.kernels.prefill.start_sum import start_sums
+
+MULTIPLE = 64
+FEW_ROWS = 48
+"""With fewer than this for each expert, reading the weights is all the work, and smaller tiles are faster."""
+
+
+Scaled = tuple[Tensor, Tensor | None]
+"""bf16 values and None, or e4m3 values and their block scales."""
+
+
+def experts(x: Scaled, gate_up: Scaled, down: Scaled, weights: Tensor, ids: Tensor, first: int, total: int) -> Tensor:
+    """Each token's weighted expert outputs, [tokens, top_k, hidden], with zeros for experts of other ranks.
+
+    gate_up [held, 2 * width, hidden] and down [held, hidden, width] are the experts from number `first` of `total`.
+    """
+    hidden, sorting = _activations(x, gate_up, down, weights, ids, first, total)
+    new = x[0].new_empty if len(down[0]) == total else x[0].new_zeros
+    out = new(*ids.shape, x[0].shape[1], dtype=torch.bfloat16)
+    add_down(*hidden, *down, *sorting, out)
+    return out
+
+
+def summed_experts(
+    x: Scaled,
+    gate_up: Scaled,
+    down: Scaled,
+    weights: Tensor,
+    ids: Tensor,
+    first: int,
+    total: int,
+    shared: Tensor | None,
+    shared_gate: Tensor | None,
+) -> Tensor:
+    """The sum of `experts` over each token's choices, plus shared * sigmoid(shared_gate): [tokens, hidden]."""
+    hidden, sorting = _activations(x, gate_up, down, weights, ids, first, total)
+    out = x[0].new_empty(*x[0].shape, dtype=torch.bfloat16)
+    start_sums(shared, shared_gate, out)
+    add_down(*hidden, *down, *sorting, out)
+    return out
+
+
+def _activations(
+    x: Scaled, gate_up: Scaled, down: Scaled, weights: Tensor, ids: Tensor, first: int, total: int
+) -> tuple[Scaled, tuple[Tensor, Tensor, int]]:
+    (held, size, width), (tokens, top_k) = sizes("down", down[0], 3), sizes("ids", ids, 2)
+    dtype, multiple = (torch.bfloat16, MULTIPLE) if x[1] is None else (torch.float8_e4m3fn, BLOCK)
+    if size % multiple or width % multiple:
+        raise ValueError(f"hidden and width must be multiples of {multiple}, not {size} and {width}")
+    require("x", x[0], (tokens, size), dtype, dense=True)
+    if x[1] is not None:
+        require("the transposed scales of x", x[1].T, (size // BLOCK, tokens), torch.float32)
+    for name, (values, scales), outputs, inputs in (("gate_up", gate_up, 2 * width, size), ("down", down, size, width)):
+        require(name, values, (held, outputs, inputs), dtype, dense=True)
+        if scales is not None:
+            require(
+                f"the scales of {name}", scales, (held, outputs // BLOCK, inputs // BLOCK), torch.float32, dense=True
+            )
+    require("weights", weights, (tokens, top_k), torch.float32, dense=True)
+    require("ids", ids, (tokens, top_k), torch.int32, dense=True)
+    rows = 64 if tokens * top_k < FEW_ROWS * total else 128
+    sorting = *sorted_rows(ids, first, held, rows), rows
+    return project_up(*x, *gate_up, weights, *sorting), sorting

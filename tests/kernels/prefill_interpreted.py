@@ -1,0 +1,99 @@
+"""The prefill kernels' logic under Triton's interpreter. test_interpreter.py runs this file."""
+
+import ctypes
+
+import pytest
+import torch
+import triton.language as tl
+
+from layersim.backends import find_backend
+from layersim.kernels.prefill import experts_down
+from layersim.measure.op.checking import check
+from layersim.ops import OPS
+from layersim.spec.calls import Shape
+from layersim.spec.cards import CPU
+from tests.kernels.interpreted import (  # noqa: F401
+    PREFIXES,
+    RAGGED,
+    poisoned,
+    round_to_nearest_even,
+    without_idle_work,
+)
+from tests.ops.compare import sampler
+
+BLOCKS = {"by_row": False, "by_block": True}
+
+
+def experts(op, tokens, hidden, width, total, held, top_k, shared=True):
+    sizes = {"hidden": hidden, "width": width, "experts": total, "held": held, "top_k": top_k}
+    sizes |= BLOCKS if "fp8" in op else {}
+    if "+" in op:
+        sizes = {f"moe.{name}": size for name, size in sizes.items()}
+        sizes |= {"moe_sum.hidden": hidden, "moe_sum.top_k": top_k, "moe_sum.shared": shared}
+    return op, Shape.of(tokens, **sizes)
+
+
+def rotary(heads, dim, turned, **switches):
+    return "rotary", Shape.of(11, heads=heads, kv_heads=2, head_dim=dim, rotary_dim=turned, **switches)
+
+
+GDN = {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 32}
+GDN = {"conv.channels": 160, "conv.width": 4} | {f"gdn_inputs.{name}": size for name, size in GDN.items()}
+CASES = [
+    # With top_k equal to the experts, each has a row for every token. These meet each size of a last tile.
+    experts("moe+moe_sum", 3, 64, 64, 8, 8, 2, shared=False),
+    experts("moe+moe_sum", 140, 128, 256, 2, 2, 2),
+    experts("moe+moe_sum", 160, 192, 192, 2, 1, 2),
+    experts("moe+moe_sum", 161, 128, 128, 2, 2, 2),
+    experts("moe+moe_sum", 100, 1088, 64, 5, 3, 3),
+    experts("moe_fp8+moe_sum", 150, 384, 256, 2, 2, 2),
+    experts("moe_fp8+moe_sum", 170, 256, 384, 2, 1, 2),
+    experts("moe_fp8", 9, 256, 128, 4, 3, 2),
+    experts("moe_fp8", 100, 128, 128, 2, 2, 2),
+    ("conv+gdn_inputs", Shape.of(sum(RAGGED[:6]), RAGGED[:6], PREFIXES[1][:6], **GDN)),
+    rotary(3, 256, 64, gated=True, normed=True, zero_centered=True),
+    rotary(1, 96, 96, gated=False, normed=True, zero_centered=False),
+    rotary(2, 64, 16, gated=False, normed=False, zero_centered=False),
+    ("gated_norm_fp8", Shape.of(19, heads=3, dim=128, **BLOCKS)),
+    ("attention_gate_fp8", Shape.of(19, heads=2, head_dim=256, **BLOCKS)),
+    *(
+        (op, Shape.of(6, (1, 2, 3), (4, 0, 9), heads=3, value_dim=24, key_dim=16, **cache))
+        for op in ("state_load", "state_store")
+        for cache in ({}, {"cache_bytes": 2})
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def with_the_assembly_in_python(monkeypatch):
+    """The interpreter runs no assembly. This writes eight values to each live address, or adds them in bf16."""
+
+    def write(assembly, constraints, args, *rest):
+        places, live, *values = (torch.from_numpy(arg.handle.data.copy()) for arg in args)
+        live = live.expand_as(places) != 0
+        places, values = places[live], torch.stack(values, dim=-1)[live].bfloat16()
+        first = int(places.min())
+        memory = (ctypes.c_char * (int(places.max()) - first + 16)).from_address(first)
+        eights, index = torch.frombuffer(memory, dtype=torch.bfloat16).view(-1, 8), (places - first) // 16
+        eights.index_put_((index,), values, accumulate=assembly is experts_down.ADD)
+
+    monkeypatch.setattr(tl, "inline_asm_elementwise", write)
+
+
+@pytest.mark.parametrize(("name", "shape"), CASES, ids=str)
+def test_a_prefill_kernel_passes_verify(name, shape, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    assert find_backend(name, "triton").why_not_shapes([shape]) is None
+    verdict = check(name, "triton", [shape], CPU)
+    assert verdict.status == "passed", verdict.reason
+
+
+def test_fp8_experts_take_blocks_of_zeros_and_scales_far_apart():
+    name, shape = experts("moe_fp8", 140, 512, 128, 1, 1, 1)
+    args = OPS[name].sample(shape, sampler(torch.bfloat16))
+    x_scales, gate_up_scales = args[1], args[3]
+    x_scales[::2, 1] = 1e-10 / 448
+    x_scales[1::3, 0] *= 1e4
+    gate_up_scales[0, 0, 2] = gate_up_scales[0, 1, 3] = 0
+    got, wanted = find_backend(name, "triton").run(*args).float(), OPS[name].reference(*args).float()
+    assert ((got - wanted).norm(dim=2) < 0.01 * wanted.norm(dim=2)).all()
