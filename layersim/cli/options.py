@@ -157,9 +157,9 @@ def _step(
     ] = None,
     checkpoint: Annotated[bool, _train("--checkpoint", help="Recompute each layer in the backward pass.")] = False,
     checkpoint_policy: Annotated[
-        str | None, _train(help="full, or selective to keep the results of the costliest ops. It implies --checkpoint.")
+        str | None, _train(help="none, full, or selective to keep the results of the costliest ops.")
     ] = None,
-    accumulate: Annotated[str | None, _train(metavar="N", help="Micro-batches for each optimizer step (1).")] = None,
+    accumulate: Annotated[int | None, _train(help="Micro-batches for each optimizer step (1).")] = None,
     optimizer_state: Annotated[str | None, _train(help="bf16 (default), or fp32 with master weights.")] = None,
     freeze: Annotated[
         str | None,

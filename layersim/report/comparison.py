@@ -54,7 +54,7 @@ def variant_table(comparison: Comparison, ratio: str = "speedup", narrow: bool =
 def variant_notes(comparison: Comparison) -> list[str]:
     results = [result for _, result in comparison.ran]
     notes = [text for result in results for text in mode_report(result).variant_notes(results[0])]
-    sizes = {(result.gpus, result.dp, result.training_options.accumulate) for result in results}
+    sizes = {(result.gpus, result.dp) for result in results}
     return list(dict.fromkeys((*notes, *[WHOLE_LAYOUTS] * (len(sizes) > 1))))
 
 

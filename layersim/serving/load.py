@@ -59,6 +59,9 @@ def _most_requests_per_s(setup: ServingSetup, prices: Prices, served: Served) ->
     whole = min(tokens, round(prompt))
     pieces = (Piece(0, prefix + (round(prompt) - whole) // 2, whole),) * round(tokens / whole)
     mixed = min(1.0, ending * prompt / tokens)
-    ms = mixed * prices.step_ms(Step(pieces, decoding, context))
+    # Replicas that share experts wait whenever any of them prefills.
+    own, mixed = mixed, 1 - (1 - mixed) ** setup.request.rank.parallelism.joined_replicas
+    mean_tokens = decoding * width + tokens * own / mixed
+    ms = mixed * prices.step_ms(Step(pieces, decoding, context, mean_tokens=mean_tokens))
     ms += (1 - mixed) * prices.step_ms(Step((), decoding, context)) if decoding and mixed < 1 else 0
     return 1e3 * replicas * ending / ms

@@ -15,6 +15,7 @@ from layersim.spec.engines import LARGEST_GRAPH, Engine, graph_tokens
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.request.decoding import MAX_RUNNING
 from layersim.spec.request.options import Request
+from layersim.spec.request.parallelism import GATHERED, ONE_GPU, Parallelism
 from layersim.spec.request.workload import Piece
 from layersim.spec.results.step import OpRow, Result
 
@@ -25,9 +26,13 @@ CONTEXT_RATIO = 4
 NARROW = 1.15
 """Contexts that differ by less than this factor are all priced at their mean."""
 PER_SEQUENCE = {op.family for op in OPS.values() if isinstance(op, DecodeOp)}
+GATHERED_OPS = "dispatch", "moe", "moe_sum", "combine"
 
-Part = Literal["sequences", "tokens"]
-"""The two parts of a step's rows. `sequences` has the head, the drafter and decode's mixers; `tokens` has the rest."""
+Part = Literal["sequences", "tokens", "experts"]
+"""The parts of a step's rows. `sequences` has the head, the drafter and decode's mixers; `tokens` has the rest.
+
+Where replicas share experts, `experts` has the rows that follow the tokens of them all.
+"""
 
 
 class Anchor(NamedTuple):
@@ -41,10 +46,13 @@ class Anchor(NamedTuple):
 Weights = list[tuple[Anchor, Part, float]]
 
 
-def part_of(row: OpRow, mode: str) -> Part:
+def part_of(row: OpRow, mode: str, layout: Parallelism = ONE_GPU) -> Part:
+    """With DeepEP, a rank sends and sums its own tokens, so the replica with the most sets the time of that."""
     mixes = mode == "decode" and not PER_SEQUENCE.isdisjoint(row.op.split("+"))
     own = row.block == "head" or row.block.split(".")[0] == "mtp" or mixes
-    return "sequences" if own else "tokens"
+    shared = GATHERED_OPS if layout.all2all == GATHERED else ("moe",)
+    of_all = layout.joined_replicas > 1 and any(op in shared for op in row.op.split("+"))
+    return "sequences" if own else "experts" if of_all else "tokens"
 
 
 class Anchors:
@@ -131,6 +139,7 @@ class Prices:
     def __post_init__(self) -> None:
         self.used = defaultdict[tuple[Anchor, Part], float](float)
         self.host_ms = self.host_bound_ms = 0.0
+        self._joined = self.request.rank.parallelism.joined_replicas > 1
         self._part_ms = cache(lambda anchor, part: sum(row.ms * n for row, n in self.rows(anchor, part)))
 
     def rows(self, anchor: Anchor, part: Part) -> Iterator[tuple[OpRow, float]]:
@@ -139,7 +148,8 @@ class Prices:
         if anchor.mode == "prefill" and self.request.drafts.count and isinstance(config, ModelConfig):
             counts = Counter(name for layer in config.layer_list() for name in layer)
             factors = {name: 1 + 1 / counts[name] for name in config.mtp_layer()}
-        rows = (row for row in self.result_of(anchor).ops if part_of(row, anchor.mode) == part)
+        layout = self.request.rank.parallelism
+        rows = (row for row in self.result_of(anchor).ops if part_of(row, anchor.mode, layout) == part)
         return ((row, factors.get(row.block, 1.0)) for row in rows)
 
     def busy_ms(self, used: Mapping[tuple[Anchor, Part], float]) -> float:
@@ -148,14 +158,28 @@ class Prices:
 
     def step_ms(self, step: Step) -> float:
         """The host prepares a step while the GPU runs the one before, so the slower of the two sets the pace."""
-        return max(self._times_ms(step, self.anchors.weights(step)))
+        return max(self._times_ms(step, self._weights(step)))
 
     def add(self, step: Step) -> None:
-        gpu_ms, host_ms = self._times_ms(step, weights := self.anchors.weights(step))
+        gpu_ms, host_ms = self._times_ms(step, weights := self._weights(step))
         self.host_ms += step.repeats * host_ms
         self.host_bound_ms += step.repeats * max(0.0, host_ms - gpu_ms)
         for anchor, part, weight in weights:
             self.used[anchor, part] += step.repeats * weight
+
+    def _weights(self, step: Step) -> Weights:
+        """Shared experts get the tokens of all their replicas. In a CUDA graph, each pads to the one with the most."""
+        found = of_mean = self.anchors.weights(step)
+        if not self._joined:
+            return found
+        width = self.anchors.width
+        tokens = sum(piece.length for piece in step.prompts) + step.decoding * width
+        if step.mean_tokens and not (self.decode_engine.graph_tokens and tokens <= LARGEST_GRAPH):
+            mean = math.ceil(step.mean_tokens)
+            like = Step((), -(-mean // width), step.context)
+            of_mean = self.anchors.weights(Step((Piece(0, 0, mean),), 0, 0) if step.prompts else like)
+        shared: Weights = [(anchor, "experts", weight) for anchor, part, weight in of_mean if part == "tokens"]
+        return shared + found
 
     def _times_ms(self, step: Step, weights: Weights) -> tuple[float, float]:
         """The GPU's time and the host's."""

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from statistics import fmean
 
@@ -15,7 +15,7 @@ from layersim.planning.memory import memory_of
 from layersim.planning.modes.prefill import is_dense
 from layersim.serving.load import overload_warnings, queue_warnings
 from layersim.serving.pricing import Anchor, Prices
-from layersim.serving.replicas import Replica, Share, run_replica, shares_of
+from layersim.serving.replicas import Replica, run_group, shares_of
 from layersim.serving.scheduler import Scheduler, ServedRequest
 from layersim.serving.setup import Run, ServingSetup
 from layersim.spec.cards import GIB
@@ -32,6 +32,10 @@ from layersim.step.rows import merged_kernels
 
 NOTABLE_SHARE = 0.1
 """A row takes the least certain source among the steps that give at least this share of its time."""
+IN_UNISON = (
+    "with equal requests, the replicas that share experts all prefill in the same steps, which is their best case; "
+    "with a range such as --output 819-1024, each one's prefills hold up the others"
+)
 
 
 def run_stream(
@@ -122,12 +126,13 @@ def _run(
         result_of(setup.anchors.largest_decode())
     bytes_for, dp = cache(pages.sequence_bytes), request.rank.parallelism.dp
 
-    def replica(share: Share) -> Replica:
-        own = Prices(request, setup.anchors, result_of, setup.decode.engine, is_dense(setup.decode.plan))
-        scheduler = Scheduler(stream.token_budget, MAX_RUNNING, capacity, bytes_for, request.drafts, request.prefix)
-        return run_replica(share, scheduler, own, progress)
-
-    replicas = list(map(replica, shares_of(requests, stream.concurrency, dp)))
+    scheduler = partial(
+        Scheduler, stream.token_budget, MAX_RUNNING, capacity, bytes_for, request.drafts, request.prefix
+    )
+    replicas, joined = list[Replica](), request.rank.parallelism.joined_replicas
+    for shares in (groups := list(shares_of(requests, stream.concurrency, dp, joined))):
+        prices = Prices(request, setup.anchors, result_of, setup.decode.engine, is_dense(setup.decode.plan))
+        replicas += run_group(shares, scheduler, prices, progress)
     busiest = max(replicas, key=lambda each: each.prices.busy_ms(each.prices.used))
     fullest = min((each.scheduler for each in replicas), key=lambda each: each.least_free_bytes)
     served, prices = _served(setup, replicas, busiest, dp * (capacity // max(1, setup.longest_bytes))), busiest.prices
@@ -136,7 +141,7 @@ def _run(
     own = (text for step in steps for text in step.warnings if not is_origin_warning(text))
     origins = filter(is_origin_warning, known) if known is not None else origin_warnings(_sources(prices))
     launch_us = setup.engine.host_us
-    overload = overload_warnings(setup, prices, served)
+    overload = [*overload_warnings(setup, prices, served), *[IN_UNISON] * (joined > 1 and len(groups[0]) == 1)]
     result = replace(
         largest,
         mode="serve",

@@ -22,6 +22,8 @@ class Step(NamedTuple):
     """Their mean context."""
     repeats: int = 1
     """The number of such steps in a row."""
+    mean_tokens: float | None = None
+    """The mean over the replicas that share experts with this one, if their steps differ. None has more than this."""
 
 
 @dataclass(eq=False, slots=True)
@@ -150,7 +152,7 @@ def serve(
             scheduler.waiting.append(sent.popleft())
         preemptions, chosen = scheduler.preemptions, scheduler.schedule()
         assert chosen, "a request does not fit in the caches"
-        step = _step(chosen)
+        step = step_of(chosen)
         ms = step_ms(step)
         if not step.prompts and scheduler.preemptions == preemptions:
             most = min(LONGEST_RUN, int((sent[0].arrived_ms - now_ms) / ms)) if sent else LONGEST_RUN
@@ -168,7 +170,7 @@ def serve(
         yield step
 
 
-def _step(chosen: dict[ServedRequest, int]) -> Step:
+def step_of(chosen: dict[ServedRequest, int]) -> Step:
     contexts = [request.cached + 1 for request in chosen if request.decodes]
     prompts = [(request.cached, tokens) for request, tokens in chosen.items() if not request.decodes]
     pieces = tuple(Piece(index, *prompt) for index, prompt in enumerate(prompts))

@@ -80,10 +80,11 @@ class ServingSetup(Setup):
         if self.longest_bytes <= (capacity := self.capacity_bytes(activation_bytes)):
             return
         stream, weights = self.stream, self.decode.plan.total.weight_bytes / GIB
+        larger = "--tp or --expert-ranks" if self.request.rank.parallelism.expert_ranks > 1 else "--tp"
         raise DoesNotFit(
             f"a request of {stream.input.most + stream.output.most:,} tokens can never fit: its caches need "
             f"{self.longest_bytes / GIB:,.1f} GiB, and {weights:,.1f} GiB of weights leave "
-            f"{max(0, capacity) / GIB:,.1f} GiB for them on {self.card.name}; use a larger --tp, FP8 or "
+            f"{max(0, capacity) / GIB:,.1f} GiB for them on {self.card.name}; use a larger {larger}, FP8 or "
             "shorter requests"
         )
 

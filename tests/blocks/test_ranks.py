@@ -21,7 +21,7 @@ def block_slices(block, rank):
     def mine(weight, dim=0, sections=1):
         """The rank's share of each of the sections that are fused along `dim`."""
         parts = weight.chunk(sections, dim) if isinstance(sections, int) else weight.split(sections, dim)
-        return torch.cat([part.chunk(rank.parallelism.tp, dim)[rank.index] for part in parts], dim)
+        return torch.cat([part.chunk(rank.parallelism.tp, dim)[rank.tp_index] for part in parts], dim)
 
     def swiglu(ffn):
         return {"gate_up_proj": mine(ffn.gate_up_proj, -2, 2), "down_proj": mine(ffn.down_proj, -1)}
@@ -40,7 +40,7 @@ def block_slices(block, rank):
     if spec.type == "attention":
         q_gate, *kv = block.qkv_proj.split([n * spec.head_dim for n in (2 * spec.heads, *[spec.kv_heads] * 2)])
         shares = min(rank.parallelism.tp, spec.kv_heads)
-        k, v = (weight.chunk(shares)[rank.index * shares // rank.parallelism.tp] for weight in kv)
+        k, v = (weight.chunk(shares)[rank.tp_index * shares // rank.parallelism.tp] for weight in kv)
         return {"qkv_proj": torch.cat([mine(q_gate), k, v]), "o_proj": mine(block.o_proj, 1)}
     if spec.type == "mlp":
         return swiglu(block)

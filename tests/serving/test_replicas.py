@@ -43,7 +43,7 @@ def test_replicas_share_a_stream(tmp_path):
 @pytest.mark.parametrize("concurrency", [None, 4, 7])
 def test_every_request_goes_to_one_replica(concurrency):
     requests = [ServedRequest(1 + number, 1) for number in range(23)]
-    shares = list(shares_of(requests, concurrency, 3))
+    shares = [share for group in shares_of(requests, concurrency, 3) for share in group]
     assert sorted(each.prompt_tokens for share in shares for each in share.requests) == list(range(1, 24))
     assert sum(share.concurrency or 0 for share in shares) == (concurrency or 0)
 

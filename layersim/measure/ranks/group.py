@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,6 +24,9 @@ from layersim.spec.request.torchrun import Launch
 CONNECT_S = 300.0
 GRACE_S = 10.0
 """How long a rank whose peer has gone waits for the peer's own, better message."""
+
+Collective = Callable[[Tensor], Tensor]
+_SUBGROUPS = WeakKeyDictionary[Any, dict[tuple[int, int], dist.ProcessGroup]]()
 
 # torch 2.13 renames these.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -78,26 +84,52 @@ def process_group(rendezvous: Rendezvous, card: Card) -> Iterator[Team]:
         raise
 
 
-def all_reduce_sum(x: Tensor) -> Tensor:
+def members(ranks: int | None, stride: int = 1) -> dist.ProcessGroup | None:
+    """This rank's group of `ranks` that lie `stride` apart. All ranks must first ask for it at the same time."""
+    size = dist.get_world_size()
+    if ranks is None or ranks == size:
+        return None
+    known = _SUBGROUPS.setdefault(dist.group.WORLD, {})
+    if (ranks, stride) not in known:
+        firsts = (first for first in range(size) if first // stride % ranks == 0)
+        every = [list(range(first, first + ranks * stride, stride)) for first in firsts]
+        known[ranks, stride], _ = dist.new_subgroups_by_enumeration(every)
+    return known[ranks, stride]
+
+
+class Communicate(torch.autograd.Function):
+    """Runs a collective in the forward pass, the backward pass or both."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Collective | None, backward: Collective | None) -> Tensor:
+        ctx.collective = backward
+        return (forward(x) if forward else x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.collective(gradient) if ctx.collective else gradient, None, None
+
+
+def all_reduce_sum(x: Tensor, ranks: int | None = None) -> Tensor:
     """Sums in place, as engines do."""
-    dist.all_reduce(x := x.contiguous())
+    dist.all_reduce(x := x.contiguous(), group=members(ranks))
     return x
 
 
-def all_reduce_max(x: Tensor) -> Tensor:
-    dist.all_reduce(x := x.contiguous(), dist.ReduceOp.MAX)
+def all_reduce_max(x: Tensor, ranks: int | None = None) -> Tensor:
+    dist.all_reduce(x := x.contiguous(), dist.ReduceOp.MAX, members(ranks))
     return x
 
 
-def all_gather_columns(x: Tensor) -> Tensor:
+def all_gather_columns(x: Tensor, ranks: int | None = None) -> Tensor:
     """Every rank's x [tokens, width] as [tokens, ranks * width]."""
-    stacked = x.new_empty(dist.get_world_size() * len(x), x.shape[1])
-    all_gather(stacked, x.contiguous())
+    stacked = x.new_empty((ranks or dist.get_world_size()) * len(x), x.shape[1])
+    all_gather(stacked, x.contiguous(), group=members(ranks))
     return stacked.view(-1, *x.shape).transpose(0, 1).flatten(1)
 
 
 FUNCTIONS = {"all_reduce": all_reduce_sum, "all_gather": all_gather_columns}
-"""What runs each of the collective ops."""
+"""What runs each collective of the TP ranks."""
 
 
 def bare_calls(part: Tensor, whole: Tensor) -> dict[str, Callable[..., object]]:

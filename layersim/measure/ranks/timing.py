@@ -11,7 +11,7 @@ import torch.distributed as dist
 from layersim.measure.modes import MEASURING
 from layersim.measure.op.checking import check, trial_shapes
 from layersim.measure.profiling import Action, attach, gc_paused, mean_kernels
-from layersim.measure.ranks.group import Rendezvous, process_group
+from layersim.measure.ranks.group import Rendezvous, members, process_group
 from layersim.measure.ranks.team import Team
 from layersim.measure.step.job import Job, Measurement, StepSettings, Timing
 from layersim.measure.step.recording import RecordedStep, record_once
@@ -83,7 +83,7 @@ def _join_ranks(stepper: Stepper, unsharded: Rank) -> None:
     model.words = range(whole.context.config.vocab)
     stepper.passes = model.prepare(plan.seqlens, plan.chunk)
     for ids, _ in stepper.passes:
-        dist.broadcast(ids, 0)
+        dist.broadcast(ids, plan.rank.index - plan.rank.tp_index, members(plan.rank.parallelism.tp))
     runner = MEASURING[plan.mode.name].rank_runner
     runner.install_hooks(model)
     stepper.wrap_runner = partial(runner, model=model)

@@ -28,7 +28,7 @@ class Delivery:
     routing: Callable[[], tuple[Tensor, Tensor | None]]
     """Gives the weights and the ids of those rows."""
     low_latency: bool = False
-    way_back: Callable[[Tensor], Tensor] | None = None
+    way_back: Callable[..., Tensor] | None = None
     """A real dispatch leaves this for its combine."""
 
 

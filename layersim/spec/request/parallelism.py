@@ -82,7 +82,7 @@ class Parallelism:
         return [*parts, self.all2all] if self.all2all and self.all2all != GATHERED else parts
 
     def describe_replicas(self) -> list[str]:
-        return [f"{'FSDP' if self.fsdp else 'DP'} {self.dp}"] if self.dp > 1 or self.fsdp else []
+        return [f"{'FSDP' if self.fsdp else 'DP'} {self.dp}"] if self.dp > 1 else ["FSDP"] * self.fsdp
 
 
 ONE_GPU = Parallelism()

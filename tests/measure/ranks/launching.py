@@ -16,9 +16,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun(*arguments, ranks=2):
+def torchrun(*arguments, ranks=2, how=("-m",)):
     place = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", *map(str, arguments)]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, *how, *map(str, arguments)]
     options = {"cwd": ROOT, "env": os.environ | LOOPBACK, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **options) as job:
         try:
