@@ -22,7 +22,7 @@ DISPATCHED_BYTES = {"sglang": 1 + FP32 / BLOCK, "vllm": BF16}
 """The bytes of a dispatched value in each engine's rows of the table."""
 
 Sizes = tuple[int, int, int]
-"""The hidden size, top_k and the experts."""
+"""The bytes of a token's row, top_k and the experts."""
 
 
 def mode_of(shape: Shape) -> str:
@@ -42,7 +42,7 @@ def call_ms(gpu: str, engine: str, call: Call, inter_node_bytes_per_s: float | N
     op, shape, card = COLLECTIVES[call.op], call.shape, projected_card(gpu)
     assert isinstance(op, DeepEp)
     curves = _curves(REFERENCE_CARD if card else gpu, engine, mode_of(shape), call.op)
-    own = shape["hidden"], shape["top_k"], shape["experts"]
+    own = shape["row_bytes"], shape["top_k"], shape["experts"]
     sizes = min(curves, key=lambda each: (abs(math.log(each[0] * each[1] / (own[0] * own[1]))), abs(each[2] - own[2])))
     curve, size_bytes = curves[sizes], op.bytes(shape)
     (low_bytes, low_ms), (high_bytes, high_ms) = curve[-2:]
@@ -68,5 +68,5 @@ def _curves(gpu: str, engine: str, mode: str, op_name: str) -> dict[Sizes, links
             dims = {"row_bytes": round(hidden * value_bytes), "top_k": top_k, "experts": experts}
             shape = Shape.of(int(row["tokens"]), (), (), ranks=TABLE_RANKS, low_latency=mode == "low_latency", **dims)
             point = op.bytes(shape), float(row[f"{op.family}_us"]) / 1e3
-            curves.setdefault((hidden, top_k, experts), []).append(point)
+            curves.setdefault((dims["row_bytes"], top_k, experts), []).append(point)
     return {sizes: sorted(curve) for sizes, curve in curves.items()}

@@ -92,7 +92,6 @@ class StateCarry(Op):
     """With `--cp`, a scan starts from zero, and this adds the share of the state that other ranks hand over later."""
 
     name = "state_carry"
-    consumes = (0,)
     sequential = True
 
     @staticmethod
@@ -104,6 +103,7 @@ class StateCarry(Op):
         pairs = zip(reads.split(batch.lengths), states.to(out.dtype), strict=True)
         if torch.is_grad_enabled() and any(x.requires_grad for x in (out, reads, states)):
             return out + torch.cat([torch.einsum("thk,hvk->thv", own, state) for own, state in pairs])
+        out = out.clone(memory_format=torch.contiguous_format)
         for rows, (own, state) in zip(out.split(batch.lengths), pairs, strict=True):
             rows.transpose(0, 1).baddbmm_(own.transpose(0, 1), state.mT)
         return out

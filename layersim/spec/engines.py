@@ -26,6 +26,8 @@ class Engine:
     """The same in FP8, where Python code prepares each quantiser and GEMM."""
     graph_tokens: int = 0
     """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
+    graphs_any_prefill: bool = True
+    """If not, a prefill has no graphs with MLA, `--cp` or `--expert-ranks`."""
     own_launches: int = 0
     """The engine's own launches in each pass, which prepare the inputs and sample the next tokens."""
     pause_launches: int = 0
@@ -86,6 +88,7 @@ ENGINES = {
         host_us=71,
         fp8_host_us=114,
         graph_tokens=8192,
+        graphs_any_prefill=False,
         own_launches=63,
         pause_launches=117,
         step_launches=(32, 0.42),

@@ -31,6 +31,8 @@ def estimated(setup: Setup) -> Result:
         raise LayersimError(
             f"with {'--ep' if layout.ep else '--expert-ranks'} and --routing skewed the busiest rank sets the time, "
             "and no stored measurement shows how busy it is; measure this on a GPU, or use --routing random"
+            + " or --all2all deepep"
+            * (not layout.ep)
         )
     costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms, call.footprint) for call in step.calls]
     ops = setup.op_rows(costs)

@@ -17,6 +17,7 @@ from layersim.spec.engines import Engine
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.fp8_sizes import padding_notes
 from layersim.spec.request.options import Request
+from layersim.spec.request.parallelism import HIGH_THROUGHPUT
 from layersim.spec.request.presets import Preset, StandIn, load_preset
 from layersim.spec.results.step import Load, OpRow, Result
 from layersim.step import fusions, pipeline, replicas, rows, traffic, what_if
@@ -190,8 +191,8 @@ def make_setup(request: Request, local: Card | None, fused: Mapping[str, str] | 
             f"preset {preset.name} is for training; a prefill keeps an engine's merged projections and caches"
         )
     engine = plan.mode.engine(preset)
-    if any(call.shape.get("low_latency", 1) == 0 for call in plan.collectives):
-        engine = replace(engine, graph_tokens=0)  # DeepEP's high-throughput mode waits for the host
+    if plan.rank.parallelism.all2all_in(plan.mode.name == "decode") == HIGH_THROUGHPUT:
+        engine = replace(engine, graph_tokens=0)  # that mode waits for the host
     default_us = 0 if card.is_cpu else engine.fp8_host_us if plan.precision.scaling else engine.host_us
     engine = replace(engine, host_us=default_us if request.host_us is None else request.host_us)
     warnings += chosen.warnings

@@ -14,7 +14,7 @@ from layersim.ops.batch import Batch
 from layersim.ops.exchanges.experts import Delivery
 from layersim.ops.moe import Route
 from layersim.spec.models.blocks import ExpertsSpec
-from layersim.spec.request.parallelism import DEEPEP, GATHERED, LOW_LATENCY
+from layersim.spec.request.parallelism import GATHERED, LOW_LATENCY
 
 RunExperts = Callable[[Any, Tensor, Any, int, int], Tensor]
 """Takes the rows, their weights and ids, the first held expert and the number of all, as the `moe` ops do."""
@@ -25,8 +25,8 @@ class ExpertExchange:
 
     def __init__(self, context: BuildContext, ops: Ops, spec: ExpertsSpec) -> None:
         self._context, self._ops, self._spec = context, ops, spec
-        self._held, self._method = context.rank.experts(spec), context.rank.parallelism.all2all
-        self.sums = self._method == GATHERED
+        self._held = context.rank.experts(spec)
+        self.sums = context.rank.parallelism.all2all == GATHERED
         """Whether a token's choices come back summed."""
 
     def __call__(self, run: RunExperts, x: Tensor | Operand, weights: Tensor, ids: Any, batch: Batch) -> Tensor:
@@ -63,7 +63,7 @@ class ExpertExchange:
         def routing_of_rows() -> tuple[Tensor, Tensor | None]:
             return peers.prepared((self._context.values.routing, spec, received, logits_dtype), draw)
 
-        low_latency = self._method == LOW_LATENCY or (self._method == DEEPEP and batch.decodes)
+        low_latency = self._context.rank.parallelism.all2all_in(batch.decodes) == LOW_LATENCY
         return Delivery(peers, tokens, spec.top_k, spec.experts, received, routing_of_rows, low_latency)
 
     def _routing(self, tokens: int, rows: int, logits_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:

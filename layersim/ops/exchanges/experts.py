@@ -88,9 +88,9 @@ class DeepEp(Exchange):
     `bytes` counts the rows that one rank sends, its own among them. The few bytes of their routing are left out.
     """
 
-    def sent(self, delivery: Delivery, hidden: int, size_bytes: int) -> Shape:
+    def sent(self, delivery: Delivery, size_bytes: int) -> Shape:
         routing = {"top_k": delivery.top_k, "experts": delivery.experts, "low_latency": delivery.low_latency}
-        return self.among(delivery.peers, delivery.tokens, size_bytes, hidden=hidden, **routing)
+        return self.among(delivery.peers, delivery.tokens, size_bytes, **routing)
 
     def copies(self, shape: Shape, parts: int) -> float:
         return shape["top_k"] if shape["low_latency"] else parts_reached(shape["top_k"], shape["experts"], parts)
@@ -114,7 +114,7 @@ class DeepEpDispatch(DeepEp):
 
     def shape(self, *args: Any) -> Shape:
         x, scales, _, _, delivery = args
-        return self.sent(delivery, x.shape[1], row_bytes(x, scales))
+        return self.sent(delivery, row_bytes(x, scales))
 
 
 class DeepEpCombine(DeepEp):
@@ -127,4 +127,4 @@ class DeepEpCombine(DeepEp):
         return empty(x, delivery.tokens, delivery.top_k, x.shape[-1])
 
     def shape(self, x: Tensor, delivery: Delivery) -> Shape:  # type: ignore[override]
-        return self.sent(delivery, x.shape[-1], row_bytes(x))
+        return self.sent(delivery, row_bytes(x))

@@ -10,6 +10,7 @@ from layersim.ops import OPS
 from layersim.planning.modes.base import Mode
 from layersim.planning.plan import Plan
 from layersim.spec.engines import Engine
+from layersim.spec.models.blocks import MlaSpec
 from layersim.spec.models.config import Layer
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.workload import schedule
@@ -33,9 +34,9 @@ class Prefill(Mode):
         dense = plan.precision.scaling != "block" and is_dense(plan)
         weight, own = engine.dense_launches if dense and engine.dense_launches else (1.0, engine.own_launches)
         passes = schedule(plan.seqlens, plan.chunk, self.prefix)
-        total = 0.0
+        total, graph_tokens = 0.0, engine.graph_tokens if engine.graphs_any_prefill or _is_plain(plan) else 0
         for pieces, positions in zip(passes, _pass_positions(plan), strict=True):
-            if sum(piece.length for piece in pieces) <= engine.graph_tokens:
+            if sum(piece.length for piece in pieces) <= graph_tokens:
                 total += own + sum(_between_graphs(plan, positions, launches))
             else:
                 total += own + weight * (sum(launches[at] for at in positions) + collectives / len(passes))
@@ -45,6 +46,11 @@ class Prefill(Mode):
 def is_dense(plan: Plan) -> bool:
     """Whether the model has neither experts nor recurrent states, so that an engine compiles it whole."""
     return not any(OPS[call.op].eager for call in plan.calls)
+
+
+def _is_plain(plan: Plan) -> bool:
+    layout, specs = plan.rank.parallelism, plan.rank.config.blocks.values()
+    return layout.cp == layout.expert_ranks == 1 and not any(isinstance(spec, MlaSpec) for spec in specs)
 
 
 def _pass_positions(plan: Plan) -> list[range]:

@@ -8,6 +8,7 @@ from layersim.report.modes.base import Facts, ModeReport, describe_host
 from layersim.report.text import MS, format_rate, number
 from layersim.spec.engines import ENGINES, LARGEST_GRAPH
 from layersim.spec.io.counts import counted
+from layersim.spec.request.parallelism import HIGH_THROUGHPUT
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.comparison import Variant
 from layersim.spec.results.modes import Decoded
@@ -21,7 +22,8 @@ class DecodeReport(ModeReport):
         super().__init__(result)
         self.decoded = cast(Decoded, result.mode_record)
         engines = (engine for engine in ENGINES.values() if result.host and engine.name == result.host.engine)
-        self.in_graph = any(engine.graph_tokens for engine in engines) and self.decoded.padded_tokens <= LARGEST_GRAPH
+        has_graphs = any(engine.graph_tokens for engine in engines) and result.all2all != HIGH_THROUGHPUT
+        self.in_graph = has_graphs and self.decoded.padded_tokens <= LARGEST_GRAPH
 
     def inputs(self) -> list[str]:
         return [f"decode of {describe_seqlens(self.result.seqlens)}", *self.decoded.drafts.describe()]

@@ -30,7 +30,7 @@ def check_all2all(config: Config, layout: Parallelism, mode: str, dtype: str, pa
     if layout.all2all == LOW_LATENCY and mode == "train":
         raise LayersimError(f"--all2all {LOW_LATENCY} has no backward pass; use {HIGH_THROUGHPUT}")
     own = -(-pass_tokens // (layout.tp * layout.cp))
-    if (layout.all2all == LOW_LATENCY or (layout.all2all, mode) == (DEEPEP, "decode")) and own > LOW_LATENCY_TOKENS:
+    if layout.all2all_in(mode == "decode") == LOW_LATENCY and own > LOW_LATENCY_TOKENS:
         raise LayersimError(
             f"DeepEP's low-latency mode takes at most {LOW_LATENCY_TOKENS:,} tokens from each rank, and a pass has "
             f"{own:,}; use --all2all {HIGH_THROUGHPUT if mode == 'decode' else f'{DEEPEP}, or a smaller --chunk'}"

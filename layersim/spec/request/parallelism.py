@@ -60,6 +60,10 @@ class Parallelism:
         """The replicas that share experts, and so take their steps together."""
         return math.lcm(self.expert_ranks, self.tp * self.cp) // (self.tp * self.cp)
 
+    def all2all_in(self, decode: bool) -> str | None:
+        """The exchange of a decode step, or of another."""
+        return (LOW_LATENCY if decode else HIGH_THROUGHPUT) if self.all2all == DEEPEP else self.all2all
+
     def linked(self, mode: str) -> "Parallelism":
         """The part of the layout whose ranks exchange data in this mode."""
         return self if mode == "train" else replace(self, dp=self.joined_replicas)
