@@ -1,4 +1,4 @@
-"""The experts of a decode step, each read once for up to 16 tokens. A program finds its tokens, so nothing is sorted."""
+"""Experts that are each read once for up to 16 tokens. A program finds its own tokens, so nothing is sorted."""
 
 import triton
 import triton.language as tl

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from layersim.kernels.launch import dividing, power_of_two
 
+FEW_PRODUCTS = 4096
+"""Up to this many results, a projection is fastest if each token reads the weights for itself."""
+ROUTER_PARTS = 8
+
 
 class Tile(NamedTuple):
     """One program's tokens and rows of the weights, and the columns that it reads at a time."""
@@ -21,25 +25,32 @@ class Tile(NamedTuple):
 
 
 def linear_tile(tokens: int, outputs: int, inputs: int, swiglu: bool = False) -> Tile:
-    if tokens == 1 or tokens * outputs <= 2048 or outputs % 16:
-        return Tile(1, dividing(outputs, 2 if outputs <= 1024 else 4), dividing(inputs, 1024))
-    return Tile(min(max(power_of_two(tokens), 16), 32), dividing(outputs, 32), dividing(inputs, 256), 4, 4)
+    if (tokens == 1 and outputs * inputs < 2**27) or tokens * outputs <= FEW_PRODUCTS or outputs % 16:
+        columns = dividing(inputs, 1024)
+        if inputs >= 8192 or (tokens > 1 and tokens * outputs > 512):
+            rows = 4096 // columns
+        else:
+            rows = 2048 // columns if columns < 1024 or swiglu else 1
+        return Tile(1, dividing(outputs, rows), columns)
+    block, columns = max(power_of_two(tokens), 16), dividing(inputs, 256 if inputs > 512 else 128)
+    return Tile(block, dividing(outputs, 64), columns, 4, min({16: 5, 32: 4}.get(block, 3), inputs // columns + 1))
 
 
-def router_tile(tokens: int, experts: int, inputs: int) -> tuple[Tile, int]:
+def router_tile(tokens: int, inputs: int) -> tuple[Tile, int]:
     """The tile, and the parts into which the inputs are split."""
     if tokens <= 4:
-        return Tile(1, 2, dividing(inputs, 1024)), 1
-    return Tile(16, 32, dividing(inputs // 8, 128), 4, 4), 8
+        return Tile(1, 1024 // dividing(inputs, 1024), dividing(inputs, 1024)), 1
+    return Tile(16, 32, dividing(inputs // ROUTER_PARTS, 128), 4, 4), ROUTER_PARTS
 
 
-def expert_tiles(tokens: int, hidden: int, width: int) -> tuple[Tile, Tile]:
-    if tokens <= 4:
-        return Tile(1, 4, dividing(hidden, 1024)), Tile(1, min(8192 // power_of_two(width), 64), power_of_two(width))
+def expert_tiles(tokens: int, top_k: int, experts: int, hidden: int, width: int) -> tuple[Tile, Tile]:
+    """The tiles of both projections. The second reads whole rows."""
     columns = power_of_two(width)
-    return Tile(16, 64, dividing(hidden, 128), 4, 4), Tile(16, min(16384 // columns, 64), columns, 4, 3)
+    if tokens == 1 or 8 * tokens * top_k <= experts:
+        return Tile(1, 2048 // dividing(hidden, 1024), dividing(hidden, 1024)), Tile(1, 2048 // columns, columns)
+    return Tile(16, 64, 128, 4, 4), Tile(16, min(max(8192 // columns, 16), 64), columns, 2, 3)
 
 
-def attention_tile(groups: int) -> tuple[int, int, int, int]:
-    """The parts of each of `groups` sequences and KV heads, the keys in a block, the warps and the stages."""
-    return min(max(256 // groups, 1), 64), 32, 4, 3
+def attention_parts(groups: int) -> int:
+    """How many programs share the keys of each of `groups` sequences and KV heads: about two for each SM in all."""
+    return min(max(264 // groups, 1), 128)
