@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, lru_cache
 from typing import ClassVar, Self, cast
 
 from layersim.backends import backends_for, find_in_family
@@ -138,10 +138,11 @@ class Train(Mode):
         return tuple(map(PipelineStage, map(len, layers), self._peaks(plan, footprints, layers)))
 
     def _peaks(self, plan: Plan, footprints: Mapping[Call, Footprint], stages: Sequence[range]) -> list[Memory]:
-        """Follows every layer of the model, even if only some were run."""
-        context = self.context(plan.rank, META, Values(), plan.precision)
-        model = self.build_fused(context, plan.rank.config.layer_list(), plan.seqlens, None)
-        return list(peak_memories(self.tape(cast(TrainedNetwork, model), plan.seqlens), footprints, stages))
+        layout, policy = plan.rank.parallelism, self.options.checkpoint_policy if self.options.selective else None
+        mode = replace(self, options=Training(separate_projections=self.separate_projections, checkpoint_policy=policy))
+        rank = replace(plan.rank, parallelism=replace(layout, dp=1, pp=1, fsdp=False))
+        tape = _whole_tape(_Taped(mode, rank, repr(rank), plan.seqlens, plan.precision))
+        return list(peak_memories(tape, self.options, layout, footprints, stages))
 
     def add_figures(self, result: Result, plan: Plan, card: Card, graph_ms: float | None, traffic_ms: float) -> Result:
         options = TrainingOptions(**asdict(self.options), dp=plan.rank.parallelism.dp, fsdp=plan.rank.parallelism.fsdp)
@@ -182,3 +183,23 @@ class Train(Mode):
             for name, spec in rank.config.blocks.items()
         }
         return replace(rank, config=rank.config.model_copy(update={"vocab": SMALL_VOCAB, "blocks": blocks}))
+
+
+@dataclass(frozen=True)
+class _Taped:
+    """All that a tape depends on, so that the layouts and options that `plan` tries can share one."""
+
+    mode: Train
+    rank: Rank = field(compare=False)
+    rank_text: str
+    """A config cannot be hashed."""
+    seqlens: tuple[int, ...]
+    precision: Precision
+
+
+@lru_cache(maxsize=64)
+def _whole_tape(step: _Taped) -> Tape:
+    """Follows every layer of the model, even if only some were run."""
+    context = step.mode.context(step.rank, META, Values(), step.precision)
+    model = step.mode.build_fused(context, step.rank.config.layer_list(), step.seqlens, None)
+    return step.mode.tape(cast(TrainedNetwork, model), step.seqlens)

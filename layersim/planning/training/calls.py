@@ -53,6 +53,6 @@ def step_collectives(tape: Tape) -> tuple[Call, ...]:
 
 def _recomputed(tape: Tape, entries: list[Entry]) -> list[Call]:
     """The calls that checkpointing repeats, starting with the last layer."""
-    layers = tape.recomputed_layers()
+    layers = tape.recomputed_layers() if tape.model.options.checkpoint else set()
     again = [entry for entry in entries if entry.layer in layers and not entry.kept]
     return [replace(entry.call, phase=RECOMPUTE) for entry in sorted(again, key=lambda entry: -(entry.layer or 0))]

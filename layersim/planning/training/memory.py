@@ -4,73 +4,89 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 
 from layersim.ops import COLLECTIVES
-from layersim.ops.base import FP32
+from layersim.ops.base import FP32, storages
 from layersim.planning.training.schedule import in_flight
 from layersim.planning.training.sharing import reshards
 from layersim.planning.training.stages import EMBEDDING
 from layersim.planning.training.tape import Buffer, Tape
 from layersim.spec.calls import Call, Footprint
 from layersim.spec.cards import GIB
-from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, STATE_BYTES
+from layersim.spec.request.parallelism import Parallelism
+from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE, STATE_BYTES, Training
 from layersim.spec.results.step import Memory
 
 Span = tuple[int, int, float]
 """Bytes that exist from one moment to another, both included."""
 
 
-def peak_memories(tape: Tape, footprints: Mapping[Call, Footprint], stages: Sequence[range]) -> Iterator[Memory]:
+def peak_memories(
+    tape: Tape, training: Training, layout: Parallelism, footprints: Mapping[Call, Footprint], stages: Sequence[range]
+) -> Iterator[Memory]:
     """What a rank of each pipeline stage holds at its peak. A tensor belongs to the stage that needs it last.
 
     `stages` has each one's layers, and `footprints` must cover every pass of every call on the tape.
     """
-    training, step, last = tape.model.options, _Timeline(tape, footprints), len(stages) - 1
+    step, last = _Timeline(tape, footprints, training.checkpoint), len(stages) - 1
     of_layer = {layer: stage for stage, layers in enumerate(stages) for layer in layers}
     of_call = [
         0 if entry.call.block == EMBEDDING else last if entry.layer is None else of_layer.get(entry.layer, last)
         for entry in tape.forward
     ]
-    of_moment, spans = [of_call[position] for _, position in step.moments], list(step.activations())
-    for stage in range(len(stages)):
-        held = [each for each in tape.buffers.values() if each.producer is None and of_call[each.uses[0][0]] == stage]
-        weights, gradients = (step.sums(each) for each in _parameter_spans(step, held))
-        own = step.sums(span for span in spans if of_moment[span[1]] == stage)
+    routed = storages(weight for part in tape.model.parts() for weight in part.routed_weights())
+    shards = {kind: layout.copies(routed=kind).weight_shards for kind in (False, True)}
+    of_moment, parts = [of_call[position] for _, position in step.moments], [_StageSpans() for _ in stages]
+    for span in step.activations():
+        parts[of_moment[span[1]]].activations.append(span)
+    for storage, each in tape.buffers.items():
+        if each.producer is None:
+            parts[of_call[each.uses[0][0]]].add_weight(step, each, shards[storage in routed], training, layout)
+    for _, group in tape.model.weight_groups():
+        position = max(tape.buffers[each].uses[0][0] for each in storages(group) if each in tape.buffers)
+        parts[of_call[position]].updated.append(sum(w.numel() / shards[w.untyped_storage() in routed] for w in group))
+    for stage, part in enumerate(parts):
+        weights, gradients, own = map(step.sums, (part.weights, part.gradients, part.activations))
         # The other micro-batches in flight each hold what the stage keeps between its two passes.
         waiting = (in_flight(stage, len(stages), training.accumulate) - 1) * own[len(tape.forward) - 1]
-        updated = [elements for position, elements in tape.updated if of_call[position] == stage]
-        widened = FP32 * max(updated) * (training.optimizer_state == "fp32")
+        widened = FP32 * max(part.updated) * (training.optimizer_state == "fp32")
         activations = [*(size + waiting for size in own[: step.end]), widened]
-        at = max(range(step.end + 1), key=lambda at: weights[at] + gradients[at] + activations[at])
-        sizes = weights[at], gradients[at], sum(updated) * STATE_BYTES[training.optimizer_state], activations[at]
-        weight, gradient, state, activation = (size / GIB for size in sizes)
+        totals = list(map(sum, zip(weights, gradients, activations, strict=False)))
+        at, state_bytes = totals.index(max(totals)), sum(part.updated) * STATE_BYTES[training.optimizer_state]
+        weight, gradient, state, activation = (
+            n / GIB for n in (weights[at], gradients[at], state_bytes, activations[at])
+        )
         yield Memory(weight, 0.0, 0.0, activation, weight + gradient + state + activation, gradient, state)
 
 
-def _parameter_spans(step: "_Timeline", held: list[Buffer]) -> tuple[list[Span], list[Span]]:
-    """Those of the weights, and those of their gradients. A weight that FSDP splits also has a whole copy at times."""
-    earlier = step.tape.model.options.accumulate > 1
-    by_layer, passes_end = reshards(step.tape.model.context.rank.parallelism), step.end - 1
-    weights: list[Span] = []
-    gradients: list[Span] = []
-    for each in held:
-        size, split = each.size_bytes, each.shards > 1
-        weights.append((0, step.end, size / each.shards))
-        if split:
-            weights += [(*when, size) for when in (step.gathered(each) if by_layer else [(0, passes_end)])]
-        if not each.differentiable:
-            continue
-        made = step.backward(each.uses[-1][0]) + 1
+class _StageSpans:
+    def __init__(self) -> None:
+        self.activations: list[Span] = []
+        self.weights: list[Span] = []
+        self.gradients: list[Span] = []
+        self.updated: list[float] = []
+        """The rank's share of the parameters of each of the optimizer's calls."""
+
+    def add_weight(
+        self, step: "_Timeline", weight: Buffer, shards: int, training: Training, layout: Parallelism
+    ) -> None:
+        """A weight that FSDP splits also has a whole copy at times, and so does its gradient."""
+        size, by_layer, passes_end = weight.size_bytes, reshards(layout), step.end - 1
+        self.weights.append((0, step.end, size / shards))
+        if shards > 1:
+            self.weights += [(*when, size) for when in (step.gathered(weight) if by_layer else [(0, passes_end)])]
+        if not weight.differentiable:
+            return
+        made = step.backward(weight.uses[-1][0]) + 1
         # The gradients of earlier micro-batches are there from the start.
-        first = 0 if earlier else made
-        gradients.append((first, step.end, size / each.shards))
-        if split:
-            gradients.append((made, step.scattered(each), size) if by_layer else (first, passes_end, size))
-    return weights, gradients
+        first = 0 if training.accumulate > 1 else made
+        self.gradients.append((first, step.end, size / shards))
+        if shards > 1:
+            self.gradients.append((made, step.scattered(weight), size) if by_layer else (first, passes_end, size))
 
 
 class _Timeline:
     """Numbers the calls of all phases in the order that they run. These are the moments; the last is the optimizer."""
 
-    def __init__(self, tape: Tape, footprints: Mapping[Call, Footprint]) -> None:
+    def __init__(self, tape: Tape, footprints: Mapping[Call, Footprint], checkpoint: bool) -> None:
         self.tape = tape
         calls, positions = [entry.call for entry in tape.forward], range(len(tape.forward))
 
@@ -79,7 +95,7 @@ class _Timeline:
 
         self.forward_memory = [footprint(call, FORWARD) for call in calls]
         self.backward_memory = {at: footprint(call, BACKWARD) for at, call in enumerate(calls) if call.has_backward}
-        recomputed = tape.recomputed_layers()
+        recomputed = tape.recomputed_layers() if checkpoint else set()
         self.segment = [entry.layer if entry.layer in recomputed else None for entry in tape.forward]
         """For each call, the checkpointed layer that recomputes it, or None."""
         order = [(FORWARD, at) for at in positions]

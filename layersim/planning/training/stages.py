@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from layersim.ops import OPS
@@ -51,7 +52,7 @@ def stages_of(plan: Plan) -> list[Stage]:
         return Stage(own, {name: held[name] / total for name, total in blocks.items()}, len(own) / len(layers), count)
 
     costs = [round(sum(work[name] / blocks[name] for name in layer)) for layer in layers]
-    return list(map(stage, balanced(costs, count)))
+    return list(map(stage, _balanced_once(tuple(costs), count)))
 
 
 def balanced(costs: Sequence[int], parts: int) -> list[range]:
@@ -69,3 +70,6 @@ def balanced(costs: Sequence[int], parts: int) -> list[range]:
             for end in range(part, len(costs) - (parts - part) + 1)
         }
     return [range(start, end) for start, end in pairwise(best[len(costs)][2])]
+
+
+_balanced_once = lru_cache(maxsize=256)(balanced)

@@ -1,7 +1,7 @@
 """Records which tensors a training step's calls pass to each other, on meta tensors and without a backward pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -39,8 +39,6 @@ class Buffer:
     """The position of each call that touches it, and where it is among that call's arguments and then results."""
     touched_bytes: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     """How much of it the call at each position touches."""
-    shards: int = 1
-    """For a weight, how many ranks FSDP splits it over."""
 
 
 @dataclass
@@ -68,23 +66,10 @@ class Tape:
         [(ids, batch)] = self.model.prepare(seqlens)
         self.model(ids, batch, self._numbered)
         AdamW(self.model).step()
-        self.updated = list(self._shard_weights())
-        """For each of `updates`, the position of a call that reads its weights, and this rank's share of them."""
-
-    def _shard_weights(self) -> Iterator[tuple[int, float]]:
-        layout = self.model.context.rank.parallelism
-        routed = storages(weight for part in self.model.parts() for weight in part.routed_weights())
-        shards = {kind: layout.copies(routed=kind).weight_shards for kind in (False, True)}
-        for storage, buffer in self.buffers.items():
-            buffer.shards = shards[storage in routed]
-        for _, weights in self.model.weight_groups():
-            position = max(self.buffers[each].uses[0][0] for each in storages(weights) if each in self.buffers)
-            yield position, sum(weight.numel() / shards[weight.untyped_storage() in routed] for weight in weights)
 
     def recomputed_layers(self) -> set[int | None]:
         """Checkpointing runs a layer again only if the backward pass reaches it."""
-        reached = {entry.layer for entry in self.forward if entry.call.has_backward}
-        return reached - {None} if self.model.options.checkpoint else set()
+        return {entry.layer for entry in self.forward if entry.call.has_backward} - {None}
 
     def autograd_elements(self) -> Counter[str]:
         """For each block name, the bf16 additions that move as many bytes as autograd's own adds and copies."""
