@@ -25,6 +25,7 @@ NEXT_STEP = (
     *("mode", "chunk", "kv_dtype", "mixer", "ssd_chunk", "preset", "views", "draft", "accepted"),
     *("input", "output", "concurrency", "rate", "requests"),
     *("steps", "checkpoint", "accumulate", "optimizer_state", "freeze", "dp", "fsdp", "inter_node_bandwidth"),
+    *("checkpoint_policy", "cp", "expert_ranks", "all2all"),
 )
 def bench(
     context: Context,

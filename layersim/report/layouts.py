@@ -90,7 +90,14 @@ def _extrapolated_percent(layout: RankedLayout) -> int | None:
 
 def reasons(ranking: LayoutRanking) -> list[tuple[str, str]]:
     """Each reason once, with the places of the layouts that fail for it."""
-    places = grouped((layout.reason, place) for place, layout in enumerate(ranking.layouts, 1) if layout.reason)
+
+    def reason(layout: RankedLayout) -> str:
+        """The table has each training step's peak, so those that do not fit can share a line."""
+        if layout.step_ms and layout.peak_gib and layout.excess:
+            return f"even the lowest peak of memory is above the budget of {layout.peak_gib / layout.excess:,.1f} GiB"
+        return layout.reason or ""
+
+    places = grouped((reason(layout), place) for place, layout in enumerate(ranking.layouts, 1) if layout.reason)
     return [(_places(own), reason) for reason, own in places.items()]
 
 

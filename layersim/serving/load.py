@@ -61,7 +61,7 @@ def _most_requests_per_s(setup: ServingSetup, prices: Prices, served: Served) ->
     mixed = min(1.0, ending * prompt / tokens)
     # Replicas that share experts wait whenever any of them prefills.
     own, mixed = mixed, 1 - (1 - mixed) ** setup.request.rank.parallelism.joined_replicas
-    mean_tokens = decoding * width + tokens * own / mixed
-    ms = mixed * prices.step_ms(Step(pieces, decoding, context, mean_tokens=mean_tokens))
-    ms += (1 - mixed) * prices.step_ms(Step((), decoding, context)) if decoding and mixed < 1 else 0
+    beside, alone = (decoding, 1 - mixed) if setup.engine.mixed_steps else (0, 1.0)
+    ms = mixed * prices.step_ms(Step(pieces, beside, context, mean_tokens=beside * width + tokens * own / mixed))
+    ms += alone * prices.step_ms(Step((), decoding, context)) if decoding and alone else 0
     return 1e3 * replicas * ending / ms

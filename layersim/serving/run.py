@@ -125,10 +125,8 @@ def _run(
     if request.trace and stream.output.most > 1:
         result_of(setup.anchors.largest_decode())
     bytes_for, dp = cache(pages.sequence_bytes), request.rank.parallelism.dp
-
-    scheduler = partial(
-        Scheduler, stream.token_budget, MAX_RUNNING, capacity, bytes_for, request.drafts, request.prefix
-    )
+    limits = stream.token_budget, MAX_RUNNING, capacity
+    scheduler = partial(Scheduler, *limits, bytes_for, request.drafts, request.prefix, setup.engine.mixed_steps)
     replicas, joined = list[Replica](), request.rank.parallelism.joined_replicas
     for shares in (groups := list(shares_of(requests, stream.concurrency, dp, joined))):
         prices = Prices(request, setup.anchors, result_of, setup.decode.engine, is_dense(setup.decode.plan))

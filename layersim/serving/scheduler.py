@@ -1,8 +1,9 @@
-"""vLLM's scheduler: continuous batching, chunked prefill, and a KV capacity with queueing and preemption."""
+"""Continuous batching as in vLLM, with chunked prefill, and a KV capacity with queueing and preemption."""
 
 import math
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,18 +52,31 @@ class Scheduler:
     drafts: Drafts = field(default_factory=Drafts)
     prefix: int = 0
     """The tokens of each prompt that are found in the prefix cache."""
+    mixed_steps: bool = True
+    """Without them, as in SGLang, prompts get steps of their own while the decoding requests wait."""
     waiting: deque[ServedRequest] = field(default_factory=deque)
     running: list[ServedRequest] = field(default_factory=list)
+    """The oldest first. Prompts end in that order, so the requests that decode come before the others."""
     preemptions: int = 0
     most_running: int = 0
     least_free_bytes: float = math.inf
 
     def schedule(self) -> dict[ServedRequest, int]:
         """Chooses each request's tokens for the next step. Running requests go first, and the newest are preempted."""
-        chosen: dict[ServedRequest, int] = {}
-        budget, preemptions, width = self.token_budget, self.preemptions, 1 + self.drafts.count
-        while len(chosen) < len(self.running) and budget:
-            request = self.running[len(chosen)]
+        decoding, width = bisect_left(self.running, True, key=lambda each: not each.decodes), 1 + self.drafts.count
+        if not self.mixed_steps and (prompts := self._fill({}, decoding, self.token_budget)):
+            return prompts
+        # Usually the caches have room for all decodes, which are then taken at once.
+        batch = self.running[: min(decoding, self.token_budget // width)]
+        if not self._hold(batch, [self.bytes_for(each.cached + width) for each in batch]):
+            batch = []
+        return self._fill(dict.fromkeys(batch, width), 0, self.token_budget - width * len(batch))
+
+    def _fill(self, chosen: dict[ServedRequest, int], skipped: int, budget: int) -> dict[ServedRequest, int]:
+        """Adds the running requests that follow those `skipped` and `chosen`, and then waiting ones."""
+        preemptions, width = self.preemptions, 1 + self.drafts.count
+        while skipped + len(chosen) < len(self.running) and budget:
+            request = self.running[skipped + len(chosen)]
             tokens = width if request.decodes else min(_tokens(request) - request.cached, budget)
             if tokens > budget:  # a token is never parted from its drafts
                 budget = 0
@@ -89,10 +103,7 @@ class Scheduler:
         steps = min(most, int(min(request.output_tokens - request.generated for request in chosen) / accepted))
         while steps > 1:
             needed = [self.bytes_for(each.cached + self._gain(each, steps - 1) + width) for each in chosen]
-            if (more := sum(needed) - sum(each.held_bytes for each in chosen)) <= self.free_bytes:
-                self.free_bytes -= more
-                for request, size in zip(chosen, needed, strict=True):
-                    request.held_bytes = size
+            if self._hold(chosen, needed):
                 return steps
             steps //= 2
         return 1
@@ -100,10 +111,12 @@ class Scheduler:
     def advance(self, chosen: dict[ServedRequest, int], steps: int, end_ms: float) -> int:
         """Records that the steps have ended. Returns how many requests they finished."""
         self.least_free_bytes, finished = min(self.least_free_bytes, self.free_bytes), 0
+        drafted = self.drafts.accepted > 1
         for request, tokens in chosen.items():
             if request.decodes:
-                tokens = self._gain(request, steps)
-                request.generated, request.decode_steps = request.generated + tokens, request.decode_steps + steps
+                tokens = self._gain(request, steps) if drafted else steps
+                request.generated += tokens
+                request.decode_steps += steps
             elif request.cached + tokens == _tokens(request):
                 request.first_token_ms = request.first_token_ms if request.generated else end_ms
                 request.generated, request.decodes = request.generated + 1, True
@@ -124,6 +137,15 @@ class Scheduler:
         if (more := self.bytes_for(tokens) - request.held_bytes) > self.free_bytes:
             return False
         self.free_bytes, request.held_bytes = self.free_bytes - more, request.held_bytes + more
+        return True
+
+    def _hold(self, requests: Collection[ServedRequest], sizes: list[int]) -> bool:
+        """Gives all the requests caches of these sizes, or changes nothing if they do not fit."""
+        if (more := sum(sizes) - sum([each.held_bytes for each in requests])) > self.free_bytes:
+            return False
+        self.free_bytes -= more
+        for request, size in zip(requests, sizes, strict=True):
+            request.held_bytes = size
         return True
 
     def _release(self, request: ServedRequest) -> None:

@@ -11,7 +11,7 @@ from layersim.spec.request.decoding import Drafts
 from layersim.spec.request.workload import Piece
 
 SCHEDULE = Path(__file__).parents[3] / "shared" / "reference" / "schedule.csv"
-SEEDS = range(120)
+SEEDS = range(180)
 
 
 def pages(tokens):
@@ -55,6 +55,13 @@ def test_a_request_waits_for_the_step_that_runs_and_for_the_one_already_schedule
     steps = list(serve(scheduler(), requests, lambda step: 10, None))
     assert late.first_token_ms == 1030
     assert Step((Piece(0, 0, 10),), 1, 112) in steps
+
+
+def test_without_mixed_steps_the_decoding_requests_wait_for_a_whole_prompt():
+    first, late = requests = ServedRequest(10, 6), ServedRequest(250, 2, arrived_ms=15)
+    steps = serve(scheduler(100, mixed_steps=False), requests, lambda step: 10, None)
+    assert sizes(steps) == [(1, 10), (1, 1), (1, 1), (1, 100), (1, 100), (1, 50), (2, 2), (1, 1), (1, 1)]
+    assert (late.first_token_ms, late.last_token_ms, first.last_token_ms) == (60, 70, 90)
 
 
 def test_a_cached_prefix_is_not_computed():
@@ -119,7 +126,7 @@ def random_case(seed):
     budget, most, capacity = draw.choice([count + 1, 10, 64, 8192]), draw.choice([3, 128]), draw.choice([1, 1, 2, 50])
     # With fractional acceptance, the mean context of a run of steps is only right to within a token.
     slope = draw.choice([0, 1 / 32]) * (drafts.accepted % 1 == 0)
-    engine = Scheduler(budget, most, capacity * least, bytes_for, drafts, prefix)
+    engine = Scheduler(budget, most, capacity * least, bytes_for, drafts, prefix, mixed_steps=seed % 3 > 0)
     return Case(engine, requests, None if gap_ms else draw.choice([1, 4, 12]), slope)
 
 
@@ -137,6 +144,7 @@ def test_every_request_ends_within_the_limits_on_memory_tokens_and_sequences():
         for count, step in enumerate(case.steps()):
             assert count < 20_000, seed
             assert 0 < sum(piece.length for piece in step.prompts) + step.decoding * width <= engine.token_budget, seed
+            assert engine.mixed_steps or not (step.prompts and step.decoding), seed
             assert len(engine.running) <= min(engine.most_sequences, case.concurrency or len(case.requests)), seed
             assert all(each.held_bytes >= engine.bytes_for(each.cached) for each in engine.running), seed
             assert capacity - sum(each.held_bytes for each in engine.running) == engine.free_bytes >= 0, seed

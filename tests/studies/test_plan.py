@@ -15,6 +15,7 @@ from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.saved import read_saved
 from layersim.studies.plan.layouts import layouts_of
 from layersim.studies.plan.serving import highest_within
+from layersim.studies.plan.training import is_useful_cp
 
 MODEL = "qwen35-2b"
 serving = partial(layersim.plan, MODEL, gpu="h200", input=128, output=8, chunk=128)
@@ -52,6 +53,14 @@ def test_the_layouts_spread_experts_and_training_also_cuts_layers_and_sequences(
     assert names("qwen35-35b", 2, "serve") == plain
     assert names("qwen35-35b", 2, "train") == sorted([*plain, "TP 1, PP 2", "TP 1, CP 2", "TP 1, CP 2, EP 2"])
     assert "TP 2, EP 2, deepep" in names("qwen35-35b", 2, "serve", ["deepep"])
+
+
+@pytest.mark.parametrize(
+    ("length", "global_batch", "cp", "useful"),
+    [(512, 64, 2, True), (8192, 64, 4, False), (16384, 64, 4, True), (8192, 2, 4, True)],
+)
+def test_a_large_cp_needs_long_sequences_or_a_small_batch(length, global_batch, cp, useful):
+    assert is_useful_cp((length,), global_batch, {"cp": cp, "dp": 2}) == useful
 
 
 def test_a_size_that_is_refused_is_listed_once():

@@ -27,7 +27,7 @@ from layersim.spec.results.layouts import LayoutRanking, RankedLayout
 from layersim.step.cards import DEFAULT_GPU, stored_for
 from layersim.studies.plan.layouts import Layout, layouts_of
 from layersim.studies.plan.serving import Targets, best_load
-from layersim.studies.plan.training import best_step
+from layersim.studies.plan.training import best_step, is_useful_cp
 
 MAX_GPUS = 4096
 _CHOSEN = (
@@ -75,13 +75,14 @@ def plan(
     targets = {
         name: positive(ms, f"--{name.lower()}") for name, ms in (("TTFT", ttft), ("TPOT", tpot)) if ms is not None
     }
-    search, workload = _search(first, gpus, targets, global_batch)
+    search, workload, worth_trying = _search(first, gpus, targets, global_batch)
     exchanges = _values("all2all", all2all, None)
     candidates = [
         layout | {"dtype": name, "gpu": card} | shared
         for card in cards
         for name in dtypes
         for layout in layouts_of(config, gpus, mode, exchanges, partial(_allows, config, shared | {"dtype": name}))
+        if worth_trying(layout)
     ]
     if all2all is not None and not any("all2all" in options for options in candidates):
         raise LayersimError("--all2all would do nothing, because no layout exchanges tokens between expert ranks")
@@ -130,14 +131,16 @@ def _allows(config: Config, options: dict[str, Any], layout: Layout) -> bool:
     return False
 
 
-def _search(request: Request, gpus: int, targets: Targets, global_batch: int | str | None) -> tuple[Search, str]:
-    """The search for one layout's best settings, and a description of the workload."""
+def _search(
+    request: Request, gpus: int, targets: Targets, global_batch: int | str | None
+) -> tuple[Search, str, Callable[[Layout], bool]]:
+    """The search for one layout's best settings, a description of the workload, and a filter for the layouts."""
     if stream := request.stream:
         if global_batch is not None:
             raise LayersimError("--global-batch is for training; add --mode train")
         if "TPOT" in targets and stream.output.most == 1:
             raise LayersimError("--tpot would do nothing, because no answer has a second token; raise --output")
-        return partial(best_load, targets=targets), f"serving {stream.input} in and {stream.output} out"
+        return partial(best_load, targets=targets), f"serving {stream.input} in and {stream.output} out", bool
     if targets:
         raise LayersimError(f"--{next(iter(targets)).lower()} is a target for serving; leave it out with --mode train")
     least = len(request.seqlens)
@@ -145,7 +148,7 @@ def _search(request: Request, gpus: int, targets: Targets, global_batch: int | s
     if sequences % least:
         raise LayersimError(f"--global-batch {sequences} is not a multiple of the {least} sequences of --seqlens")
     workload = f"training on {describe_seqlens(request.seqlens)}, repeated to a global batch of {sequences:,}"
-    return partial(best_step, global_batch=sequences), workload
+    return partial(best_step, global_batch=sequences), workload, partial(is_useful_cp, request.seqlens, sequences)
 
 
 def _tried(config: Config, candidates: list[dict[str, Any]], search: Search, progress: Progress) -> list[RankedLayout]:

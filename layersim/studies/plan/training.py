@@ -17,6 +17,15 @@ CHECKPOINTING: tuple[dict[str, Any], ...] = (
     {"checkpoint": True, "checkpoint_policy": "selective"},
     {"checkpoint": True},
 )
+PAST_THE_PEAK = 0.98
+"""Once the rate has fallen to this share of its best, as a pipeline's does, no larger micro-batch is tried."""
+LEAST_CP_TOKENS = 4096
+
+
+def is_useful_cp(seqlens: tuple[int, ...], global_batch: int, layout: dict[str, Any]) -> bool:
+    """Above 2, CP must leave each rank enough tokens, unless the global batch is too small for more replicas."""
+    cp, has_room = layout["cp"], not global_batch % (2 * layout["dp"] * len(seqlens))
+    return bool(cp <= 2 or sum(seqlens) >= cp * LEAST_CP_TOKENS or not has_room)
 
 
 def best_step(config: Config, options: dict[str, Any], global_batch: int, progress: Progress) -> RankedLayout:
@@ -33,11 +42,15 @@ def best_step(config: Config, options: dict[str, Any], global_batch: int, progre
         """Recomputing more is slower, so each policy gets only the micro-batches that fit with none before it."""
         left = batches.copy()
         for checkpointing in CHECKPOINTING:
+            best_rate = 0.0
             for batch in left.copy():
                 step = {"batch": batch, "accumulate": repeats // batch, **checkpointing, "fsdp": fsdp}
                 yield (layout := _estimated(config, options | step, progress))
                 if layout.meets:
                     left.remove(batch)
+                    best_rate = max(best_rate, rate := layout.tokens_per_s_per_gpu or 0)
+                    if rate < PAST_THE_PEAK * best_rate:
+                        return
                 # Larger micro-batches need more memory, except that a single one keeps no earlier gradients.
                 elif batches[-2:] != [batch, repeats]:
                     break
