@@ -67,7 +67,7 @@ class Rwkv7(Recurrent):
         blend = heads(ops.linear(for_v, self.blend_down), self.blend_up, self.blend_bias)
         first_v = self.first.given(self, v)
         k, v, a, b, log_decay = ops.dplr_inputs(k, decay, rate, v, first_v, blend, self.k_erase, self.k_rate)
-        mixed = self.scan(ops.dplr, (q, k, v, a, b, log_decay), batch, True)
+        mixed = self.scan("dplr", (q, k, v, a, b, log_decay), batch, True)
         eps = self.spec.key_dim * self.context.config.norm.eps
         gated = ops.dplr_norm(mixed, v, gate, q, k, self.bonus, self.norm_weight, self.norm_bias, eps)
         return ops.linear(gated, self.out_proj)
