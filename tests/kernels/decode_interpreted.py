@@ -13,12 +13,12 @@ from tests.kernels.interpreted import round_to_nearest_even, without_idle_work  
 from tests.ops.compare import sampler
 
 CASES = [
-    *(projection("linear", *sizes) for sizes in [(1, 192, 12), (3, 64, 1), (35, 128, 96)]),
-    *(projection("linear+swiglu", *sizes) for sizes in [(1, 192, 12), (35, 128, 96)]),
-    *(projection("linear+shared_gate", *sizes) for sizes in [(2, 64, 8), (35, 64, 96)]),
+    *(projection("linear", *sizes) for sizes in [(1, 192, 12), (3, 64, 1), (9, 128, 512)]),
+    *(projection("linear+swiglu", *sizes) for sizes in [(1, 192, 16), (35, 128, 160)]),
+    *(projection("linear+shared_gate", *sizes) for sizes in [(2, 64, 16), (35, 64, 128)]),
     ("route", Shape.of(3, experts=60, top_k=10, renormalize=False)),
     *(router(tokens, 512, 32, 3) for tokens in (1, 17)),
-    *(experts(*sizes) for sizes in [(1, 32, 8, 8, 2), (2, 32, 8, 3, 2), (5, 96, 16, 12, 2), (40, 32, 4, 3, 3)]),
+    *(experts(*sizes) for sizes in [(1, 32, 8, 8, 2), (2, 32, 32, 20, 2), (5, 96, 16, 12, 2), (40, 32, 4, 3, 3)]),
     ("moe_add", Shape.of(2, hidden=300, top_k=3)),
     gdn(2, 1, key_heads=2, value_heads=4, key_dim=64, value_dim=32),
     gdn(1, 0, key_heads=1, value_heads=1, key_dim=32, value_dim=64, cache_bytes=2),

@@ -7,37 +7,67 @@ from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, one_of
 from layersim.backends.triton.library import LIBRARY
+from layersim.kernels.decode.tiles import FEW_PRODUCTS, linear_tile
 from layersim.ops.batch import PAGE_TOKENS, DecodeBatch
+from layersim.ops.dense import Linear
 from layersim.ops.scan import L2_EPS
 from layersim.spec.calls import Shape
 
-MOST_TOKENS = 256
 HOPPER = (9,)
+CUBLAS = "cuBLAS"
+OWN_TOKENS = 16
+"""With more tokens than this, cuBLAS is at least as fast at a projection that is not tiny."""
 
 
-def _few_tokens(shape: Shape) -> str | None:
-    return None if shape.tokens <= MOST_TOKENS else f"it is for decode steps of at most {MOST_TOKENS} tokens"
+def _few_tokens(most: int) -> Limit:
+    return lambda shape: None if shape.tokens <= most else f"it is for decode steps of at most {most} tokens"
 
 
-def _projection(part: str = "") -> tuple[Limit, ...]:
-    return _few_tokens, multiple_of(f"{part}inputs", 64)
+def _linear_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
+    tokens, outputs, inputs = shape.tokens, shape["outputs"], shape["inputs"]
+    if tokens * outputs > FEW_PRODUCTS and tokens > 1 and (tokens > OWN_TOKENS or outputs % 64):
+        return CUBLAS, (inputs,)
+    return _tile_path(tokens, outputs, inputs)
 
 
-@LIBRARY.backend("linear", "layersim_skinny_linear", limits=_projection(), generations=HOPPER)
+def _fused_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
+    return _tile_path(shape.tokens, shape["linear.outputs"], shape["linear.inputs"])
+
+
+def _tile_path(tokens: int, outputs: int, inputs: int) -> tuple[str, tuple[float, ...]]:
+    """One program walks along all inputs, which bounds the time of a projection with few outputs."""
+    return "vectors" if linear_tile(tokens, outputs, inputs).tokens == 1 else "tiles", (inputs,)
+
+
+PROJECTION: dict[str, Any] = {
+    "limits": (_few_tokens(64), multiple_of("linear.inputs", 64), multiple_of("linear.outputs", 16)),
+    "generations": HOPPER,
+    "path": _fused_path,
+}
+
+
+@LIBRARY.backend(
+    "linear",
+    *("layersim_skinny_linear", "nvjet", "gemm", "gemv"),
+    limits=(_few_tokens(256), multiple_of("inputs", 64)),
+    generations=HOPPER,
+    path=_linear_path,
+)
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
-    return linear(x, weight)
+    path, _ = _linear_path(Linear().shape(x, weight))
+    return Linear.reference(x, weight) if path == CUBLAS else linear(x, weight)
 
 
-@LIBRARY.backend("linear+swiglu", "layersim_skinny_linear", limits=_projection("linear."), generations=HOPPER)
+@LIBRARY.backend("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
 def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
     return linear(x, weight, swiglu=True)
 
 
-@LIBRARY.backend("linear+shared_gate", "layersim_skinny_linear", limits=_projection("linear."), generations=HOPPER)
+@LIBRARY.backend("linear+shared_gate", "layersim_skinny_linear", **PROJECTION)
 def linear_shared_gate(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
@@ -57,7 +87,7 @@ def route(*args: Any) -> tuple[Tensor, Tensor]:
     "linear+route",
     "layersim_router",
     limits=(
-        _few_tokens,
+        _few_tokens(256),
         multiple_of("linear.inputs", 512),
         multiple_of("route.experts", 32),
         at_most("route.experts", 1024),
@@ -77,7 +107,7 @@ def linear_route(*args: Any) -> tuple[Tensor, Tensor]:
     "layersim_expert_up",
     name="triton_decode",
     limits=(
-        _few_tokens,
+        _few_tokens(256),
         multiple_of("hidden", 256),
         multiple_of("width", 32),
         at_most("width", 1024),

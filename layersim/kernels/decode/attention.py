@@ -5,10 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layersim.kernels.decode.tiles import attention_tile
+from layersim.kernels.decode.tiles import attention_parts
 from layersim.kernels.launch import power_of_two, require, sizes
 
 LOG2_E = 1.4426950408889634
+KEYS = 32
+STAGES = 5
+"""The page table takes half of them, which leaves two blocks of keys in flight."""
 
 
 @triton.jit(do_not_specialize=["table_stride", "parts"])
@@ -72,9 +75,7 @@ def layersim_attend_join(
     tl.store(out + row * DIM + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares, 0))
 
 
-def attention(
-    q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, page: int, tile: tuple[int, ...] | None = None
-) -> Tensor:
+def attention(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, page: int) -> Tensor:
     """q [sequences, heads, dim] attends to the first `lengths` rows of each sequence's pages in `table`.
 
     cache is [rows, kv_heads, 2 * dim], a key and then its value. No length may be 0.
@@ -84,10 +85,10 @@ def attention(
     require("cache", cache, (rows, kv_heads, 2 * dim), dense=True)
     require("lengths", lengths, (sequences,), torch.int32, dense=True)
     table_stride = require("table", table, (sequences, table.shape[1]), torch.int32)[0]
-    parts, keys, warps, stages = tile or attention_tile(sequences * kv_heads)
+    parts = attention_parts(sequences * kv_heads)
     means = q.new_empty(sequences, heads, parts, dim, dtype=torch.float32)
     log_sums, out, group = means.new_empty(means.shape[:3]), q.new_empty(q.shape), heads // kv_heads
-    constants = *strides, kv_heads, group, dim, page, max(power_of_two(group), 16), keys
+    constants = *strides, kv_heads, group, dim, page, max(power_of_two(group), 16), KEYS
     layersim_attend_part[parts, kv_heads, sequences](
         q,
         cache,
@@ -99,10 +100,9 @@ def attention(
         parts,
         dim**-0.5 * LOG2_E,
         *constants,
-        num_warps=warps,
-        num_stages=stages,
+        num_stages=STAGES,
     )
-    most = 8 if parts <= 8 else 128
+    most = 8 if parts <= 8 else 32 if parts <= 32 else 128
     columns = min(dim, 2048 // most)
     layersim_attend_join[sequences * heads, dim // columns](means, log_sums, out, parts, dim, most, columns)
     return out

@@ -16,12 +16,16 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tens
     A token's choices must differ, as those of a top k do.
     """
     (held, hidden, width), (tokens, top_k) = sizes("down", down, 3), sizes("ids", ids, 2)
+    if tokens > 256 or top_k > 16:
+        raise ValueError(f"it takes at most 256 tokens with 16 choices each, not {tokens} with {top_k}")
+    if hidden % 256 or width % 32 or width > 1024:
+        raise ValueError(f"hidden must be a multiple of 256, and width one of 32 up to 1,024, not {hidden} and {width}")
     require("x", x, (tokens, hidden), dense=True)
     require("gate_up", gate_up, (held, 2 * width, hidden), dense=True)
     require("down", down, (held, hidden, width), dense=True)
     require("weights", weights, (tokens, top_k), torch.float32, dense=True)
     require("ids", ids, (tokens, top_k), torch.int32, dense=True)
-    up, back = expert_tiles(tokens, hidden, width)
+    up, back = expert_tiles(tokens, top_k, total, hidden, width)
     if up.tokens == 1:
         return by_choice(x, gate_up, down, weights, ids, first, up, back)
     return by_expert(x, gate_up, down, weights, ids, first, total, up, back)

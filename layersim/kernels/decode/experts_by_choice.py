@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from layersim.kernels.decode.products import paired_rows, paired_swiglu, spread, vector_product
 from layersim.kernels.decode.tiles import Tile
@@ -20,12 +19,9 @@ def layersim_choice_up(
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
-    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if EARLY:
-        gdc_launch_dependents()
     block, choice = tl.program_id(0), tl.program_id(1)
     expert = tl.load(ids + choice).to(tl.int64) - first
     if (expert >= 0) & (expert < held):
@@ -46,7 +42,6 @@ def layersim_choice_down(
     held: int,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -55,8 +50,6 @@ def layersim_choice_down(
     expert, weight = tl.load(ids + choice).to(tl.int64) - first, tl.load(weights + choice)
     inside = (expert >= 0) & (expert < held) & (column < WIDTH)
     matrix = tl.load(down + (expert * HIDDEN + row) * WIDTH + column, inside, 0.0, eviction_policy="evict_first")
-    if EARLY:
-        gdc_wait()
     vector = tl.load(inner + choice * WIDTH + column, inside, 0.0)
     tl.store(
         out + choice * HIDDEN + row, tl.sum(matrix.to(tl.float32) * vector.to(tl.float32), 2, keep_dims=True) * weight
@@ -72,12 +65,11 @@ def by_choice(
     first: int,
     up: Tile,
     back: Tile,
-    early: bool = False,
 ) -> Tensor:
     (held, hidden, width), (tokens, top_k) = down.shape, ids.shape
     inner, out = x.new_empty(tokens, top_k, width), x.new_empty(tokens, top_k, hidden)
     layersim_choice_up[2 * width // up.rows, tokens * top_k](
-        x, gate_up, ids, inner, first, held, hidden, width, top_k, early, up.rows, up.columns, **up.options
+        x, gate_up, ids, inner, first, held, hidden, width, top_k, up.rows, up.columns, **up.options
     )
     layersim_choice_down[hidden // back.rows, tokens * top_k](
         inner,
@@ -89,10 +81,8 @@ def by_choice(
         held,
         hidden,
         width,
-        early,
         back.rows,
         back.columns,
         **back.options,
-        launch_pdl=early,
     )
     return out

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from layersim.kernels.decode.products import matrix_product, paired_rows, paired_swiglu
 from layersim.kernels.decode.tiles import Tile
 from layersim.kernels.launch import dividing
+
+SPAN_VALUES = 2**15
+"""A program of the second projection reads at least this many weights, to repay the search for its tokens."""
 
 
 @triton.jit
@@ -55,13 +57,10 @@ def layersim_expert_up(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     BATCH: tl.constexpr,
-    EARLY: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if EARLY:
-        gdc_launch_dependents()
     expert, choices, count = _own_expert(ids, tokens, first, held, TOP_K, BATCH)
     rows = gate_up + (expert * 2 * WIDTH + paired_rows(tl.program_id(0), WIDTH, ROWS)) * HIDDEN
     column = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -87,15 +86,12 @@ def layersim_expert_down(
     TOP_K: tl.constexpr,
     BATCH: tl.constexpr,
     SPAN: tl.constexpr,
-    EARLY: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     expert, choices, count = _own_expert(ids, tokens, first, held, TOP_K, BATCH)
     matrix, column = down + expert * HIDDEN * WIDTH, tl.arange(0, COLUMNS)
-    if EARLY:
-        gdc_wait()
     for start in range(0, count, TOKENS):
         choice = _some_choices(choices, start, TOKENS)[None, :]
         values = tl.load(inner + choice * WIDTH + column[:, None], (choice >= 0) & (column[:, None] < WIDTH), 0.0)
@@ -117,19 +113,13 @@ def by_expert(
     total: int,
     up: Tile,
     back: Tile,
-    span: int = 512,
-    early: bool = False,
 ) -> Tensor:
     (held, hidden, width), (tokens, top_k) = down.shape, ids.shape
     inner = x.new_empty(tokens, top_k, width)
     out = (x.new_empty if held == total else x.new_zeros)(tokens, top_k, hidden)
     batch = 16 if tokens <= 16 else 64 if tokens <= 64 else 256
-    groups, span = min(tokens * top_k, held), dividing(hidden, span)
+    groups, span = min(tokens * top_k, held), dividing(hidden, max(SPAN_VALUES // back.columns, 128))
     sizes = tokens, first, held, hidden, width, top_k, batch
-    layersim_expert_up[2 * width // up.rows, groups](
-        x, gate_up, weights, ids, inner, *sizes, early, *up[:3], **up.options
-    )
-    layersim_expert_down[hidden // span, groups](
-        inner, down, ids, out, *sizes, span, early, *back[:3], **back.options, launch_pdl=early
-    )
+    layersim_expert_up[2 * width // up.rows, groups](x, gate_up, weights, ids, inner, *sizes, *up[:3], **up.options)
+    layersim_expert_down[hidden // span, groups](inner, down, ids, out, *sizes, span, *back[:3], **back.options)
     return out

@@ -8,6 +8,11 @@ from torch import Tensor
 from layersim.kernels.launch import require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
+LINE = 32
+"""The fp32 values in a cache line."""
+REGISTERS = 128
+"""With no more than this for each thread, two programs fit on an SM."""
+
 
 @triton.jit
 def _window(
@@ -124,9 +129,6 @@ def gdn_step(
     readers: Tensor,
     eps: float,
     l2_eps: float,
-    line: int = 32,
-    warps: int = 8,
-    registers: int = 128,
 ) -> Tensor:
     """Updates cache and pool at each token's slot, and returns [tokens, heads * dim]. A token with slot 0 gives zeros.
 
@@ -159,8 +161,8 @@ def gdn_step(
         heads,
         key_dim,
         dim,
-        min(line, key_dim),
-        num_warps=warps,
-        maxnreg=registers,
+        LINE,
+        num_warps=8,
+        maxnreg=REGISTERS,
     )
     return out

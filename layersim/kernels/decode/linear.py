@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from layersim.kernels.decode.products import matrix_product, paired_rows, paired_swiglu, vector_product
-from layersim.kernels.decode.tiles import Tile, linear_tile
+from layersim.kernels.decode.tiles import linear_tile
 from layersim.kernels.launch import ceil_div, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
@@ -43,15 +43,13 @@ def layersim_skinny_linear(
     tl.store(out + token[:, None] * WIDTH + column[None, :], result, token[:, None] < tokens)
 
 
-def linear(
-    x: Tensor, weight: Tensor, gate: Tensor | None = None, swiglu: bool = False, tile: Tile | None = None
-) -> Tensor:
+def linear(x: Tensor, weight: Tensor, gate: Tensor | None = None, swiglu: bool = False) -> Tensor:
     """x [tokens, inputs] by weight [outputs, inputs]. Then SwiGLU, or times sigmoid(gate [tokens, 1]), if asked for."""
     (tokens, inputs), outputs = sizes("x", x, 2), len(weight)
     stride = require("x", x, (tokens, inputs))[0]
     require("weight", weight, (outputs, inputs), dense=True)
     gate_stride = 0 if gate is None else require("gate", gate, (tokens, 1))[0]
-    tile, width = tile or linear_tile(tokens, outputs, inputs, swiglu), outputs // (1 + swiglu)
+    tile, width = linear_tile(tokens, outputs, inputs, swiglu), outputs // (1 + swiglu)
     out = x.new_empty(tokens, width)
     layersim_skinny_linear[outputs // tile.rows, ceil_div(tokens, tile.tokens)](
         x, weight, gate, out, tokens, stride, gate_stride, inputs, width, swiglu, *tile[:3], **tile.options

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from layersim.kernels.launch import ceil_div, require, sizes
 
+COLUMNS = 256
+
 
 @triton.jit
 def layersim_moe_add(
@@ -25,13 +27,11 @@ def layersim_moe_add(
     tl.store(out + token * HIDDEN + column, total, inside)
 
 
-def moe_add(routed: Tensor, shared: Tensor, columns: int = 256, warps: int = 1) -> Tensor:
+def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
     """Sums routed [tokens, top_k, hidden] and adds shared [tokens, hidden]."""
     tokens, top_k, hidden = shape = sizes("routed", routed, 3)
     require("routed", routed, shape, dense=True)
     stride = require("shared", shared, (tokens, hidden))[0]
     out = routed.new_empty(tokens, hidden)
-    layersim_moe_add[tokens, ceil_div(hidden, columns)](
-        routed, shared, out, stride, top_k, hidden, columns, num_warps=warps
-    )
+    layersim_moe_add[tokens, ceil_div(hidden, COLUMNS)](routed, shared, out, stride, top_k, hidden, COLUMNS)
     return out

@@ -4,10 +4,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from layersim.kernels.decode.products import matrix_product, vector_product
-from layersim.kernels.decode.tiles import Tile, router_tile
+from layersim.kernels.decode.tiles import router_tile
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
 
 
@@ -21,13 +20,10 @@ def layersim_router(
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     PARTS: tl.constexpr,
-    EARLY: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    if EARLY:
-        gdc_launch_dependents()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, part = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), tl.program_id(2)
     if TOKENS == 1:
@@ -57,13 +53,10 @@ def layersim_route(
     RENORMALIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHOICES: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     expert, choice = tl.arange(0, COLUMNS), tl.arange(0, CHOICES)
     logits = tl.zeros([COLUMNS], tl.float32)
-    if EARLY:
-        gdc_wait()
     for part in tl.static_range(PARTS):
         logits += tl.load(parts + token * STRIDE + part * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     logits = tl.where(expert < EXPERTS, logits.to(tl.bfloat16).to(tl.float32), -float("inf"))
@@ -89,22 +82,22 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     return _route(logits[:, None], top_k, renormalize)
 
 
-def linear_route(
-    x: Tensor, weight: Tensor, top_k: int, renormalize: bool, tile: tuple[Tile, int] | None = None, early: bool = False
-) -> tuple[Tensor, Tensor]:
+def linear_route(x: Tensor, weight: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """`route` of the logits of x [tokens, inputs]. The top k adds up the parts of a split projection as it reads."""
     (tokens, inputs), experts = sizes("x", x, 2), len(weight)
     stride = require("x", x, (tokens, inputs))[0]
     require("weight", weight, (experts, inputs), dense=True)
-    tile, count = tile or router_tile(tokens, experts, inputs)
+    if inputs % 512 or experts % 32:
+        raise ValueError(f"inputs must be a multiple of 512, and experts one of 32, not {inputs} and {experts}")
+    tile, count = router_tile(tokens, inputs)
     parts = x.new_empty(tokens, count, experts, dtype=torch.float32)
     layersim_router[experts // tile.rows, ceil_div(tokens, tile.tokens), count](
-        x, weight, parts, tokens, stride, inputs, experts, count, early, *tile[:3], **tile.options
+        x, weight, parts, tokens, stride, inputs, experts, count, *tile[:3], **tile.options
     )
-    return _route(parts, top_k, renormalize, early)
+    return _route(parts, top_k, renormalize)
 
 
-def _route(parts: Tensor, top_k: int, renormalize: bool, early: bool = False) -> tuple[Tensor, Tensor]:
+def _route(parts: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     tokens, count, experts = parts.shape
     weights, ids = (parts.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
     blocks = power_of_two(experts), power_of_two(top_k)
@@ -118,8 +111,6 @@ def _route(parts: Tensor, top_k: int, renormalize: bool, early: bool = False) ->
         top_k,
         renormalize,
         *blocks,
-        early,
         num_warps=1,
-        launch_pdl=early,
     )
     return weights, ids
