@@ -23,12 +23,19 @@ def summed(x: Tensor, ranks: int) -> Tensor:
 
 
 class Collective(Op):
-    options: ClassVar = {"value_bytes": BF16}
     communicates = True
     crossings: ClassVar[int] = 1
     """How many times it sends its data across the network."""
     table: ClassVar[str] = ""
     """The collective of the link tables that it runs as, if that is not its family."""
+
+    def backward(self, shape: Shape) -> tuple[tuple[str, Shape], ...]:
+        """The collectives of its backward pass. Those of TP belong to the blocks' inputs, and are not listed here."""
+        return ()
+
+
+class TpCollective(Collective):
+    options: ClassVar = {"value_bytes": BF16}
 
     @staticmethod
     def reference(x: Tensor, ranks: int) -> Tensor:
@@ -43,10 +50,6 @@ class Collective(Op):
     def bytes(self, shape: Shape) -> float:
         return shape.tokens * shape["width"] * shape.get("value_bytes", BF16)
 
-    def backward(self, shape: Shape) -> tuple[tuple[str, Shape], ...]:
-        """The collectives of its backward pass. Those of TP belong to the blocks' inputs, and are not listed here."""
-        return ()
-
     def sample(self, shape: Shape, make: Sampler) -> Arguments:
         """The values are small, because a norm that follows must not drop eps. Those in fp32 are mean squares."""
         size = shape.tokens, shape["width"]
@@ -55,13 +58,13 @@ class Collective(Op):
         return x.roll(dist.get_rank(), 0) if has_ranks() else x, shape["ranks"]
 
 
-class AllReduce(Collective):
+class AllReduce(TpCollective):
     """The sum of every rank's x [tokens, width]."""
 
     name, crossings = "all_reduce", 2
 
 
-class AllGather(Collective):
+class AllGather(TpCollective):
     """Every rank's x [tokens, width], side by side."""
 
     name = "all_gather"
@@ -70,7 +73,7 @@ class AllGather(Collective):
         return shape["ranks"] * super().bytes(shape)
 
 
-class ReduceScatter(Collective):
+class ReduceScatter(TpCollective):
     """This rank's part of the sum of every rank's x [tokens, width]."""
 
     name = "reduce_scatter"

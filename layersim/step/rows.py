@@ -36,7 +36,7 @@ def op_rows(plan: Plan, choice: Choice, card: Card, values: Values, costs: Seque
     """An op's variants share its row, unless they differ in backend or dtype."""
     least = cache(lambda call: least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card))
 
-    def key(call: Call) -> tuple[str, ...]:
+    def key(call: Call) -> tuple[str, str, str]:
         return OPS[call.op].family, choice[call.block, call.op], OPS[call.op].dtype(call.shape)
 
     def row(group: Group) -> OpRow:

@@ -22,10 +22,12 @@ from layersim.spec.request.options import make_request
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.values import Values
 from layersim.spec.results.saved import read_result
+from tests.measure.ranks.exchanging import model_of
 from tests.ops.compare import CPU, sampler
 
 MODEL = "qwen35-397b"
 EIGHT = {"dp": 8, "expert_ranks": 8}
+CLAMPED = model_of({"type": "clamped_moe", "experts": 4, "top_k": 2, "width": 64}).model_copy(update={"hidden": 64})
 estimate = partial(layersim.simulate, MODEL, gpu="h200")
 
 
@@ -128,11 +130,12 @@ def test_context_parallel_ranks_lie_beyond_the_tp_ranks():
         {"dp": 4, "expert_ranks": 4, "all2all": "deepep", "dtype": "fp8-row", "routing": "skewed"},
         {"dp": 2, "expert_ranks": 2, "dtype": "fp8-tensor", "routing": "balanced"},
         {"tp": 2, "cp": 2, "expert_ranks": 4, "mode": "train"},
+        {"model": CLAMPED, "dp": 2, "expert_ranks": 2, "dtype": "mxfp4"},
     ],
-    ids=str,
+    ids=["drafts", "deepep", "fp8", "train", "mxfp4"],
 )
 def test_a_rank_that_runs_alone_makes_the_planned_calls(options):
-    plan, seen = planned("tiny", seqlens=16, **options), []
+    plan, seen = planned(**{"model": "tiny", "seqlens": 16} | options), []
     trains, values = plan.mode.name == "train", Values(routing=plan.rank.routing)
     model = plan.mode.build(plan.mode.context(plan.rank, CPU, values, plan.precision), plan.layers)
     with torch.no_grad():

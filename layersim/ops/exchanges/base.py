@@ -59,7 +59,7 @@ class Exchange(Collective):
     mirror: ClassVar[str] = "scatter_rows"
     """The collective that takes the gradients back."""
 
-    def reference(self, *args: Any) -> Any:  # type: ignore[override]
+    def reference(self, *args: Any) -> Any:
         sizes = as_tuple(self.outputs(*map(on_meta, args)))
         results = _StandIn.apply(self, sizes, *args)
         return results if len(results) > 1 else results[0]
@@ -112,10 +112,10 @@ class GatherRows(Exchange):
 
     name, variant_of = "gather_rows", "all_gather"
 
-    def outputs(self, x: Tensor, shares: TokenShares) -> Tensor:  # type: ignore[override]
+    def outputs(self, x: Tensor, shares: TokenShares) -> Tensor:
         return empty(x, shares.tokens, x.shape[1])
 
-    def shape(self, x: Tensor, shares: TokenShares) -> Shape:  # type: ignore[override]
+    def shape(self, x: Tensor, shares: TokenShares) -> Shape:
         return self.among(shares.peers, shares.own, row_bytes(x))
 
 
@@ -123,9 +123,9 @@ class ScatterRows(Exchange):
     """This rank's share of the tokens, of the sum of every rank's x [tokens, width]."""
 
     name, variant_of, mirror = "scatter_rows", "reduce_scatter", "gather_rows"
-    shape = GatherRows.shape  # type: ignore[assignment]
+    shape = GatherRows.shape
 
-    def outputs(self, x: Tensor, shares: TokenShares) -> Tensor:  # type: ignore[override]
+    def outputs(self, x: Tensor, shares: TokenShares) -> Tensor:
         return empty(x, shares.own, x.shape[1])
 
     def stand_ins(self, sizes: tuple[Any, ...], *args: Any) -> tuple[Tensor | None, ...]:

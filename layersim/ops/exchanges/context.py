@@ -43,10 +43,10 @@ class GatherKeys(Exchange):
 
     name, variant_of = "gather_keys", "all_gather"
 
-    def outputs(self, k: Tensor, v: Tensor, cache: Tensor, batch: SplitBatch) -> Tensor:  # type: ignore[override]
+    def outputs(self, k: Tensor, v: Tensor, cache: Tensor, batch: SplitBatch) -> Tensor:
         return empty(cache, batch.layout.kv_rows, *cache.shape[1:])
 
-    def shape(self, k: Tensor, v: Tensor, cache: Tensor, batch: SplitBatch) -> Shape:  # type: ignore[override]
+    def shape(self, k: Tensor, v: Tensor, cache: Tensor, batch: SplitBatch) -> Shape:
         return self.among(batch.peers, len(k), row_bytes(cache))
 
 
@@ -55,10 +55,10 @@ class Halo(Exchange):
 
     name, variant_of = "halo", "all_gather"
 
-    def outputs(self, x: Tensor, past: int, batch: SplitBatch) -> Tensor:  # type: ignore[override]
+    def outputs(self, x: Tensor, past: int, batch: SplitBatch) -> Tensor:
         return empty(x, 1 + batch.sequences, past, x.shape[1])
 
-    def shape(self, x: Tensor, past: int, batch: SplitBatch) -> Shape:  # type: ignore[override]
+    def shape(self, x: Tensor, past: int, batch: SplitBatch) -> Shape:
         return self.among(batch.peers, batch.sequences * past, row_bytes(x))
 
 

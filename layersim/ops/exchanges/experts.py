@@ -66,10 +66,10 @@ class Combine(Exchange):
 
     name, table, mirror = "combine", "reduce_scatter", "dispatch"
 
-    def outputs(self, x: Tensor, delivery: Delivery) -> Tensor:  # type: ignore[override]
+    def outputs(self, x: Tensor, delivery: Delivery) -> Tensor:
         return empty(x, delivery.tokens, 1, x.shape[-1])
 
-    def shape(self, x: Tensor, delivery: Delivery) -> Shape:  # type: ignore[override]
+    def shape(self, x: Tensor, delivery: Delivery) -> Shape:
         return self.among(delivery.peers, delivery.tokens, row_bytes(x), top_k=delivery.top_k)
 
     def stand_ins(self, sizes: tuple[Any, ...], *args: Any) -> tuple[Tensor | None, ...]:
@@ -123,8 +123,8 @@ class DeepEpCombine(DeepEp):
     name, variant_of, mirror = "combine_deepep", "combine", "dispatch_deepep"
     stand_ins = Combine.stand_ins
 
-    def outputs(self, x: Tensor, delivery: Delivery) -> Tensor:  # type: ignore[override]
+    def outputs(self, x: Tensor, delivery: Delivery) -> Tensor:
         return empty(x, delivery.tokens, delivery.top_k, x.shape[-1])
 
-    def shape(self, x: Tensor, delivery: Delivery) -> Shape:  # type: ignore[override]
+    def shape(self, x: Tensor, delivery: Delivery) -> Shape:
         return self.sent(delivery, row_bytes(x))
