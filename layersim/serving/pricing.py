@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from layersim.ops import OPS
@@ -140,6 +140,8 @@ class Prices:
         self.used = defaultdict[tuple[Anchor, Part], float](float)
         self.host_ms = self.host_bound_ms = 0.0
         self._joined = self.request.rank.parallelism.joined_replicas > 1
+        # The scheduler asks for a step's time just before the step is added.
+        self._priced = lru_cache(maxsize=2)(self._price)
         self._part_ms = cache(lambda anchor, part: sum(row.ms * n for row, n in self.rows(anchor, part)))
 
     def rows(self, anchor: Anchor, part: Part) -> Iterator[tuple[OpRow, float]]:
@@ -158,10 +160,10 @@ class Prices:
 
     def step_ms(self, step: Step) -> float:
         """The host prepares a step while the GPU runs the one before, so the slower of the two sets the pace."""
-        return max(self._times_ms(step, self._weights(step)))
+        return max(self._priced(step)[1:])
 
     def add(self, step: Step) -> None:
-        gpu_ms, host_ms = self._times_ms(step, weights := self._weights(step))
+        weights, gpu_ms, host_ms = self._priced(step)
         self.host_ms += step.repeats * host_ms
         self.host_bound_ms += step.repeats * max(0.0, host_ms - gpu_ms)
         for anchor, part, weight in weights:
@@ -181,10 +183,11 @@ class Prices:
         shared: Weights = [(anchor, "experts", weight) for anchor, part, weight in of_mean if part == "tokens"]
         return shared + found
 
-    def _times_ms(self, step: Step, weights: Weights) -> tuple[float, float]:
-        """The GPU's time and the host's."""
-        gpu_ms = sum(weight * self._part_ms(anchor, part) for anchor, part, weight in weights)
-        return gpu_ms, self._host_ms(step, weights[-1][0])
+    def _price(self, step: Step) -> tuple[Weights, float, float]:
+        """The step's weights, the GPU's time and the host's."""
+        weights = self._weights(step)
+        gpu_ms = sum([weight * self._part_ms(anchor, part) for anchor, part, weight in weights])
+        return weights, gpu_ms, self._host_ms(step, weights[-1][0])
 
     def _host_ms(self, step: Step, largest: Anchor) -> float:
         """Launches jump where a step outgrows the CUDA graphs, so they are not interpolated.

@@ -20,6 +20,8 @@ from layersim.studies.evaluate import prepare, with_what_if
 
 GROWTH = 4
 """The most by which one try raises the concurrency. A stream's cost grows with its square, so the search starts low."""
+OVERSHOOT = 1.1
+"""A try aims this far beyond the concurrency at which the last two would reach the target."""
 
 NEAR_MISS, FIRST_LOADS = 1.5, (1, 2, 4)
 """A few requests can be faster than one, as when their prompts outgrow a slow CUDA graph or their random lengths are
@@ -83,10 +85,13 @@ def highest_within(excess_at: Callable[[int], float], most: int) -> int:
     near = takewhile(lambda load: load <= most and excess_at(load) <= NEAR_MISS, FIRST_LOADS)
     if not (low := next((load for load in near if excess_at(load) <= 1), 0)):
         return 0
-    high, stalls = most + 1, 0
+    before, high, stalls = low, most + 1, 0
     while high - low > 1:
         if high > most:
             guess = most if most <= 2 * GROWTH * low and excess_at(low) * most <= 2 * low else GROWTH * low
+            if (rise := excess_at(low) - excess_at(before)) > 0:
+                guess = int(min(guess, OVERSHOOT * (low + (low - before) * (1 - excess_at(low)) / rise)))
+            before = low
         elif stalls > 2:
             guess = (low + high) // 2
         else:
