@@ -13,6 +13,7 @@ from layersim.spec.results.layouts import LayoutRanking, RankedLayout
 
 _EXTRAPOLATED = re.compile(r"([0-9]+)% of the compute time is extrapolated ")
 """Nearly every layout has this warning with its own figure, so the table gives it a column."""
+_PROJECTED = re.compile(r"^[0-9]+% (of the compute time is projected from [^:]*):.*")
 _DEFAULTS = {"pp": 1, "cp": 1, "routing": "random"}
 
 
@@ -43,10 +44,10 @@ def headline(ranking: LayoutRanking) -> str:
     if not best.meets:
         return f"No layout {'fits' if training else 'meets the target'}. {name} comes closest, but {best.reason}."
     rate = f"{format_rate(best.tokens_per_s_per_gpu)} {'output ' * (not training)}tokens/s for each GPU"
-    rate = f"{'at best ' * ('what_if' in best.options)}{rate}"
+    rate = f"{'at best ' * ('what_if' in best.options)}an estimated {rate}"
     if training:
-        return f"{name} is best, with an estimated {rate} and a step of {MS.show(best.step_ms or 0)}."
-    return f"{name} is best, with an estimated {rate} at a concurrency of {best.options['concurrency']:,}."
+        return f"{name} is best, with {rate} and a step of {MS.show(best.step_ms or 0)}."
+    return f"{name} is best, with {rate} at a concurrency of {best.options['concurrency']:,}."
 
 
 def layout_table(ranking: LayoutRanking) -> Table:
@@ -104,11 +105,12 @@ def reasons(ranking: LayoutRanking) -> list[tuple[str, str]]:
 def all_warnings(ranking: LayoutRanking) -> list[str]:
     """A warning that only some of the estimated layouts have is followed by their places."""
     ran = [(place, layout) for place, layout in enumerate(ranking.layouts, 1) if layout.tokens_per_s_per_gpu]
-    places = grouped((text, place) for place, layout in ran for text in dict.fromkeys(layout.warnings))
+    texts = ((_PROJECTED.sub(r"some or all \1", text), place) for place, layout in ran for text in layout.warnings)
+    places = grouped(dict.fromkeys(texts))
     places = {text: some for text, some in places.items() if not _EXTRAPOLATED.match(text)}
     own = (text if len(some) == len(ran) else f"{text} ({_places(some)})" for text, some in places.items())
     unsure = any(_extrapolated_percent(layout) for _, layout in ran)
-    column = "`extrapolated` is the share of the compute time that lies outside the measured shapes, and is less sure"
+    column = "the last column is the share of the compute time outside the measured shapes, which is less sure"
     return [*ranking.warnings, *own, *[column] * unsure]
 
 
@@ -120,7 +122,7 @@ def _places(places: list[int]) -> str:
 
 def facts(ranking: LayoutRanking) -> Iterator[tuple[str, str]]:
     best = ranking.layouts[0]
-    if gains := best.options.get("what_if"):
+    if gains := {op: gain for each in ranking.layouts for op, gain in each.options.get("what_if", {}).items()}:
         yield "what if", ", ".join(f"{op}={gain}" for op, gain in gains.items())
     if best.tokens_per_s_per_gpu:
         yield "details", shlex.join(["layersim", "run", ranking.given_as or ranking.model, *_arguments(best)])

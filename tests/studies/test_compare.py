@@ -171,3 +171,9 @@ def test_an_exchange_applies_only_to_the_variants_that_have_one():
     options = {"model": "qwen35-35b", "gpu": "h200", "dp": 2, "seqlens": 1024, "all2all": "deepep"}
     variants = layersim.compare(**options, expert_ranks=[1, 2]).variants
     assert [variant.result.all2all for variant in variants] == [None, "deepep"]
+
+
+def test_replicas_that_share_experts_are_not_priced_on_the_steps_of_independent_ones():
+    stream = {"mode": "serve", "input": 32, "output": 2, "chunk": 32, "rate": 1, "requests": 2}
+    apart, joined = layersim.compare("qwen35-35b", gpu="h200", dp=2, expert_ranks=[1, 2], **stream).variants
+    assert joined.speedup == pytest.approx(apart.result.total_ms / joined.result.total_ms)

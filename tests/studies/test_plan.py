@@ -101,6 +101,12 @@ def test_failed_layouts_stay_and_the_closest_is_named_in_every_format(tmp_path):
         read_saved(path)
 
 
+def test_a_what_if_for_a_collective_leaves_the_layouts_without_it_as_they_are():
+    layouts = serving(2, tpot=0.01, what_if={"all_reduce": "2x"}).layouts
+    assert all(layout.tokens_per_s_per_gpu for layout in layouts)
+    assert {layout.options["tp"]: "what_if" in layout.options for layout in layouts} == {1: False, 2: True}
+
+
 def test_a_model_that_is_too_large_is_an_answer():
     assert headline(layersim.plan("qwen35-122b", 1, gpu="h200")).startswith("No layout can run")
 
@@ -132,6 +138,7 @@ def test_training_keeps_the_global_batch_and_fits():
         ({"tp": 2}, "takes no --tp"),
         ({"expert_ranks": 2}, "takes no --expert-ranks"),
         ({"all2all": "deepep"}, "no layout exchanges"),
+        ({"what_if": {"all_reduce": "2x"}, "tpot": 0.01}, "no layout that can run has"),
         ({"global_batch": 8}, "add --mode train"),
         ({"tpot": 0}, "above 0"),
         ({"mode": "decode"}, "serve or train"),

@@ -12,7 +12,8 @@ from layersim.report.html.table import table
 from layersim.report.text import MS, format_gib, format_rate
 from layersim.spec.results.layouts import LayoutRanking
 
-COLOURS = 24
+COLOURS = 12
+"""The best layouts each have a colour, and the others share grey."""
 HEIGHT_PX = 380
 
 
@@ -61,10 +62,13 @@ def _plot(ranking: LayoutRanking) -> Content:
     for ms in targets:
         marks.append(plot.line((ms, plot.y.low), (ms, plot.y.high), "axis"))
         marks.append(plot.text(ms, plot.y.low, "target", "tick end", dx=-4, dy=-6))
-    for point in points:
+    for point in reversed(points):
         dot = plot.dot(point.cost, point.rate, 7 if point.chosen else 3.5, f"dot {_colour(point.place)}", point.title)
         marks.append(tag("g", dot, opacity=None if point.meets else 0.35))
-    names = {point.place: layouts.layout_name(ranking, ranking.layouts[point.place]) for point in points}
+    names = {
+        min(place, COLOURS): layouts.layout_name(ranking, ranking.layouts[place]) if place < COLOURS else "others"
+        for place in (point.place for point in points)
+    }
     legend = (tag("li", tag("i", class_=f"swatch {_colour(place)}"), name) for place, name in names.items())
     text = "The line joins the points that no other beats on both axes."
     if ranking.mode == "serve":
@@ -73,7 +77,7 @@ def _plot(ranking: LayoutRanking) -> Content:
 
 
 def _colour(place: int) -> str:
-    return f"c{place % COLOURS}"
+    return f"c{place}" if place < COLOURS else "c24"
 
 
 def _points(ranking: LayoutRanking) -> Iterator[Point]:

@@ -113,7 +113,13 @@ def _generates(result: Result) -> bool:
 def _work(result: Result) -> object:
     """An op's speedup means something only between variants in which this is the same."""
     served = result.serving
-    return result.dp, result.prefix, result.decode, served and (served.stream, served.drafts)
+    return (
+        result.dp,
+        result.parallelism.joined_replicas * bool(served),
+        result.prefix,
+        result.decode,
+        served and (served.stream, served.drafts),
+    )
 
 
 def _rate(result: Result) -> float:

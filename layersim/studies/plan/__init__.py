@@ -25,6 +25,7 @@ from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.workload import describe_seqlens, parse_count
 from layersim.spec.results.layouts import LayoutRanking, RankedLayout
 from layersim.step.cards import DEFAULT_GPU, stored_for
+from layersim.studies.plan.gains import require_used, with_own_gains
 from layersim.studies.plan.layouts import Layout, layouts_of
 from layersim.studies.plan.serving import Targets, best_load
 from layersim.studies.plan.training import best_step, is_useful_cp
@@ -87,6 +88,7 @@ def plan(
     if all2all is not None and not any("all2all" in options for options in candidates):
         raise LayersimError("--all2all would do nothing, because no layout exchanges tokens between expert ranks")
     layouts = sorted(_tried(config, candidates, search, progress), key=lambda layout: layout.order)
+    require_used(shared.get("what_if", {}), layouts)
     warnings = () if gpu else (f"no --gpu is given, so this is an estimate for the {DEFAULT_GPU.upper()}",)
     return LayoutRanking(
         model=config.name,
@@ -162,7 +164,7 @@ def _tried(config: Config, candidates: list[dict[str, Any]], search: Search, pro
             request, valid = make_request(config, **options | load), True
             if request.linked.gpus <= platform_of(options["gpu"]).node_gpus:
                 options.pop("inter_node_bandwidth", None)
-            layouts.append(search(config, options, progress=doing))
+            layouts.append(search(config, with_own_gains(options, request), progress=doing))
             answered = True
         except LayersimError as error:
             layouts.append(RankedLayout(options, reason=str(error)))
