@@ -24,8 +24,10 @@ def _few_tokens(most: int) -> Limit:
 
 
 def _linear_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
+    """cuBLAS also takes a projection with few outputs for its inputs, because it splits the inputs over the GPU."""
     tokens, outputs, inputs = shape.tokens, shape["outputs"], shape["inputs"]
-    if tokens * outputs > FEW_PRODUCTS and tokens > 1 and (tokens > OWN_TOKENS or outputs % 64):
+    tiles_win = tokens <= OWN_TOKENS and outputs % 64 == 0 and 2 * outputs >= inputs
+    if tokens > 1 and tokens * outputs > FEW_PRODUCTS and not tiles_win:
         return CUBLAS, (inputs,)
     return _tile_path(tokens, outputs, inputs)
 
@@ -138,10 +140,10 @@ def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
 def gdn_step(x: Tensor, weight: Tensor, cache: Tensor, batch: DecodeBatch, ba: Tensor, *rest: Any) -> Tensor:
     from layersim.kernels.decode.gdn import gdn_step
 
-    *tensors, eps = rest
+    a_log, dt_bias, pool, z, norm_weight, eps = rest
     size = len(x), ba.shape[1] // 2
     readers = batch.memo((gdn_step, size), lambda: x.new_zeros(size, dtype=torch.int32))
-    return gdn_step(x, weight, cache, batch.slots, ba, *tensors, readers, eps, L2_EPS)
+    return gdn_step(x, weight, cache, batch.slots, ba, a_log, dt_bias, pool, z, norm_weight, readers, eps, L2_EPS)
 
 
 def _small_groups(shape: Shape) -> str | None:

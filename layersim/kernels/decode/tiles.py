@@ -32,8 +32,10 @@ def linear_tile(tokens: int, outputs: int, inputs: int, swiglu: bool = False) ->
         else:
             rows = 2048 // columns if columns < 1024 or swiglu else 1
         return Tile(1, dividing(outputs, rows), columns)
-    block, columns = max(power_of_two(tokens), 16), dividing(inputs, 256 if inputs > 512 else 128)
-    return Tile(block, dividing(outputs, 64), columns, 4, min({16: 5, 32: 4}.get(block, 3), inputs // columns + 1))
+    columns = dividing(inputs, 128)
+    return Tile(
+        min(max(power_of_two(tokens), 16), 64), dividing(outputs, 64), columns, 4, min(inputs // columns + 1, 5)
+    )
 
 
 def router_tile(tokens: int, inputs: int) -> tuple[Tile, int]:
@@ -47,10 +49,11 @@ def expert_tiles(tokens: int, top_k: int, experts: int, hidden: int, width: int)
     """The tiles of both projections. The second reads whole rows."""
     columns = power_of_two(width)
     if tokens == 1 or 8 * tokens * top_k <= experts:
-        return Tile(1, 2048 // dividing(hidden, 1024), dividing(hidden, 1024)), Tile(1, 2048 // columns, columns)
+        step = dividing(hidden, 1024)
+        return Tile(1, 2048 // step, step), Tile(1, max(2048 // columns, 4), columns)
     return Tile(16, 64, 128, 4, 4), Tile(16, min(max(8192 // columns, 16), 64), columns, 2, 3)
 
 
 def attention_parts(groups: int) -> int:
-    """How many programs share the keys of each of `groups` sequences and KV heads: about two for each SM in all."""
-    return min(max(264 // groups, 1), 128)
+    """How many programs share the keys of each of `groups` sequences and KV heads: two or three for each SM in all."""
+    return min(max(264 // groups, 2 if groups <= 198 else 1), 128)
