@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import layersim
+from layersim.spec.request.parallelism import HIGH_THROUGHPUT
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "data" / "reference"
 COUNTS = ("tp", "pp", "cp", "expert_ranks", "dp", "seqlens", "batch", "accumulate")
 WORDS = ("gpu", "dtype", "checkpoint_policy", "optimizer_state", "routing")
 LIMIT = 0.15
+COLUMNS = (
+    *("Framework", "Model", "GPUs", "dtype", "Layout", "Checkpointing"),
+    *("Tokens/s for each GPU: real / estimated", "Error"),
+)
 
 
 class Run(NamedTuple):
@@ -36,7 +41,7 @@ class Run(NamedTuple):
         layout = [result.parallelism.describe_replica(), *result.parallelism.describe_replicas()]
         return [
             *(self.row["framework"], result.model, f"{result.gpus} x {result.gpu.upper()}", result.dtype),
-            *(", ".join(layout), options.checkpoint_policy or "none"),
+            *(", ".join(layout).replace(f" by {HIGH_THROUGHPUT}", ""), options.checkpoint_policy or "none"),
             *(f"{self.published:,.0f} / {result.tokens_per_s_per_gpu:,.0f}", f"{self.error:+.0%}"),
         ]
 
