@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import layersim.backends.triton.training  # noqa: F401
 from layersim.backends import find_backend
 from layersim.measure.op.checking import check
 from layersim.measure.op.gradients import as_leaves, check_gradients, differentiable
@@ -36,6 +35,7 @@ CASES = [
     experts(3, 64, 64, 8, 8, 2, shared=True),
     experts(9, 192, 128, 8, 3, 3, shared=False),
     experts(140, 128, 256, 2, 1, 2),
+    experts(3, 64, 512, 2, 2, 1),
     conv_gdn((2, 66), 1, 32, 3, 8, width=4),
     ("conv", Shape.of(10, (1, 9), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
     ("route", Shape.of(9, experts=256, top_k=10, renormalize=True)),

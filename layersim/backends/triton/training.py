@@ -28,16 +28,16 @@ EXPERTS: dict[str, Any] = {
 def experts_and_sum(*args: Any) -> Tensor:
     from layersim.kernels.backward.experts import summed_experts
 
-    *routed, _, shared, shared_gate = args
-    return summed_experts(*routed, shared, shared_gate)
+    x, gate_up, down, weights, ids, first, _, shared, shared_gate = args
+    return summed_experts(x, gate_up, down, weights, ids, first, shared, shared_gate)
 
 
 @LIBRARY.backend("moe+moe_add", "layersim_experts_activate", **EXPERTS, **TRAINS)
 def experts_and_add(*args: Any) -> Tensor:
     from layersim.kernels.backward.experts import summed_experts
 
-    *routed, _, shared = args
-    return summed_experts(*routed, shared, None)
+    x, gate_up, down, weights, ids, first, _, shared = args
+    return summed_experts(x, gate_up, down, weights, ids, first, shared, None)
 
 
 @LIBRARY.backend("route", "layersim_top_experts", limits=(at_most("experts", 1024), at_most("top_k", 32)), **TRAINS)

@@ -19,9 +19,9 @@ from layersim.kernels.sigmoid import sigmoid
 
 COLUMNS, WIDEST = 128, 4
 L2_EPS = tl.constexpr(1e-6)
-FORWARD_ROWS, BACKWARD_ROWS = 16, 61
+FORWARD_ROWS, BACKWARD_ROWS = 8, 45
 """The tokens of a run. The backward pass also goes through the width - 1 rows that follow it."""
-FORWARD_GROUP, BACKWARD_GROUP = 16, 8
+FORWARD_GROUP, BACKWARD_GROUP = 8, 4
 """The rows whose loads are in flight together."""
 
 
@@ -47,7 +47,8 @@ def _rows(
     source: tl.tensor, first: tl.tensor, span: tl.tuple, inside: tl.tensor, STRIDE: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tuple:
     """COUNT rows from `first` on, with zeros outside the span."""
-    rows, source = (), source + tl.cast(first, tl.int64) * STRIDE  # type: tuple, tl.tensor
+    source += tl.cast(first, tl.int64) * STRIDE
+    rows = ()  # type: tuple
     for step in tl.static_range(COUNT):
         rows += (tl.load(source + step * STRIDE, inside & (first + step >= span[0]) & (first + step < span[1]), 0.0),)
     return rows
@@ -133,7 +134,8 @@ def _backward(
             gradient *= opened + silu * (1.0 - opened)
             d_mixed += (gradient,)
             # This completes the gradient of the oldest row that the result read.
-            total, own, updated = tl.zeros_like(gradient), tl.where(row + step < end, gradient, 0.0), ()
+            total, own = tl.zeros_like(gradient), tl.where(row + step < end, gradient, 0.0)
+            updated = ()  # type: tuple
             for index in tl.static_range(WIDTH):
                 total += d_mixed[step + WIDTH - 1 - index] * taps[index]
                 updated += (sums[index] + own * rows[step + index].to(tl.float32),)

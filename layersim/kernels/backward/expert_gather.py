@@ -1,7 +1,5 @@
 """The experts' GEMMs that gather rows of the tokens: the first of the forward pass, and the first of the backward."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -12,20 +10,7 @@ from layersim.kernels.backward.expert_choices import ROWS, Choices
 from layersim.kernels.launch import dividing
 from layersim.kernels.sigmoid import sigmoid
 
-
-class Tiling(NamedTuple):
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-def forward_tiling(width: int) -> Tiling:
-    return Tiling(128, 64, 8, 4)
-
-
-def backward_tiling(width: int) -> Tiling:
-    return Tiling(128, 64, 8, 3)
+DEPTH, WARPS = 64, 8
 
 
 @triton.jit
@@ -87,15 +72,14 @@ def layersim_experts_activate(
 def activate(x: Tensor, gate_up: Tensor, weights: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
     """The projections [choices, 2 * width] and their weighted SwiGLU [choices, width], in the sorted order."""
     held, width, size, count = len(gate_up), gate_up.shape[1] // 2, x.shape[1], len(choices.order)
-    tiling = forward_tiling(width)
-    columns = dividing(width, most=tiling.columns)
+    columns = dividing(width, most=128)
     projected, hidden = x.new_empty(count, 2 * width), x.new_empty(count, width)
-    matrix = TensorDescriptor.from_tensor(gate_up.view(2 * held, width, size), [2, columns, tiling.depth])
+    matrix = TensorDescriptor.from_tensor(gate_up.view(2 * held, width, size), [2, columns, DEPTH])
     layersim_experts_activate[(len(choices.tiles) * width // columns,)](
         *(x, matrix, weights, choices.order, choices.tiles, projected, hidden),
-        *(held, weights.shape[1], size, width, ROWS, columns, tiling.depth),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        *(held, weights.shape[1], size, width, ROWS, columns, DEPTH),
+        num_warps=WARPS,
+        num_stages=4,
     )
     return projected, hidden
 
@@ -182,15 +166,14 @@ def activate_backward(
     The third result is `activate`'s second, which is cheaper to make again than to keep.
     """
     held, size, width = down.shape
-    tiling = backward_tiling(width)
-    columns = dividing(width, most=tiling.columns)
+    columns = dividing(width, most=256)
     d_projected, hidden = torch.empty_like(projected), projected.new_empty(len(projected), width)
     d_weights = torch.zeros_like(weights)
-    matrix = TensorDescriptor.from_tensor(down.view(-1, width), [tiling.depth, columns])
+    matrix = TensorDescriptor.from_tensor(down.view(-1, width), [DEPTH, columns])
     layersim_experts_activate_backward[(len(choices.tiles) * width // columns,)](
         *(d_out, matrix, weights, choices.order, choices.tiles, projected, d_projected, hidden, d_weights),
-        *(held, weights.shape[1], size, width, ROWS, columns, tiling.depth),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        *(held, weights.shape[1], size, width, ROWS, columns, DEPTH),
+        num_warps=WARPS,
+        num_stages=4 if columns == 256 else 3,  # with three, two narrow programs share an SM
     )
     return d_projected, d_weights, hidden

@@ -21,10 +21,12 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(inner: int) -> Tiling:
-    """With a depth as large as the inner size, a tile's rows stay in shared memory throughout."""
+    """The fastest of those tried on an H200. With a depth of `inner`, a tile's rows stay in shared memory."""
     if inner == 256:
         return Tiling(64, 256, 64, 8, 4)
-    return Tiling(128, 64, 8, 4, 3) if inner < 256 else Tiling(256, 64, 4, 8, 3)
+    if inner < 256:
+        return Tiling(128, 64, 8, 4, 3)
+    return Tiling(256, 64, 4, 8, 3) if inner < 1024 else Tiling(256, 64, 1, 8, 4)
 
 
 @triton.jit
@@ -60,10 +62,9 @@ def _tile(
     expert, start, rows, first_column = tile
     row = tl.arange(0, ROWS)
     choice = tl.load(order + start + row, row < rows, 0)
-    inputs = source + (start + tl.minimum(row, rows - 1)).to(tl.int64)[:, None] * INNER + tl.arange(0, DEPTH)[None, :]
     target = out + choice.to(tl.int64)[:, None] * HIDDEN + first_column + tl.arange(0, COLUMNS)[None, :]
     if DEPTH == INNER:
-        kept = tl.load(inputs)
+        kept = source.load([start, 0])
         for turn in range(SPAN):
             part = _part(matrices, expert, 0, first_column + turn * COLUMNS, HIDDEN, INNER, TRANSPOSED)
             tl.store(target + turn * COLUMNS, tl.dot(kept, part), (row < rows)[:, None])
@@ -72,13 +73,14 @@ def _tile(
             total = tl.zeros([ROWS, COLUMNS], tl.float32)
             for step in range(0, INNER, DEPTH):
                 part = _part(matrices, expert, step, first_column + turn * COLUMNS, HIDDEN, INNER, TRANSPOSED)
-                total = tl.dot(tl.load(inputs + step), part, total)
+                total = tl.dot(source.load([start, step]), part, total)
             tl.store(target + turn * COLUMNS, total, (row < rows)[:, None])
 
 
 @triton.jit
 def layersim_experts_scatter(
     source: tl.tensor,
+    half_source: tl.tensor,
     matrices: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
@@ -96,13 +98,12 @@ def layersim_experts_scatter(
     entry = tiles + tl.program_id(0) // across * 3
     expert, rows = tl.load(entry), tl.load(entry + 2)
     tile = expert, tl.load(entry + 1), rows, tl.program_id(0) % across * SPAN * COLUMNS
-    tensors = source, matrices, order, out
     if (rows > 0) & (expert < HELD):
         # Rows that stay in shared memory leave no room there for a second size of tile.
         if DEPTH < INNER and rows <= ROWS // 2:
-            _tile(tensors, tile, HIDDEN, INNER, TRANSPOSED, ROWS // 2, COLUMNS, DEPTH, SPAN)
+            _tile((half_source, matrices, order, out), tile, HIDDEN, INNER, TRANSPOSED, ROWS // 2, COLUMNS, DEPTH, SPAN)
         else:
-            _tile(tensors, tile, HIDDEN, INNER, TRANSPOSED, ROWS, COLUMNS, DEPTH, SPAN)
+            _tile((source, matrices, order, out), tile, HIDDEN, INNER, TRANSPOSED, ROWS, COLUMNS, DEPTH, SPAN)
 
 
 def scatter(source: Tensor, matrices: Tensor, choices: Choices, transposed: bool) -> Tensor:
@@ -116,7 +117,8 @@ def scatter(source: Tensor, matrices: Tensor, choices: Choices, transposed: bool
     span = next(span for span in range(tiling.span, 0, -1) if size // columns % span == 0)
     block = [columns, tiling.depth] if transposed else [tiling.depth, columns]
     layersim_experts_scatter[(len(choices.tiles) * size // (span * columns),)](
-        *(source, TensorDescriptor.from_tensor(matrices.flatten(0, 1), block), choices.order, choices.tiles, out),
+        *(TensorDescriptor.from_tensor(source, [rows, tiling.depth]) for rows in (ROWS, ROWS // 2)),
+        *(TensorDescriptor.from_tensor(matrices.flatten(0, 1), block), choices.order, choices.tiles, out),
         *(len(matrices), size, inner, transposed, ROWS, columns, tiling.depth, span),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

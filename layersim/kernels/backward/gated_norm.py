@@ -76,7 +76,7 @@ class GatedNorm(torch.autograd.Function):
         partials = new_partials(min(ceil_div(tokens * heads, rows), PROGRAMS), weight)
         layersim_gated_norm_backward[(len(partials),)](
             *(x, z, weight, d_out.contiguous(), d_x, d_z, partials, tokens, ctx.eps),
-            *(*x.stride()[:2], *z.stride()[:2], heads, dim, rows, columns, STAGES),
+            *(*x.stride()[:2], *z.stride()[:2], heads, dim, rows, columns, STAGES if columns <= 8192 else 1),
             num_warps=max(warps, 4),
         )
         return d_x, d_z, summed(partials, weight), None

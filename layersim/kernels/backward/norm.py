@@ -12,7 +12,7 @@ from layersim.kernels.backward.partial_sums import new_partials, summed
 from layersim.kernels.launch import whole_row
 from layersim.kernels.norm import add_norm
 
-PROGRAMS, THREAD_VALUES, STAGES = 264, 8, 3
+PROGRAMS, THREAD_VALUES, STAGES = 528, 16, 3
 """Each program takes rows in turn, and sums the weight's gradient over them."""
 
 
@@ -67,10 +67,19 @@ class _Norm(torch.autograd.Function):
         d_x, d_weight = d_total, None
         if d_out is not None:
             (tokens, hidden), d_x = total.shape, total.new_empty(total.shape)
-            partials, (columns, warps) = new_partials(min(tokens, PROGRAMS), weight), whole_row(hidden, THREAD_VALUES)
+            columns, warps = whole_row(hidden, THREAD_VALUES)
+            partials = new_partials(min(tokens, PROGRAMS if columns <= 2048 else PROGRAMS // 2), weight)
             layersim_add_norm_backward[(len(partials),)](
                 *(total, weight, d_out.contiguous(), None if d_total is None else d_total.contiguous(), d_x, partials),
-                *(tokens, ctx.eps, total.stride(0), ctx.zero_centered, hidden, columns, STAGES),
+                *(
+                    tokens,
+                    ctx.eps,
+                    total.stride(0),
+                    ctx.zero_centered,
+                    hidden,
+                    columns,
+                    STAGES if columns <= 8192 else 1,
+                ),
                 num_warps=warps,
             )
             d_weight = summed(partials, weight)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
 
-TILE_LOGITS = 1024
+TILE_LOGITS = 2048
 
 
 @triton.jit(do_not_specialize=["tokens"])
