@@ -128,8 +128,9 @@ def _values(name: str, given: Any, default: str | None) -> list[Any]:
 def _allows(config: Config, options: dict[str, Any], layout: Layout) -> bool:
     """Whether the model and the workload can be split in this way, with the experts sliced or whole."""
     for ep in (False, True):
+        alone: Layout = layout | {"ep": ep, "dp": 1}
         with suppress(LayersimError):
-            return bool(make_request(config, **layout | {"ep": ep, "dp": 1}, **options))
+            return bool(make_request(config, **alone, **options))
     return False
 
 
@@ -160,7 +161,7 @@ def _tried(config: Config, candidates: list[dict[str, Any]], search: Search, pro
         doing, valid = prefixed(f"layout {number} of {len(candidates)}", progress), False
         try:
             # The default concurrency would leave some of many replicas without a request.
-            load = {"concurrency": options["dp"]} if options["mode"] == "serve" else {}
+            load: dict[str, Any] = {"concurrency": options["dp"]} if options["mode"] == "serve" else {}
             request, valid = make_request(config, **options | load), True
             if request.linked.gpus <= platform_of(options["gpu"]).node_gpus:
                 options.pop("inter_node_bandwidth", None)
