@@ -4,17 +4,14 @@ import ctypes
 
 import pytest
 import torch
-import triton.language as tl
+from triton.runtime import interpreter
 
 from layersim.backends import find_backend
-from layersim.kernels.prefill import experts_down
 from layersim.measure.op.checking import check
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU
 from tests.kernels.interpreted import (  # noqa: F401
-    PREFIXES,
-    RAGGED,
     poisoned,
     round_to_nearest_even,
     without_idle_work,
@@ -39,8 +36,8 @@ def rotary(heads, dim, turned, **switches):
 
 GDN = {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 32}
 GDN = {"conv.channels": 160, "conv.width": 4} | {f"gdn_inputs.{name}": size for name, size in GDN.items()}
+LENGTHS = (1, 2, 9, 26)
 CASES = [
-    # With top_k equal to the experts, each has a row for every token. These meet each size of a last tile.
     experts("moe+moe_sum", 3, 64, 64, 8, 8, 2, shared=False),
     experts("moe+moe_sum", 140, 128, 256, 2, 2, 2),
     experts("moe+moe_sum", 160, 192, 192, 2, 1, 2),
@@ -50,10 +47,11 @@ CASES = [
     experts("moe_fp8+moe_sum", 170, 256, 384, 2, 1, 2),
     experts("moe_fp8", 9, 256, 128, 4, 3, 2),
     experts("moe_fp8", 100, 128, 128, 2, 2, 2),
-    ("conv+gdn_inputs", Shape.of(sum(RAGGED[:6]), RAGGED[:6], PREFIXES[1][:6], **GDN)),
+    ("conv+gdn_inputs", Shape.of(sum(LENGTHS), LENGTHS, (5, 0, 9, 0), **GDN)),
     rotary(3, 256, 64, gated=True, normed=True, zero_centered=True),
     rotary(1, 96, 96, gated=False, normed=True, zero_centered=False),
     rotary(2, 64, 16, gated=False, normed=False, zero_centered=False),
+    ("kv_cache", Shape.of(22, (3, 19), (5, 0), kv_heads=2, head_dim=96)),
     ("gated_norm_fp8", Shape.of(19, heads=3, dim=128, **BLOCKS)),
     ("attention_gate_fp8", Shape.of(19, heads=2, head_dim=256, **BLOCKS)),
     *(
@@ -65,19 +63,22 @@ CASES = [
 
 
 @pytest.fixture(autouse=True)
-def with_the_assembly_in_python(monkeypatch):
-    """The interpreter runs no assembly. This writes eight values to each live address, or adds them in bf16."""
+def as_the_interpreter_can(monkeypatch):
+    """It runs no Gluon, so every width takes the wide kernel. It has no bf16 atomics either."""
 
-    def write(assembly, constraints, args, *rest):
-        places, live, *values = (torch.from_numpy(arg.handle.data.copy()) for arg in args)
-        live = live.expand_as(places) != 0
-        places, values = places[live], torch.stack(values, dim=-1)[live].bfloat16()
+    def atomic(self, operation, pointers, values, mask, *rest):
+        if values.data.dtype.itemsize > 2:
+            return own(self, operation, pointers, values, mask, *rest)
+        places = torch.from_numpy(pointers.data[mask.data].astype("int64"))
         first = int(places.min())
-        memory = (ctypes.c_char * (int(places.max()) - first + 16)).from_address(first)
-        eights, index = torch.frombuffer(memory, dtype=torch.bfloat16).view(-1, 8), (places - first) // 16
-        eights.index_put_((index,), values, accumulate=assembly is experts_down.ADD)
+        memory = (ctypes.c_char * (int(places.max()) - first + 2)).from_address(first)
+        added = torch.from_numpy(values.data[mask.data].view("int16")).view(torch.bfloat16)
+        torch.frombuffer(memory, dtype=torch.bfloat16).index_put_(((places - first) // 2,), added, accumulate=True)
+        return values
 
-    monkeypatch.setattr(tl, "inline_asm_elementwise", write)
+    own = interpreter.InterpreterBuilder.create_atomic_rmw
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_atomic_rmw", atomic)
+    monkeypatch.setattr("layersim.kernels.prefill.experts.NARROW", ())
 
 
 @pytest.mark.parametrize(("name", "shape"), CASES, ids=str)

@@ -70,3 +70,10 @@ def attention_gate_fp8(x: Tensor, gate: Tensor, *unused: Any) -> tuple[Tensor, T
     from layersim.kernels.prefill.gated_fp8 import gated_fp8
 
     return gated_fp8(x, gate, None, 0.0)
+
+
+@LIBRARY.backend("kv_cache", "layersim_kv_cache")
+def kv_cache(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
+    from layersim.kernels.prefill.kv_cache import write_kv
+
+    write_kv(k, v, cache, batch.new_kv_rows)

@@ -10,6 +10,8 @@ from layersim.kernels.gdn_inputs import L2_EPS, _softplus
 from layersim.kernels.launch import power_of_two, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
+PARTS = 2
+"""Programs that share the rows of one of `conv`'s tiles. Fewer rows need fewer registers."""
 DIMS = (32, 64, 128, 256)
 """One warp holds a whole head, so that the L2 norm's sum needs no shared memory."""
 
@@ -78,11 +80,15 @@ def layersim_conv_gdn_inputs(
     WIDTH: tl.constexpr,
     GATE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    # Each tile has a program for every head of q, k and v, and one more for the gates.
+    # Each part has a program for every head of q, k and v, and one more for the gates.
     HEADS: tl.constexpr = 2 * KEY_HEADS + VALUE_HEADS
-    head, entry = tl.program_id(0) % (HEADS + 1), table + tl.program_id(0) // (HEADS + 1) * 5
-    first, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    head, part = tl.program_id(0) % (HEADS + 1), tl.program_id(0) // (HEADS + 1)
+    entry = table + part // PARTS * 5
+    first, start, end = tl.load(entry) + part % PARTS * ROWS, tl.load(entry + 1), tl.load(entry + 2)
+    if first >= end:
+        return
     if head == HEADS:
         _gates((ba, a_log, dt_bias, log_decay, beta), first, end, BA_STRIDE, VALUE_HEADS, GATE_COLUMNS, ROWS)
         return
@@ -145,9 +151,9 @@ def conv_gdn_inputs(
         *(x.new_empty(tokens, count, dim) for count in (key_heads, key_heads, heads)),
         *(x.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2)),
     )
-    layersim_conv_gdn_inputs[(len(tiles.table) * (channels // dim + 1),)](
+    layersim_conv_gdn_inputs[(len(tiles.table) * PARTS * (channels // dim + 1),)](
         *(x, weight, cache, tiles.table, ba, a_log, dt_bias, *results, L2_EPS),
-        *(*strides, key_heads, heads, dim, width, power_of_two(heads), ROWS),
+        *(*strides, key_heads, heads, dim, width, power_of_two(heads), ROWS // PARTS, PARTS),
         num_warps=1,
     )
     return results

@@ -7,7 +7,7 @@ from torch import Tensor
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
 
 WIDEST_HEAD = 1024
-TILE_ELEMENTS, WARPS = 2048, 1
+TILE_ELEMENTS, WARPS = 1024, 1
 
 
 @triton.jit
