@@ -9,35 +9,17 @@ from layersim.measure.op.gradients import as_leaves, check_gradients, differenti
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU
+from tests.kernels.backward_cases import conv_gdn, experts
 from tests.kernels.interpreted import poisoned, round_to_nearest_even, without_idle_work  # noqa: F401
 from tests.ops.compare import sampler
 
-
-def fused(tokens, lengths=(), **parts):
-    sizes = {f"{part}.{name}": size for part, own in parts.items() for name, size in own.items()}
-    return "+".join(parts), Shape.of(tokens, lengths, (0,) * len(lengths), **sizes)
-
-
-def experts(tokens, hidden, width, total, held, top_k, **shared):
-    """`shared` is a size of `moe_sum`; without it, the sum is `moe_add`."""
-    both = {"hidden": hidden, "top_k": top_k}
-    _, shape = fused(tokens, moe=both | {"width": width, "experts": total, "held": held}, moe_sum=both | shared)
-    return "moe+moe_sum" if shared else "moe+moe_add", shape
-
-
-def conv_gdn(lengths, key_heads, key_dim, value_heads, value_dim, **conv):
-    heads = {"key_heads": key_heads, "key_dim": key_dim, "value_heads": value_heads, "value_dim": value_dim}
-    conv |= {"channels": 2 * key_heads * key_dim + value_heads * value_dim, "no_cache": True}
-    return fused(sum(lengths), lengths, conv=conv, gdn_inputs=heads)
-
-
 CASES = [
-    experts(3, 64, 64, 8, 8, 2, shared=True),
+    experts(2, 64, 64, 5, 5, 2, shared=True),
     experts(9, 192, 128, 8, 3, 3, shared=False),
     experts(140, 128, 256, 2, 1, 2),
-    experts(3, 64, 512, 2, 2, 1),
-    conv_gdn((2, 66), 1, 32, 3, 8, width=4),
-    ("conv", Shape.of(10, (1, 9), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
+    experts(2, 64, 512, 1, 1, 1),
+    conv_gdn((2, 9), 1, 32, 3, 8),
+    ("conv", Shape.of(4, (1, 3), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
     ("route", Shape.of(9, experts=256, top_k=10, renormalize=True)),
     ("route", Shape.of(9, experts=60, top_k=4, renormalize=False)),
     ("norm", Shape.of(5, hidden=100, residual=True, zero_centered=True)),
@@ -56,6 +38,7 @@ def few_programs_and_no_lucky_zeros(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     for module in ("norm", "gated_norm"):
         monkeypatch.setattr(f"layersim.kernels.backward.{module}.PROGRAMS", 2)
+    monkeypatch.setattr("layersim.kernels.backward.conv.BACKWARD_ROWS", 5)
 
 
 @pytest.mark.parametrize(("op", "shape"), CASES, ids=str)
