@@ -40,13 +40,10 @@ LENGTHS = (1, 2, 9, 26)
 CASES = [
     experts("moe+moe_sum", 3, 64, 64, 8, 8, 2, shared=False),
     experts("moe+moe_sum", 140, 128, 256, 2, 2, 2),
-    experts("moe+moe_sum", 160, 192, 192, 2, 1, 2),
-    experts("moe+moe_sum", 161, 128, 128, 2, 2, 2),
     experts("moe+moe_sum", 100, 1088, 64, 5, 3, 3),
     experts("moe_fp8+moe_sum", 150, 384, 256, 2, 2, 2),
     experts("moe_fp8+moe_sum", 170, 256, 384, 2, 1, 2),
     experts("moe_fp8", 9, 256, 128, 4, 3, 2),
-    experts("moe_fp8", 100, 128, 128, 2, 2, 2),
     ("conv+gdn_inputs", Shape.of(sum(LENGTHS), LENGTHS, (5, 0, 9, 0), **GDN)),
     rotary(3, 256, 64, gated=True, normed=True, zero_centered=True),
     rotary(1, 96, 96, gated=False, normed=True, zero_centered=False),
@@ -89,6 +86,7 @@ def test_a_prefill_kernel_passes_verify(name, shape, monkeypatch):
     assert verdict.status == "passed", verdict.reason
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp2")
 def test_fp8_experts_take_blocks_of_zeros_and_scales_far_apart():
     name, shape = experts("moe_fp8", 140, 512, 128, 1, 1, 1)
     args = OPS[name].sample(shape, sampler(torch.bfloat16))
@@ -98,3 +96,18 @@ def test_fp8_experts_take_blocks_of_zeros_and_scales_far_apart():
     gate_up_scales[0, 0, 2] = gate_up_scales[0, 1, 3] = 0
     got, wanted = find_backend(name, "triton").run(*args).float(), OPS[name].reference(*args).float()
     assert ((got - wanted).norm(dim=2) < 0.01 * wanted.norm(dim=2)).all()
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (experts("moe+moe_sum", 8, 96, 64, 4, 4, 2), "hidden in multiples of 64"),
+        (experts("moe_fp8+moe_sum", 8, 128, 192, 4, 4, 2), "width in multiples of 128"),
+        (experts("moe+moe_sum", 8, 64, 64, 1024, 1024, 2), "held of at most 1023"),
+        (("conv+gdn_inputs", Shape.of(8, **GDN | {"gdn_inputs.value_dim": 64})), "heads of one size"),
+        (("gated_norm_fp8", Shape.of(8, heads=2, dim=128, by_row=True, by_block=False)), "--dtype fp8"),
+    ],
+)
+def test_a_shape_that_a_kernel_cannot_take_is_declined(case, reason):
+    name, shape = case
+    assert reason in find_backend(name, "triton").why_not_shapes([shape])

@@ -33,6 +33,7 @@ def launches(monkeypatch, tmp_path):
     """Compiles in place of each launch, with the alignment that a launch would find."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     compiled = []
 
@@ -45,10 +46,11 @@ def launches(monkeypatch, tmp_path):
                 signature[parameter.name] = POINTERS[arg.dtype]
                 aligned[(position,)] = [["tt.divisibility", 16]] if arg.data_ptr() % 16 == 0 else []
             elif hasattr(arg, "block_shape"):
-                signature[parameter.name] = f"tensordesc<bf16{arg.block_shape}>"
+                layout = f",{arg.layout!r}" if kernel.is_gluon() else ""
+                signature[parameter.name] = f"tensordesc<{POINTERS[arg.base.dtype][1:]}{arg.block_shape}{layout}>"
             else:
                 signature[parameter.name] = {int: "i32", float: "fp32"}[type(arg)]
-        source = ASTSource(kernel, signature, constants, aligned)
+        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
         compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -87,6 +89,21 @@ def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width)
     for kernel in launches[2:]:
         assert "wgmma" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= 227 * 1024
+
+
+@pytest.mark.parametrize(("op", "width"), [("moe+moe_sum", 256), ("moe+moe_sum", 64), ("moe_fp8+moe_sum", 128)])
+def test_summed_experts_add_16_bytes_at_a_time(launches, op, width):
+    sizes = {"hidden": 512, "width": width, "experts": 2, "held": 2, "top_k": 2, "by_row": False, "by_block": True}
+    sizes = {f"moe.{name}": size for name, size in sizes.items()}
+    shape = Shape.of(50, **sizes, **{"moe_sum.hidden": 512, "moe_sum.top_k": 2, "moe_sum.shared": False})
+    backend = find_backend(op, "triton")
+    backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
+    up, down = launches[2:]
+    assert backend.kernels == (up.name,)
+    assert "wgmma" in up.asm["ptx"] and "wgmma" in down.asm["ptx"]
+    assert re.search(r"(atom|red)\.global\S*\.v8\.bf16", down.asm["ptx"])
+    programs = 2 if "narrow" in down.name else 1
+    assert max(up.metadata.shared, programs * down.metadata.shared) <= 226 * 1024
 
 
 @pytest.mark.parametrize("shape", ["decode", "prefill"])

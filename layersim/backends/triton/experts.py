@@ -20,7 +20,7 @@ def _of_experts(limits: tuple[Limit, ...]) -> tuple[Limit, ...]:
     """The same limits for a fused op, whose shape has the experts' sizes under a prefix."""
 
     def first_reason(shape: Shape) -> str | None:
-        own = Shape.of(shape.tokens, **{key.removeprefix("moe."): size for key, size in shape.dims})
+        own = Shape.of(shape.tokens, (), (), **{key.removeprefix("moe."): size for key, size in shape.dims})
         return next(filter(None, (limit(own) for limit in limits)), None)
 
     return (first_reason,)

@@ -27,7 +27,7 @@ def _gates(
     ROWS: tl.constexpr,
 ) -> None:
     ba, a_log, dt_bias, log_decay, beta = gates
-    row, head = first.to(tl.int64) + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    row, head = first.to(tl.int64) + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]  # type: ignore[attr-defined]
     inside = (row < end) & (head < HEADS)
     b = tl.load(ba + row * STRIDE + head, inside, 0.0).to(tl.float32)
     a = tl.load(ba + row * STRIDE + HEADS + head, inside, 0.0).to(tl.float32)

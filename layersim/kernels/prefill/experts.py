@@ -91,6 +91,6 @@ def _project_down(hidden: Scaled, down: Scaled, sorting: Sorting, out: Tensor) -
     if down[0].shape[2] in NARROW:
         from layersim.kernels.prefill.narrow_down import narrow_down
 
-        narrow_down(*hidden, *down, *sorting, out)
+        narrow_down(*hidden, *down, *sorting, out)  # type: ignore[arg-type]
     else:
-        wide_down(*hidden, *down, *sorting, out)
+        wide_down(*hidden, *down, *sorting, out)  # type: ignore[arg-type]
