@@ -234,7 +234,7 @@ def engines() -> str:
 
     figures: dict[str, Callable[[Engine], object]] = {
         "Default `--host-us`": lambda e: e.host_us,
-        "Default `--host-us` in FP8": lambda e: e.fp8_host_us,
+        "Default `--host-us` in FP8": lambda e: e.quantised_host_us,
         "Most tokens in a pass that uses CUDA graphs": lambda e: e.graph_tokens and f"{e.graph_tokens:,}",
         "The engine's own launches in each pass": lambda e: e.own_launches,
         "The same for a dense model without block FP8": lambda e: (

@@ -53,6 +53,8 @@ class Backend:
     """Limits that apply only on a GPU, because on a CPU it runs the reference."""
     trains: bool | Callable[..., Any] = False
     """Whether autograd can go through `run`, or the function that takes its place in a training step."""
+    infers: bool = True
+    """False if it serves only training, because it saves what its backward pass needs."""
     imitates: bool = False
     """Whether it reproduces another framework's extra casts and copies, and so is timed only when it is chosen."""
     early_gradients: bool = False

@@ -65,7 +65,8 @@ def attention_decode(q: Tensor, cache: Tensor, batch: DecodeBatch) -> Tensor:
     )[0]
 
 
-@LIBRARY.backend("open_attention", *KERNELS, limits=(*FUSED_HEADS, no_mask), check_first=True, trains=True)
+# Version 4 gives wrong gradients for heads of 72, which vision encoders have, so it does not train.
+@LIBRARY.backend("open_attention", *KERNELS, limits=(*FUSED_HEADS, no_mask), check_first=True)
 def open_attention(q: Tensor, k: Tensor, v: Tensor, mask: None, causal: bool) -> Tensor:
     out = _installed_module().flash_attn_func(q, k, v, causal=causal)
     return (out[0] if isinstance(out, tuple) else out).flatten(2).flatten(0, 1)

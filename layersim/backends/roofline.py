@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from layersim.backends.base import Backend
+from layersim.backends.plugins import is_plugin
 from layersim.ops import OPS
-from layersim.spec.calls import Call
+from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.request.training import BACKWARD
 from layersim.spec.request.values import Values
@@ -27,3 +28,12 @@ def least_work(call: Call, backend: Backend, values: Values, card: Card) -> Work
     cold = op.reads_weights or op.reads_cache
     ms = 0.0 if card.is_cpu else card.roofline_ms(passes * op.arithmetic(call.shape), moved, cached=not cold)
     return Work(flops, moved, ms)
+
+
+def gradients_are_views(backend: Backend, shape: Shape) -> bool:
+    """As those of a plain sum are. The store has no sample of such a backward pass, since it launches no kernel."""
+    return not (is_plugin(backend) or OPS[backend.op].least_bytes(shape, Values(), backward=True))
+
+
+def launches_nothing(call: Call, backend: Backend) -> bool:
+    return call.phase == BACKWARD and gradients_are_views(backend, call.shape)

@@ -8,7 +8,7 @@ from functools import cache, cached_property, lru_cache, partial
 from statistics import median
 
 from layersim.backends import Backend, find_backend, plugins, versions
-from layersim.backends.roofline import least_work
+from layersim.backends.roofline import gradients_are_views, launches_nothing, least_work
 from layersim.backends.selection import Choice
 from layersim.estimate import store
 from layersim.estimate.load import Demand, LoadModel, Sensitivities, dip_share
@@ -16,7 +16,7 @@ from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.estimate.store import Contents
 from layersim.estimate.surface import Prediction, Surface
 from layersim.ops import OPS
-from layersim.spec.calls import Call, Footprint, Shape
+from layersim.spec.calls import NO_BACKWARD, Call, Footprint, Shape
 from layersim.spec.cards import REFERENCE_CARD, Card
 from layersim.spec.datasheets import ProjectedCard
 from layersim.spec.errors import LayersimError, listing
@@ -92,9 +92,13 @@ class Estimator:
     def why_not(self, backend: Backend, values: Values) -> str | None:
         if any(self._versions(backend, values, phase) for phase in self._phases):
             return None
+        forward = (sample.shape for sample in self._samples_of(backend) if sample.series.phase == FORWARD)
+        if any(shape.get(NO_BACKWARD, 0) or gradients_are_views(backend, shape) for shape in forward):
+            return None
         if isinstance(backend, versions.Pinned) and (reason := self._why_not_version(backend)):
             return reason
-        setting = f" with {OPS[backend.op].setting(values)!r}" if self._samples_of(backend) else ""
+        setting = OPS[backend.op].setting(values)
+        setting = f" with {setting!r}" if setting and self._samples_of(backend) else ""
         what = f"its {backend.op}" if OPS[backend.op].variant_of else "it"
         return f"there are no measurements of {what}{setting} on {self.card.name} ({self._way_out(backend)})"
 
@@ -132,14 +136,14 @@ class Estimator:
 
     def surfaces(self, backends: Mapping[Call, Backend], values: Values) -> dict[Call, Surface]:
         """A block's calls of one op share a surface, unless they differ in phase or in their options."""
-        sites: dict[tuple[object, ...], list[Call]] = {}
-        for call in backends:
-            case = OPS[call.op].case(call.shape)
-            sites.setdefault((call.block, call.op, call.timed_as.phase, case), []).append(call)
+        sites: dict[tuple[str, object], list[Call]] = {}
+        for call, backend in backends.items():
+            phase = FORWARD if launches_nothing(call, backend) else call.timed_as.phase
+            sites.setdefault((phase, (call.block, call.op, OPS[call.op].case(call.shape))), []).append(call)
         found: dict[Call, Surface] = {}
-        for alike in sites.values():
-            shapes, phase = {call.shape for call in alike}, alike[0].timed_as.phase
-            found |= dict.fromkeys(alike, self.surface(backends[alike[0]], values, shapes, phase))
+        for (phase, _), alike in sites.items():
+            surface = self.surface(backends[alike[0]], values, {call.shape for call in alike}, phase)
+            found |= dict.fromkeys(alike, surface)
         return found
 
     def step(
@@ -156,9 +160,10 @@ class Estimator:
         """
         counts = {call: n * repeats(call) for call, n in Counter(calls).items()}
         surfaces = self.surfaces({call: find_backend(call.op, choice[call.block, call.op]) for call in counts}, values)
-        found = {call: self._predict(surfaces[call], call.shape) for call in counts}
-        demand = Demand.of((call.op, call.shape, found[call].ms, count) for call, count in counts.items())
-        period = period_ms(demand.busy_ms, [found[call].nearest.kernels for call in calls])
+        launching = (call for call in counts if not launches_nothing(call, surfaces[call].backend))
+        found = {call: self._predict(surfaces[call], call.shape) for call in launching}
+        demand = Demand.of((call.op, call.shape, each.ms, counts[call]) for call, each in found.items())
+        period = period_ms(demand.busy_ms, [found[call].nearest.kernels if call in found else () for call in calls])
         throttle, throttle_error = self._load.throttle(demand, period)
         estimates = {call: self.call(surfaces[call], call, values, throttle) for call in counts}
         exposed_ms = sum(n * estimates[c].ms * self._sensitivities.of(c.op, c.shape) for c, n in counts.items())
@@ -185,6 +190,8 @@ class Estimator:
         return replace(found, ms=ratio * usual.predict(shape).ms)
 
     def call(self, surface: Surface, call: Call, values: Values, throttle: float) -> CallEstimate:
+        if launches_nothing(call, surface.backend):
+            return CallEstimate(0.0, 0.0, "interpolated", (), surface.series, Footprint())
         prediction = self._predict(surface, call.shape)
         nearest, ms = prediction.nearest, prediction.ms
         ms *= math.exp(self._sensitivities.of(call.op, call.shape) * throttle) if throttle else 1

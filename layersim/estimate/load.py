@@ -24,6 +24,9 @@ UNKNOWN_SENSITIVITY = 0.5
 GPU_BOUND = 1.05
 """A step counts as GPU-bound if its wall time over its busy time is below this."""
 FEWEST_POINTS = 8
+FP8_POWER = 1.35
+"""How much more FP8 arithmetic throttles a card than bf16's, as prefills on the H100 and H200 show. It serves a mode
+in which no FP8 step has kept the GPU busy."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ class LoadModel:
             self._weights = robust_fit(uses[busy], throttles[busy], scale=0.02)
             self._most = float(throttles[busy].max())
             self.error = float(np.std(throttles[busy] - uses[busy] @ self._weights))
+            if not uses[busy, 2].any():
+                self._weights[2] = FP8_POWER * self._weights[1]
         else:
             self._most = float(np.median(throttles[busy])) if busy.any() else 0.0
             self._weights, self.error = np.array([self._most, 0, 0, 0]), CLEAR_THROTTLE

@@ -84,6 +84,8 @@ class Projection(Estimator):
         return ratios.of_call(self._ratios_of, call) if self._ratios_of else None
 
     def _projected(self, call: Call, base: CallEstimate, backend: Backend, values: Values) -> CallEstimate:
+        if not base.ms:
+            return base
         op, work = OPS[call.op], least_work(call, backend, values, self.card)
         latency_ms = min(base.ms, LATENCY_MS * sum(kernel.calls for kernel in base.kernels))
         if ratio := self._ratio(call):

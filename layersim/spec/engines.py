@@ -22,8 +22,8 @@ class Engine:
     name: str
     host_us: float
     """The host's time for each launch outside a CUDA graph."""
-    fp8_host_us: float
-    """The same in FP8, where Python code prepares each quantiser and GEMM."""
+    quantised_host_us: float
+    """The same in FP8 and MXFP4, where Python code prepares each quantiser and GEMM."""
     graph_tokens: int = 0
     """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
     graphs_any_prefill: bool = True
@@ -70,7 +70,7 @@ ENGINES = {
     "vllm": Engine(
         "vLLM",
         host_us=71,
-        fp8_host_us=114,
+        quantised_host_us=114,
         graph_tokens=512,
         own_launches=63,
         pause_launches=117,
@@ -86,7 +86,7 @@ ENGINES = {
     "sglang": Engine(
         "SGLang",
         host_us=71,
-        fp8_host_us=114,
+        quantised_host_us=114,
         graph_tokens=8192,
         graphs_any_prefill=False,
         own_launches=63,
@@ -97,5 +97,5 @@ ENGINES = {
         activation_bytes=12 * GIB,
         mixed_steps=False,
     ),
-    "pytorch": Engine("PyTorch", host_us=45, fp8_host_us=45),
+    "pytorch": Engine("PyTorch", host_us=45, quantised_host_us=45),
 }

@@ -45,22 +45,27 @@ def candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
     return found
 
 
-def _unmeasured(setup: Setup, stored: list[Backend]) -> list[str]:
-    """Warns of the backends without stored times, because one of them could be the fastest."""
-    ops: dict[str, list[str]] = {}
-    for backend in candidates(setup, lambda backend: None):
+def unmeasured_warnings(setup: Setup, fused: list[Backend]) -> list[str]:
+    """Names the `fused` kernels and the other backends without stored times, as one of them could be the fastest."""
+    ops, stored = dict[str, list[str]](), _stored(setup)
+    for backend in (*candidates(setup, lambda backend: None), *fused):
         if backend not in stored and backend.most_profiled_tokens is None:
             ops.setdefault(backend.name, []).append(backend.op)
-    return [f"left out, with no measurements on this card: {name} for {', '.join(of)}" for name, of in ops.items()]
+    named = "; ".join(f"{name} for {', '.join(of)}" for name, of in ops.items())
+    return [f"left out, with no measurements on this card: {named}"] if ops else []
 
 
-def estimated(setup: Setup, backends: list[Backend] | None = None) -> tuple[Times, list[str]]:
+def _stored(setup: Setup) -> list[Backend]:
+    assert setup.estimator
+    return candidates(setup, partial(setup.estimator.why_not, values=setup.request.values))
+
+
+def estimated(setup: Setup, backends: list[Backend] | None = None) -> Times:
     """Estimates the `backends`, or else all, at the clock of the current step, as a measurement would time them."""
     plan, values, estimator, times = setup.plan, setup.request.values, setup.estimator, {}
     assert estimator
-    backends = candidates(setup, partial(estimator.why_not, values=values)) if backends is None else backends
     throttle, counts = setup.estimate().throttle, Counter(call.timed_as for call in plan.calls)
-    for backend in backends:
+    for backend in _stored(setup) if backends is None else backends:
         with suppress(LayersimError):
             surfaces = estimator.surfaces({call: backend for call in counts if call.op == backend.op}, values)
             found = {call: estimator.call(surface, call, values, throttle) for call, surface in surfaces.items()}
@@ -68,11 +73,14 @@ def estimated(setup: Setup, backends: list[Backend] | None = None) -> tuple[Time
             if found:
                 source = least_sure(each.source for each in found.values())
                 times[backend.op, backend.name] = BackendTime(backend.name, ms, source)
-    return times, _unmeasured(setup, backends)
+    return times
 
 
 def close_calls(backends: list[Backend], estimates: Times) -> list[Backend]:
-    """The backends that could be their op's fastest, for the ops that have several. One with no estimate could be."""
+    """The backends that could be their op's fastest, for the ops that have several.
+
+    So could one with no estimate, unless it is only the reference.
+    """
     best: dict[str, BackendTime] = {}
     for (op, _), time in sorted(estimates.items(), key=lambda item: item[1].ms):
         best.setdefault(op, time)
@@ -80,7 +88,7 @@ def close_calls(backends: list[Backend], estimates: Times) -> list[Backend]:
 
     def could_win(backend: Backend) -> bool:
         if not (own := estimates.get((backend.op, backend.name))):
-            return True
+            return backend.name != "torch" or backend.op not in best
         leader = best[backend.op]
         factor = CLOSE_IF_UNSURE if "extrapolated" in (own.source, leader.source) else CLOSE
         return own is leader or factor * leader.ms - own.ms > notable_ms

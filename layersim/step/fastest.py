@@ -45,7 +45,7 @@ def rank_backends(setup: Setup, progress: Progress, named: Collection[str] = (),
     """
     stored = setup if setup.estimator else None if try_all else _estimated_twin(setup)
     if setup.estimator:
-        times, warnings = backend_times.estimated(setup)
+        times, warnings = backend_times.estimated(setup), []
     elif stored:
         times, warnings = _shortlisted(setup, stored, progress)
     else:
@@ -55,7 +55,13 @@ def rank_backends(setup: Setup, progress: Progress, named: Collection[str] = (),
     if ops := dict.fromkeys(OPS[kernel.op].joins or kernel.op for kernel in held):
         warnings.append(f"not tried, so that the ops which you named keep their own rows: {listing(ops, 'and')}")
     free = [kernel for kernel in kernels if kernel not in held]
-    return [*ranking, *_ranked_fusions(stored or setup, ranking, free, progress)], warnings
+    fusions, failures = _ranked_fusions(stored or setup, ranking, free, progress)
+    if stored and not setup.estimator:
+        measured, failures = _ranked_fusions(setup, [*ranking, *fusions], list(failures), progress)
+        fusions += measured
+    if setup.estimator:
+        return [*ranking, *fusions], [*warnings, *backend_times.unmeasured_warnings(setup, list(failures))]
+    return [*ranking, *fusions], [*warnings, *(f"left out: {error}" for error in failures.values())]
 
 
 def ranked(times: Mapping[tuple[str, str], BackendTime], choice: Choice) -> list[OpRanking]:
@@ -100,7 +106,7 @@ def _estimated_twin(setup: Setup) -> Setup | None:
 def _shortlisted(setup: Setup, stored: Setup, progress: Progress) -> tuple[backend_times.Times, list[str]]:
     """The step that is timed runs the favourites, so a backend that is sure to lose is never compiled."""
     usable = backend_times.candidates(setup, not_installed)
-    times = backend_times.estimated(stored, usable)[0]
+    times = backend_times.estimated(stored, usable)
     close = backend_times.close_calls(usable, times)
     favourites = with_fastest(setup, ranked(times, setup.choice))
     measured, warnings = backend_times.measured(favourites, close, progress) if close else ({}, [])
@@ -129,37 +135,42 @@ def _fused_kernels(setup: Setup) -> Iterator[Backend]:
 
 def _ranked_fusions(
     setup: Setup, singles: list[OpRanking], kernels: list[Backend], progress: Progress
-) -> list[OpRanking]:
+) -> tuple[list[OpRanking], dict[Backend, LayersimError]]:
     """Tries each kernel in the whole step, beside those that were kept, because fusing changes what can overlap.
 
-    For the same reason, one that lost is tried once more if another was kept after it.
+    For the same reason, one that lost is tried once more if another was kept after it. Also returns the errors
+    of the kernels that fail or have no stored times.
     """
     ranking: dict[str, OpRanking] = {}
-    tried_at_ms: dict[str, float] = {}
+    tried_at_ms, failures = dict[str, float](), dict[Backend, LayersimError]()
     best_ms = evaluate(with_fastest(setup, singles), progress).compute_ms if kernels else 0.0
     for op in [*dict.fromkeys(kernel.op for kernel in kernels)] * 2:
         if tried_at_ms.get(op) == best_ms or (op in ranking and ranking[op].fastest != APART):
             continue
         tried_at_ms[op], kept = best_ms, [*singles, *ranking.values()]
-        trials = (_trial(setup, kept, kernel, progress) for kernel in kernels if kernel.op == op)
+        trials = []
+        for kernel in (kernel for kernel in kernels if kernel.op == op and kernel not in failures):
+            try:
+                trials.append(_trial(setup, kept, kernel, progress))
+            except LayersimError as error:
+                failures[kernel] = error
         if best := min(filter(None, trials), key=lambda trial: trial[0], default=None):
             step_ms, own = best
             # The parts are charged with all that the step loses without the kernel.
             apart = replace(own, backend=APART, ms=max(0.0, own.ms + best_ms - step_ms))
             [ranking[op]] = ranked({(op, own.backend): own, (op, APART): apart}, setup.choice)
             best_ms = best_ms if ranking[op].fastest == APART else step_ms
-    return list(ranking.values())
+    return list(ranking.values()), failures
 
 
 def _trial(
     setup: Setup, kept: list[OpRanking], kernel: Backend, progress: Progress
 ) -> tuple[float, BackendTime] | None:
-    """The step's time with this kernel, and the kernel's own. None if it has no place, no stored times, or fails."""
-    with suppress(LayersimError):
-        trial = with_fastest(setup, [*kept, OpRanking(kernel.op, APART, kernel.name, ())])
-        if any(call.op == kernel.op for call in trial.plan.calls) and kernel in trial.backends:
-            result, op = evaluate(trial, progress), OPS[kernel.op]
-            rows = [row for row in result.ops if (row.op, row.backend) == (op.family, kernel.name)]
-            own_ms, source = sum(row.ms + row.overlapped_ms for row in rows), least_sure(row.source for row in rows)
-            return result.compute_ms, BackendTime(kernel.name, own_ms, source)
-    return None
+    """The step's time with this kernel, and the kernel's own time. None if the step has no place for it."""
+    trial = with_fastest(setup, [*kept, OpRanking(kernel.op, APART, kernel.name, ())])
+    if kernel not in trial.backends:
+        return None
+    result, family = evaluate(trial, progress), OPS[kernel.op].family
+    rows = [row for row in result.ops if (row.op, row.backend) == (family, kernel.name)]
+    own_ms, source = sum(row.ms + row.overlapped_ms for row in rows), least_sure(row.source for row in rows)
+    return result.compute_ms, BackendTime(kernel.name, own_ms, source)

@@ -193,7 +193,8 @@ def make_setup(request: Request, local: Card | None, fused: Mapping[str, str] | 
     engine = plan.mode.engine(preset)
     if plan.rank.parallelism.all2all_in(plan.mode.name == "decode") == HIGH_THROUGHPUT:
         engine = replace(engine, graph_tokens=0)  # that mode waits for the host
-    default_us = 0 if card.is_cpu else engine.fp8_host_us if plan.precision.scaling else engine.host_us
+    quantised = plan.precision.scaling or request.dtype == "mxfp4"
+    default_us = 0 if card.is_cpu else engine.quantised_host_us if quantised else engine.host_us
     engine = replace(engine, host_us=default_us if request.host_us is None else request.host_us)
     warnings += chosen.warnings
     substitutes = stand_ins(plan.calls, plan.rank.parallelism.whole_experts, chosen.choice, preset, overrides)

@@ -121,7 +121,7 @@ def test_every_mixer_and_ssd_model_is_covered(gpu, mode):
 
 def test_an_op_that_was_never_measured_is_named():
     with pytest.raises(layersim.LayersimError, match=r"no measurements of its route_sigmoid .*`layersim calibrate`"):
-        layersim.simulate(imported("Nemotron-3-Nano-30B-A3B"), gpu="h200")
+        layersim.simulate("nemotron-3-nano", gpu="h200", backends={"route_sigmoid": "torch"})
 
 
 def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_out():
@@ -129,7 +129,7 @@ def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_ou
         layersim.simulate("mamba2-2.7b", mode="train", gpu="h200", backends={"ssd": "fla"})
     assert "layersim calibrate" not in str(caught.value)
     with pytest.raises(layersim.LayersimError, match="`layersim calibrate --mode train`"):
-        layersim.simulate(imported("Nemotron-3-Nano-30B-A3B"), mode="train", gpu="h200")
+        layersim.simulate("nemotron-3-nano", mode="train", gpu="h200", backends={"route_sigmoid": "torch"})
 
 
 def test_points_that_calibration_never_saw_are_met():
@@ -162,9 +162,22 @@ def test_every_size_and_split_is_covered_by_every_gdn_and_attention_backend(gpu,
 def test_every_backend_has_data(gpu):
     tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
     assert len(tuning.ranking) == 18
-    assert tuning.comparison.variants[1].result.warnings == ()
     for entry in tuning.ranking:
-        assert {time.backend for time in entry.times} == set(backends_for(entry.op)) - {"transformers"}
+        # Calibration leaves out what must be checked before it is timed.
+        calibrated = {name for name, b in backends_for(entry.op).items() if not (b.imitates or b.check_first)}
+        assert {time.backend for time in entry.times} == calibrated
+
+
+@pytest.mark.xfail(strict=True, reason="the kernels that `verify` has not yet passed on a GPU have no samples")
+def test_the_fastest_preset_leaves_nothing_out():
+    assert layersim.simulate("qwen35-122b", tp=4, gpu="h200", preset="fastest").warnings == ()
+
+
+def test_a_backward_pass_that_launches_nothing_takes_no_time():
+    for model, gpu in (("qwen3-30b", "h200"), ("deepseek-v3", "h100"), ("deepseek-v3", "b200")):
+        result = layersim.simulate(model, tp=8, gpu=gpu, mode="train", dtype="bf16")
+        ms = {row.phase: row.ms for row in result.ops if row.op == "moe_sum"}
+        assert ms["backward"] == 0 < ms["forward"]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -185,7 +198,7 @@ def test_any_estimate_is_finite_adds_up_and_lies_in_its_range(model, gpu, tp, se
 
 
 def test_an_unseen_model_is_marked_and_less_sure():
-    seen, unseen = (layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", imported("Qwen3-8B", head_dim=64)))
+    seen, unseen = (layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", imported("Qwen3-8B", head_dim=16)))
     assert next(row.source for row in unseen.ops if row.op == "attention") == "extrapolated"
     assert any("extrapolated" in warning for warning in unseen.warnings)
     assert not seen.warnings

@@ -67,7 +67,7 @@ def test_the_signature_lists_required_arguments_first_and_the_batch_once():
     def names(op):
         return " ".join(signature(find_op(op).reference).parameters)
 
-    assert names("Conv + gdn_inputs") == "x weight cache batch ba a_log dt_bias key_heads key_dim bias"
+    assert names("Conv + gdn_inputs") == "x weight cache batch ba a_log dt_bias key_heads key_dim bias halo"
     assert names("conv_decode+gdn_decode+gated_norm") == (
         "x weight cache batch ba a_log dt_bias pool z gated_norm_weight eps bias sigmoid"
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, one_of
-from layersim.backends.triton.library import LIBRARY
+from layersim.backends.triton.library import unverified
 from layersim.kernels.decode.tiles import FEW_PRODUCTS, linear_tile
 from layersim.ops.batch import PAGE_TOKENS, DecodeBatch
 from layersim.ops.dense import Linear
@@ -48,7 +48,7 @@ PROJECTION: dict[str, Any] = {
 }
 
 
-@LIBRARY.backend(
+@unverified(
     "linear",
     *("layersim_skinny_linear", "nvjet", "gemm", "gemv"),
     limits=(_few_tokens(256), multiple_of("inputs", 64)),
@@ -62,30 +62,28 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return Linear.reference(x, weight) if path == CUBLAS else linear(x, weight)
 
 
-@LIBRARY.backend("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
+@unverified("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
 def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
     return linear(x, weight, swiglu=True)
 
 
-@LIBRARY.backend("linear+shared_gate", "layersim_skinny_linear", **PROJECTION)
+@unverified("linear+shared_gate", "layersim_skinny_linear", **PROJECTION)
 def linear_shared_gate(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
     return linear(x, weight, gate)
 
 
-@LIBRARY.backend(
-    "route", "layersim_route", name="triton_decode", limits=(at_most("experts", 1024), at_most("top_k", 32))
-)
+@unverified("route", "layersim_route", name="triton_decode", limits=(at_most("experts", 1024), at_most("top_k", 32)))
 def route(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.decode.route import route
 
     return route(*args)
 
 
-@LIBRARY.backend(
+@unverified(
     "linear+route",
     "layersim_router",
     limits=(
@@ -103,7 +101,7 @@ def linear_route(*args: Any) -> tuple[Tensor, Tensor]:
     return linear_route(*args)
 
 
-@LIBRARY.backend(
+@unverified(
     "moe",
     "layersim_choice_up",
     "layersim_expert_up",
@@ -124,14 +122,14 @@ def experts(*args: Any) -> Tensor:
     return experts(*args)
 
 
-@LIBRARY.backend("moe_add", "layersim_moe_add")
+@unverified("moe_add", "layersim_moe_add")
 def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
     from layersim.kernels.decode.moe_add import moe_add
 
     return moe_add(routed, shared)
 
 
-@LIBRARY.backend(
+@unverified(
     "conv_decode+gdn_decode+gated_norm",
     "layersim_gdn_step",
     limits=(one_of("conv.width", 2, 4), one_of("gdn.key_dim", 32, 64, 128), one_of("gdn.value_dim", 32, 64, 128)),
@@ -150,7 +148,7 @@ def _small_groups(shape: Shape) -> str | None:
     return None if shape["heads"] <= 32 * shape["kv_heads"] else "it needs at most 32 heads for each KV head"
 
 
-@LIBRARY.backend(
+@unverified(
     "attention_decode",
     "layersim_attend_part",
     limits=(one_of("head_dim", 64, 128, 256), _small_groups),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, offsets_fit, scaled_by
-from layersim.backends.triton.library import LIBRARY
+from layersim.backends.triton.library import LIBRARY, unverified
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK
 
@@ -37,21 +37,21 @@ def experts(*args: Any) -> Tensor:
     return experts(*args)
 
 
-@LIBRARY.backend("moe+moe_sum", "layersim_experts_up", limits=_of_experts(BF16), **HOPPER)
+@unverified("moe+moe_sum", "layersim_experts_up", limits=_of_experts(BF16), **HOPPER)
 def summed_experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Tensor:
     from layersim.kernels.prefill.experts import summed_experts
 
     return summed_experts((x, None), (gate_up, None), (down, None), *rest)
 
 
-@LIBRARY.backend("moe_fp8", "layersim_experts_up_fp8", limits=FP8, **HOPPER)
+@unverified("moe_fp8", "layersim_experts_up_fp8", limits=FP8, **HOPPER)
 def experts_fp8(*args: Any) -> Tensor:
     from layersim.kernels.prefill.experts import experts
 
     return experts(args[:2], args[2:4], args[4:6], *args[6:10])
 
 
-@LIBRARY.backend("moe_fp8+moe_sum", "layersim_experts_up_fp8", limits=_of_experts(FP8), **HOPPER)
+@unverified("moe_fp8+moe_sum", "layersim_experts_up_fp8", limits=_of_experts(FP8), **HOPPER)
 def summed_experts_fp8(*args: Any) -> Tensor:
     from layersim.kernels.prefill.experts import summed_experts
 

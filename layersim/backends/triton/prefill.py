@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import FP8_CARDS, at_most, multiple_of, one_of, scaled_by
-from layersim.backends.triton.library import LIBRARY
+from layersim.backends.triton.library import unverified
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK
@@ -16,7 +16,7 @@ def _one_head_size(shape: Shape) -> str | None:
     return None if same else "it needs heads of one size for keys and values"
 
 
-@LIBRARY.backend(
+@unverified(
     "conv+gdn_inputs",
     "layersim_conv_gdn_inputs",
     limits=(one_of("conv.width", *range(2, 9)), one_of("gdn_inputs.key_dim", 32, 64, 128, 256), _one_head_size),
@@ -29,14 +29,14 @@ def conv_gdn_inputs(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, *res
     return conv_gdn_inputs(x, weight, cache, tiles, *rest)
 
 
-@LIBRARY.backend("state_load", "layersim_move_states", options=("cache_bytes",))
+@unverified("state_load", "layersim_move_states", options=("cache_bytes",))
 def state_load(cache: Tensor, batch: Batch) -> Tensor:
     from layersim.kernels.prefill.states import load_states
 
     return load_states(cache, batch.slots, batch.continues)
 
 
-@LIBRARY.backend("state_store", "layersim_move_states", options=("cache_bytes",))
+@unverified("state_store", "layersim_move_states", options=("cache_bytes",))
 def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from layersim.kernels.prefill.states import store_states
 
@@ -44,14 +44,14 @@ def state_store(out: Tensor, state: Tensor, cache: Tensor, batch: Batch) -> Tens
     return out
 
 
-@LIBRARY.backend("rotary", "layersim_rotary", limits=(multiple_of("rotary_dim", 2), at_most("head_dim", 1024)))
+@unverified("rotary", "layersim_rotary", limits=(multiple_of("rotary_dim", 2), at_most("head_dim", 1024)))
 def rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     from layersim.kernels.prefill.rotary import rotary
 
     return rotary(*args)
 
 
-@LIBRARY.backend(
+@unverified(
     "gated_norm_fp8", "layersim_gated_fp8", limits=(scaled_by("block"), one_of("dim", BLOCK)), generations=FP8_CARDS
 )
 def gated_norm_fp8(x: Tensor, z: Tensor, weight: Tensor, eps: float, *unused: Any) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,7 @@ def gated_norm_fp8(x: Tensor, z: Tensor, weight: Tensor, eps: float, *unused: An
     return gated_fp8(x, z, weight, eps)
 
 
-@LIBRARY.backend(
+@unverified(
     "attention_gate_fp8",
     "layersim_gated_fp8",
     limits=(scaled_by("block"), multiple_of("head_dim", BLOCK)),
@@ -72,7 +72,7 @@ def attention_gate_fp8(x: Tensor, gate: Tensor, *unused: Any) -> tuple[Tensor, T
     return gated_fp8(x, gate, None, 0.0)
 
 
-@LIBRARY.backend("kv_cache", "layersim_kv_cache")
+@unverified("kv_cache", "layersim_kv_cache")
 def kv_cache(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
     from layersim.kernels.prefill.kv_cache import write_kv
 

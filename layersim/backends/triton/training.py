@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, offsets_fit, one_of
-from layersim.backends.triton.library import LIBRARY
+from layersim.backends.triton.library import LIBRARY, unverified
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 from layersim.ops.optimizer import BETA1, BETA2, EPS, WEIGHT_DECAY, Tensors
 
-TRAINS: dict[str, Any] = {"name": "triton_train", "trains": True}
+TRAINS: dict[str, Any] = {"name": "triton_train", "trains": True, "infers": False}
 EXPERTS: dict[str, Any] = {
     "limits": (
         multiple_of("moe.hidden", 64),
@@ -24,7 +24,7 @@ EXPERTS: dict[str, Any] = {
 }
 
 
-@LIBRARY.backend("moe+moe_sum", "layersim_experts_activate", **EXPERTS, **TRAINS)
+@unverified("moe+moe_sum", "layersim_experts_activate", **EXPERTS, **TRAINS)
 def experts_and_sum(*args: Any) -> Tensor:
     from layersim.kernels.backward.experts import summed_experts
 
@@ -32,7 +32,7 @@ def experts_and_sum(*args: Any) -> Tensor:
     return summed_experts(x, gate_up, down, weights, ids, first, shared, shared_gate)
 
 
-@LIBRARY.backend("moe+moe_add", "layersim_experts_activate", **EXPERTS, **TRAINS)
+@unverified("moe+moe_add", "layersim_experts_activate", **EXPERTS, **TRAINS)
 def experts_and_add(*args: Any) -> Tensor:
     from layersim.kernels.backward.experts import summed_experts
 
@@ -40,7 +40,7 @@ def experts_and_add(*args: Any) -> Tensor:
     return summed_experts(x, gate_up, down, weights, ids, first, shared, None)
 
 
-@LIBRARY.backend("route", "layersim_top_experts", limits=(at_most("experts", 1024), at_most("top_k", 32)), **TRAINS)
+@unverified("route", "layersim_top_experts", limits=(at_most("experts", 1024), at_most("top_k", 32)), **TRAINS)
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     from layersim.kernels.backward.route import route
 
@@ -60,14 +60,14 @@ def _runs(batch: Batch) -> Any:
     return batch.memo(Runs, lambda: Runs.of(batch.lengths, batch.device))
 
 
-@LIBRARY.backend("conv", "layersim_train_conv", limits=_conv_limits(""), options=("bias", "no_cache"), **TRAINS)
+@unverified("conv", "layersim_train_conv", limits=_conv_limits(""), options=("bias", "no_cache"), **TRAINS)
 def conv(x: Tensor, weight: Tensor, cache: None, batch: Batch, bias: Tensor | None = None) -> Tensor:
     from layersim.kernels.backward.conv import conv
 
     return conv(x, weight, bias, _runs(batch))
 
 
-@LIBRARY.backend(
+@unverified(
     "conv+gdn_inputs",
     "layersim_train_conv",
     limits=(*_conv_limits("conv."), one_of("gdn_inputs.key_dim", 32, 64, 128, 256)),

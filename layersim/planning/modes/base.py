@@ -62,7 +62,7 @@ class Mode:
 
     def obstacle(self, other: Obstacle) -> Obstacle:
         """Adds this mode's own reasons to refuse a backend to those that `other` gives."""
-        return other
+        return lambda backend: other(backend) if backend.infers else "it serves only training"
 
     def check_backends(self, request: Request, overrides: Mapping[str, str]) -> None:
         """Refuses a named backend that no card and no installation could make usable in this mode."""

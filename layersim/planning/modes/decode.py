@@ -34,7 +34,7 @@ class Decode(Mode):
     def engine(self, preset: Preset) -> Engine:
         """FP8 costs the host nothing more inside a graph."""
         engine = ENGINES[preset.engine or "vllm"]
-        return replace(engine, fp8_host_us=engine.host_us)
+        return replace(engine, quantised_host_us=engine.host_us)
 
     def build(self, context: BuildContext, layers: tuple[Layer, ...]) -> DecodingModel:
         return DecodingModel(context, tuple(name for layer in layers for name in layer), self.drafts.count)

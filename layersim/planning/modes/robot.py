@@ -25,7 +25,7 @@ class RobotCall(Mode):
 
     def engine(self, preset: Preset) -> Engine:
         """By default the host launches nothing, because the call is one CUDA graph."""
-        return replace(ENGINES["pytorch"], host_us=0, fp8_host_us=0)
+        return replace(ENGINES["pytorch"], host_us=0, quantised_host_us=0)
 
     def ops(self, precision: Precision) -> type[Ops] | None:
         return PaddedOps if precision.scaling == "tensor" else None

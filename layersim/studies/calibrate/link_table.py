@@ -8,7 +8,6 @@ from layersim.measure.ranks.group import Rendezvous, library_for
 from layersim.measure.ranks.links import group_sizes, measure_links
 from layersim.measure.ranks.team import Team
 from layersim.measure.workers.worker import SHARED, Progress
-from layersim.ops import COLLECTIVES
 from layersim.spec.cards import Card
 from layersim.spec.io.own_files import LINK_TABLE
 
@@ -31,7 +30,7 @@ def calibrate_links(card: Card, team: Team, folder: Path, timeout_s: float, prog
             nodes=len(set(nodes[:ranks])),
             library=library_for(card),
             measured_at=now,
-            curves={collective: curve(ranks, collective) for collective in COLLECTIVES},
+            curves={collective: curve(ranks, collective) for collective in own_links.COLLECTIVES},
         )
         for ranks in group_sizes(team.size)
     ]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from layersim.backends import backends_for, find_backend
+from layersim.backends.roofline import launches_nothing
 from layersim.backends.selection import CannotRun, Obstacle, checked_names, select, why_not
 from layersim.estimate.records import MeasuredStep, Series
 from layersim.measure.modes import MEASURING
@@ -88,7 +89,9 @@ def plan_points(
                 continue
             warnings.update(dict.fromkeys(chosen.warnings))
             job = Job(plan, Values(), card, chosen.choice)
-            new = {_key(call, job.choice[call.block, call.op], job.values) for call in set(plan.calls)} - known
+            backends = {call: find_backend(call.op, job.choice[call.block, call.op]) for call in set(plan.calls)}
+            new = {_key(call, of.name, job.values) for call, of in backends.items() if not launches_nothing(call, of)}
+            new -= known
             known |= new
             extras = []
             for values in (job.values, *(OTHER_VALUES if workload.values else ())):
