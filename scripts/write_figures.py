@@ -32,7 +32,7 @@ from layersim.spec.engines import ENGINES, MIB, Engine
 from layersim.spec.models.catalog import load_model, model_names
 from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import GATES
-from scripts import check_held_out, check_reference, check_serving
+from scripts import check_families, check_held_out, check_reference, check_serving, check_training
 
 ROOT = Path(__file__).parents[1]
 FIGURES, DATA = ROOT / "docs" / "figures", ROOT / "tests" / "data"
@@ -114,7 +114,7 @@ def accuracy() -> str:
         summary("GPU time of a vLLM prefill in `fp8-row`", whole_runs("h200", dtype="fp8-row"), "compute_ms"),
         summary("GPU time of a prefill under vLLM's serving setup", served_runs("prefill"), "compute_ms"),
         summary("Step time of those prefills, given the host's speed", served_runs("prefill"), "wall_ms"),
-        *map(checked, (*check_serving.decode_checks(), *check_serving.serving_checks())),
+        *map(checked, (*check_serving.decode_checks(), check_families.families(), *check_serving.serving_checks())),
         summary("GPU time of a training step in transformers", training, "compute_ms"),
         summary("Peak memory of those training steps", training, "peak_gib"),
     ]
@@ -133,6 +133,20 @@ def served() -> str:
     ]
     columns = ["Model", "Mode", "TP", "dtype", "Lengths", "`--host-us`"]
     return table([*columns, "GPU ms: real / estimated", "Step ms: real / estimated"], rows)
+
+
+def measured_layouts() -> str:
+    rows = []
+    for row, result in check_families.layouts().runs:
+        options = (f"--{key.replace('_', '-')} {value}" for key, value in check_families.options_of(row).items())
+        step = f"`{' '.join([row['model'], *options])}`"
+        rows.append([step, f"{float(row['compute_ms']):,.1f}", f"{result.compute_ms:,.1f}"])
+    return table(["Step", "Measured GPU ms", "Estimated GPU ms"], rows)
+
+
+def public_trained() -> str:
+    median = f"The median error is {check_training.median_error():.0%}."
+    return f"{table(check_training.COLUMNS, (run.cells() for run in check_training.runs()))}\n\n{median}"
 
 
 def public_served() -> str:
@@ -234,7 +248,7 @@ def engines() -> str:
 
     figures: dict[str, Callable[[Engine], object]] = {
         "Default `--host-us`": lambda e: e.host_us,
-        "Default `--host-us` in FP8": lambda e: e.quantised_host_us,
+        "Default `--host-us` in FP8 and MXFP4": lambda e: e.quantised_host_us,
         "Most tokens in a pass that uses CUDA graphs": lambda e: e.graph_tokens and f"{e.graph_tokens:,}",
         "The engine's own launches in each pass": lambda e: e.own_launches,
         "The same for a dense model without block FP8": lambda e: (
@@ -288,7 +302,7 @@ COMPUTED: dict[str, Callable[[], str]] = {
     figure.__name__.replace("_", "-"): figure
     for figure in (
         *(accuracy, served, public_served, speedups, off_grid, left_out, flashqla, robots),
-        *(traces, engines, ops, contract, shipped),
+        *(measured_layouts, public_trained, traces, engines, ops, contract, shipped),
     )
 }
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import layersim
-from scripts import check_serving
+from scripts import check_families, check_serving
 
 PUBLISHED_TPOT = "TPOT of published servers on 1 to 8 GPUs"
 
@@ -45,3 +45,10 @@ def test_a_lone_request_takes_a_prefill_and_then_decode_steps():
     served = layersim.simulate(**shared, mode="serve", input=3000, output=2000, concurrency=1, requests=1).serving
     assert served.ttft_ms == pytest.approx(layersim.simulate(**shared, seqlens=3000).step_ms, rel=1e-6)
     assert served.tpot_ms == pytest.approx(layersim.simulate(**shared, mode="decode", seqlens=4000).step_ms, rel=0.01)
+
+
+def test_further_families_and_layouts_are_within_their_limits():
+    families = check_families.families()
+    assert families.passes
+    assert check_families.ninetieth_percentile(families) <= check_families.NINETIETH_LIMIT
+    assert max(check_families.layouts().errors) <= check_families.LAYOUT_LIMIT

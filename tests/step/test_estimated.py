@@ -14,9 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layersim
-from layersim.backends import backends_for
+from layersim.backends import backends_for, find_backend
+from layersim.estimate import store
+from layersim.estimate.estimator import Estimator
+from layersim.spec.cards import CARDS
 from layersim.spec.models.catalog import model_names
 from layersim.spec.models.precision import SCALINGS
+from layersim.spec.request.values import Values
 from scripts import check_held_out, check_reference
 from tests.hf_configs import imported
 
@@ -128,8 +132,9 @@ def test_calibrating_is_not_advised_for_a_backward_pass_that_calibration_left_ou
     with pytest.raises(layersim.LayersimError, match=r"try it once .* refused .* can be mamba_ssm") as caught:
         layersim.simulate("mamba2-2.7b", mode="train", gpu="h200", backends={"ssd": "fla"})
     assert "layersim calibrate" not in str(caught.value)
-    with pytest.raises(layersim.LayersimError, match="`layersim calibrate --mode train`"):
-        layersim.simulate("nemotron-3-nano", mode="train", gpu="h200", backends={"route_sigmoid": "torch"})
+    points = [point for point in store.read("h200", mode="train").points if point.subject.startswith("qwen35-2b")]
+    reason = Estimator(CARDS["h200"], points, "train").why_not(find_backend("route_sigmoid", "compile"), Values())
+    assert "`layersim calibrate --mode train`" in reason
 
 
 def test_points_that_calibration_never_saw_are_met():
@@ -198,7 +203,8 @@ def test_any_estimate_is_finite_adds_up_and_lies_in_its_range(model, gpu, tp, se
 
 
 def test_an_unseen_model_is_marked_and_less_sure():
-    seen, unseen = (layersim.simulate(model, gpu="h200") for model in ("qwen35-9b", imported("Qwen3-8B", head_dim=16)))
+    models = "qwen35-9b", imported("Qwen3-8B", head_dim=16)
+    seen, unseen = (layersim.simulate(model, gpu="h200", seqlens=32768) for model in models)
     assert next(row.source for row in unseen.ops if row.op == "attention") == "extrapolated"
     assert any("extrapolated" in warning for warning in unseen.warnings)
     assert not seen.warnings
