@@ -41,7 +41,7 @@ class Run(NamedTuple):
         layout = [result.parallelism.describe_replica(), *result.parallelism.describe_replicas()]
         return [
             *(self.row["framework"], result.model, f"{result.gpus} x {result.gpu.upper()}", result.dtype),
-            *(", ".join(layout).replace(f" by {HIGH_THROUGHPUT}", ""), options.checkpoint_policy or "none"),
+            *(", ".join(layout).replace(f", {HIGH_THROUGHPUT}", ""), options.checkpoint_policy or "none"),
             *(f"{self.published:,.0f} / {result.tokens_per_s_per_gpu:,.0f}", f"{self.error:+.0%}"),
         ]
 

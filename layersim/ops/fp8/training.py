@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layersim.ops.base import Arguments, Sampler
+from layersim.ops.base import BF16, Arguments, Sampler
 from layersim.ops.dense import Linear
 from layersim.ops.fp8.quantize import E4M3, LEAST_AMAX, Fp8Op, scaling_dims, scaling_of
 from layersim.spec.calls import Shape
+from layersim.spec.cards import Card
 from layersim.spec.models.precision import Scaling
 
 Cast = tuple[Tensor, Tensor]
@@ -103,6 +104,13 @@ class LinearFp8Dynamic(Fp8Op):
     def case(self, shape: Shape) -> tuple[str, ...]:
         """A bias leaves the casts and the GEMMs as they are."""
         return shape.frozen
+
+    def roofline_ms(self, shape: Shape, card: Card) -> float:
+        """A GEMM waits for its casts, so the times add up. Each of the three GEMMs gets a third of the casts."""
+        x, gradient, weight = self.footprint(shape)
+        # An operand is read for its scales, read again, and written twice. The weight is read once more.
+        cast_bytes = (x + gradient + weight) * (2 * BF16 + 2) + weight * BF16
+        return super().roofline_ms(shape, card) + card.roofline_ms(0, cast_bytes / 3)
 
     def sample(self, shape: Shape, make: Sampler) -> Arguments:
         if (scaling := scaling_of(shape)) not in GRADIENT_DTYPES:

@@ -103,9 +103,10 @@ def test_in_a_real_trace_each_operation_lands_on_its_op(checkpoint):
         {},
         {"checkpoint": True},
         {"accumulate": 2, "optimizer_state": "fp32"},
-        {"checkpoint_policy": "selective", "dtype": "fp8-row", "model": WIDE},
+        {"checkpoint_policy": "selective", "model": WIDE},
+        {"dtype": "fp8-row", "model": WIDE},
     ],
-    ids=["plain", "checkpoint", "accumulate", "selective fp8"],
+    ids=["plain", "checkpoint", "accumulate", "selective", "fp8"],
 )
 def test_memory_from_each_calls_footprint_is_that_of_the_real_step(options):
     stepper = stepper_for(192, **options)

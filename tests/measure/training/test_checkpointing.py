@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import pytest
 import torch
 
 from layersim.measure.training.checkpointing import around_layers
@@ -31,12 +30,16 @@ def test_the_gradients_are_the_same_and_only_the_planned_calls_run_again():
     assert ran[2 * forward :] == [(call.block, call.op) for call in recomputed(HYBRID, **SELECTIVE)]
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8-tensor"])
-def test_attention_and_every_second_projection_are_kept(dtype):
-    again = recomputed("llama31-8b", checkpoint_policy="selective", dtype=dtype, tp=2)
+def test_attention_and_every_second_projection_are_kept():
+    again = recomputed("llama31-8b", checkpoint_policy="selective", tp=2)
     # Those of the output and down projections, and not those of q, k and v or of the gate and up projections.
     assert Counter(call.shape["inputs"] for call in again if "linear" in call.op) == {2048: 32, 7168: 32}
     assert {call.op for call in again if "linear" not in call.op} == {"rotary", "norm", "swiglu", "all_reduce"}
+
+
+def test_fp8_projections_all_run_again():
+    full, selective = (recomputed("llama31-8b", checkpoint_policy=p, dtype="fp8-row") for p in ("full", "selective"))
+    assert selective == [call for call in full if call.op != "attention"]
 
 
 def test_the_sum_of_a_kept_result_is_kept_too():
