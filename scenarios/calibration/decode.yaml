@@ -124,3 +124,20 @@ workloads:
      models: &spread [qwen35-397b, deepseek-v3]}
   - {mode: decode, seqlens: 4096, expert_ranks: 16, all2all: deepep, dtype: fp8, batches: [2, 16, 128], tp: [1],
      models: *spread}
+  # layersim's kernels. Those for projections take other paths for 1, for up to 16 and for more tokens.
+  - &own
+    mode: decode
+    seqlens: 2048
+    batches: [1, 32, 4, 16, 64]
+    models: [qwen35-122b, qwen35-35b, qwen35-397b]
+    tp: [4, 8]
+    backends: {<<: &own_dense {conv+gdn+gated_norm: triton, linear+swiglu: triton, linear: triton, attention: triton,
+        norm: triton, rotary: triton, kv_cache: triton},
+      linear+route: triton, linear+shared_gate: triton, moe: triton_decode, moe_add: triton}
+  - {<<: *own, models: [qwen35-9b], tp: [1, 4], backends: *own_dense}
+  - <<: *own
+    seqlens: 8192
+    batches: [1, 32, 8, 128, 256]
+    backends: {<<: &own_apart {linear: triton, attention: triton, swiglu: triton, conv+gdn+gated_norm: triton},
+      route: triton_decode, moe: triton_decode, moe_add: triton}
+  - {<<: *own, seqlens: 8192, batches: [1, 32, 8, 128, 256], models: [qwen35-9b], tp: [1, 4], backends: *own_apart}

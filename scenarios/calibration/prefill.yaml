@@ -191,3 +191,24 @@ workloads:
   - {seqlens: 1024, expert_ranks: 8, all2all: deepep, models: *spread, tp: [1]}
   - {seqlens: 8192, expert_ranks: 16, all2all: deepep, dtype: fp8, models: *spread_fp8, tp: [1]}
   - {seqlens: 1024, expert_ranks: 16, all2all: deepep, dtype: fp8, models: *spread_fp8, tp: [1]}
+  # layersim's fused kernels. `others` times only single ops, so these get steps of their own.
+  - &own_experts
+    seqlens: 8192
+    models: [qwen35-122b, qwen35-35b, qwen35-397b]
+    tp: [4, 8, 1]
+    backends: {<<: &own_glue {conv+gdn_inputs: triton, rotary: triton, kv_cache: triton, state_load: triton, state_store: triton},
+      moe+moe_sum: triton}
+  - &own_fp8
+    <<: *own_experts
+    dtype: fp8
+    backends: {<<: *own_glue, moe+moe_sum: triton, norm_fp8: triton, gated_norm_fp8: triton, attention_gate_fp8: triton}
+  - &own_dense {seqlens: 8192, models: [qwen35-9b], tp: [1, 4], backends: *own_glue}
+  - {<<: *own_experts, seqlens: 4x512}
+  - {<<: *own_fp8, seqlens: 4x512}
+  - {<<: *own_dense, seqlens: 4x512}
+  - {<<: *own_experts, seqlens: 256, tp: [4]}
+  - {<<: *own_fp8, seqlens: 256, tp: [4]}
+  - {<<: *own_dense, seqlens: 256}
+  - {<<: *own_experts, seqlens: 32768, tp: [4]}
+  - {<<: *own_fp8, seqlens: 32768, tp: [4]}
+  - {<<: *own_dense, seqlens: 32768}

@@ -59,9 +59,22 @@ workloads:
   - {mode: train, seqlens: 4096, expert_ranks: 16, models: &spread [qwen35-35b, qwen3-30b, qwen3-235b], tp: [1]}
   - {mode: train, seqlens: 4x4096, expert_ranks: 8, models: *spread, tp: [1]}
   - {mode: train, seqlens: 8192, expert_ranks: 8, models: [nemotron-3-nano], tp: [1]}
+  # layersim's kernels.
+  - &own
+    mode: train
+    seqlens: 8192
+    models: [qwen35-35b, qwen35-122b, qwen35-397b]
+    tp: [4]
+    backends: {<<: &own_dense {conv+gdn_inputs: triton_train, norm: triton, gated_norm: triton, swiglu: triton, optimizer: triton},
+      moe+moe_sum: triton_train, route: triton_train}
+  - &dense {<<: *own, models: [qwen35-9b], tp: [1, 4], backends: *own_dense}
+  - {<<: *own, seqlens: 2048}
+  - {<<: *dense, seqlens: 2048}
   # A workload without `seqlens` fine-tunes the robot models, by default with their own recipes. A call that is frozen,
   # or has a frozen operand, has samples of its own, so each usual choice of `freeze` is measured.
-  - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0], others: all}
+  - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0]}
+  # Other backends are timed only where the language stage is frozen, since fla's SwiGLU compiles its backward for minutes.
+  - {mode: train, batch: 8, models: [groot-n1.5], others: all}
   - {mode: train, batches: [32, 16], models: &groots [groot-n1.6, groot-n1.5, groot-n1.7]}
   - {mode: train, batches: [8, 32], freeze: vision+language, models: *robots}
   - {mode: train, batch: 8, freeze: none, models: *groots}
