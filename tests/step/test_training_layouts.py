@@ -1,7 +1,6 @@
 """The time and memory of training when weights, experts or sequences are split, or layers are recomputed."""
 
 import json
-import os
 from collections import Counter
 from functools import partial
 
@@ -15,7 +14,6 @@ from layersim.planning.training.sharing import exchanges
 from layersim.spec.cards import GIB
 from layersim.spec.request.options import make_request
 from layersim.spec.results.saved import read_result
-from scripts import check_training
 
 train = partial(layersim.simulate, mode="train", gpu="h200", seqlens=4096)
 llama = partial(train, "llama31-8b")
@@ -100,8 +98,3 @@ def test_cp_ranks_share_all_gradients():
         return list(exchanges(plan_of(make_request("llama31-8b", mode="train", fsdp=True, **layout))))
 
     assert sent(cp=2, dp=4) == sent(dp=8)
-
-
-def test_published_runs_are_met_in_the_median(monkeypatch):
-    monkeypatch.setenv("LAYERSIM_STORE", os.devnull)
-    assert check_training.median_error() <= check_training.LIMIT

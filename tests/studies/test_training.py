@@ -185,7 +185,7 @@ def test_without_training_data_an_estimate_says_how_to_get_some(monkeypatch):
         ("tiny", {"optimizer_state": "fp8"}, "bf16 or fp32"),
         ("tiny", {"mode": "prefill", "dp": 2, "fsdp": True}, "add --mode train"),
         ("qwen35-2b", {"backends": {"gdn": "flashinfer"}}, "no backward pass.* fla, flash_qla or torch"),
-        ("qwen35-2b", {"backends": {"conv": "vllm"}}, "no backward pass.* fla or torch"),
+        ("qwen35-2b", {"backends": {"conv": "vllm"}}, "no backward pass.* fla, torch or triton_train"),
         ("qwen35-2b", {"preset": "vllm"}, "vllm cannot be used: it has no backward pass.* can be"),
     ],
 )

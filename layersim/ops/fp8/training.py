@@ -107,7 +107,7 @@ class LinearFp8Dynamic(Fp8Op):
 
     def roofline_ms(self, shape: Shape, card: Card) -> float:
         """A GEMM waits for its casts, so the times add up. Each of the three GEMMs gets a third of the casts."""
-        x, gradient, weight = self.footprint(shape)
+        x, gradient, weight = Linear().footprint(shape)
         # An operand is read for its scales, read again, and written twice. The weight is read once more.
         cast_bytes = (x + gradient + weight) * (2 * BF16 + 2) + weight * BF16
         return super().roofline_ms(shape, card) + card.roofline_ms(0, cast_bytes / 3)
