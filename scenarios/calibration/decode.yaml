@@ -84,6 +84,10 @@ workloads:
   - {mode: decode, seqlens: 2048, batches: [1, 8, 32, 128], tp: [8],
      models: &large_kinds [gpt-oss-120b, kimi-linear-48b, deepseek-v3, glm-4.7, minimax-m2]}
   - {mode: decode, seqlens: 4096, batches: [1, 8, 32, 128], tp: [1], models: [gpt-oss-120b, kimi-linear-48b]}
+  - {mode: decode, seqlens: 4096, batches: [1, 8, 32, 128], tp: [2, 8], models: [nemotron-3-nano, mixtral-8x7b]}
+  - {mode: decode, seqlens: 4096, batches: [1, 8, 32, 128], tp: [4], models: [glm-4.7]}
+  - {mode: decode, seqlens: 32768, batches: [3], tp: [1, 4], models: *small_kinds}
+  - {mode: decode, seqlens: 32768, batches: [3], tp: [8], models: [glm-4.7, minimax-m2]}
   - {mode: decode, seqlens: 32768, batches: [1, 4, 16], tp: [4, 8],
      models: &cached [gemma3-27b, gpt-oss-120b, deepseek-v3, kimi-linear-48b]}
   - {mode: decode, seqlens: 8192, batches: [8, 64], tp: [4, 8], models: *cached}

@@ -117,6 +117,9 @@ workloads:
   - {seqlens: 8192, models: &large_kinds [gpt-oss-120b, kimi-linear-48b, deepseek-v3, glm-4.7, minimax-m2], tp: [8], rested: true}
   - {seqlens: 8192, models: &wide_kinds [gpt-oss-120b, kimi-linear-48b], tp: [1]}
   - {seqlens: 8192, models: [deepseek-v3, glm-4.7, minimax-m2], tp: [4]}
+  - {seqlens: 8192, models: [nemotron-3-nano, mixtral-8x7b], tp: [2, 8]}
+  - {seqlens: 2048, models: [nemotron-3-nano, mixtral-8x7b], tp: [2, 8]}
+  - {seqlens: 2048, models: [glm-4.7], tp: [4]}
   - {seqlens: 4x600, models: *small_kinds, tp: [1, 4]}
   - {seqlens: 4x600, models: *large_kinds, tp: [8]}
   - {seqlens: 2048, models: [gemma3-27b, gpt-oss-120b, kimi-linear-48b], tp: [1, 8]}
