@@ -89,7 +89,7 @@ class Routed(Block):
 
     def summed(self, routed: Tensor) -> Tensor:
         """The output of a block without a shared expert."""
-        return routed.squeeze(1) if self.exchange and self.exchange.sums else self.ops.moe_sum(routed, None, None)
+        return routed.squeeze(1) if self.exchange and self.exchange.gathered else self.ops.moe_sum(routed, None, None)
 
     def shared_output(self, x: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError

@@ -20,7 +20,7 @@ from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import HIGH_THROUGHPUT
 from layersim.spec.request.presets import Preset, StandIn, load_preset
 from layersim.spec.results.step import Load, OpRow, Result
-from layersim.step import fusions, pipeline, replicas, rows, traffic, what_if
+from layersim.step import fusions, imbalance, pipeline, replicas, rows, traffic, what_if
 from layersim.step.cards import estimator_for
 
 
@@ -110,9 +110,10 @@ class Setup:
                 shares = request.training and layout.pp == 1
                 exposed, traffic_ms = replicas.replica_rows(plan, card, ops, link) if shares else ([], 0.0)
                 cautions += [] if link else links.assumed_network(card.key, layout)
-                ops += [*traffic.estimated_rows(plan, card, self.engine, link), *exposed]
+                uneven = imbalance.waiting_rows(plan, self.choice, card, request.values)
+                ops += [*traffic.estimated_rows(plan, card, self.engine, link), *uneven, *exposed]
                 notes += [*[replicas.OVERLAP] * bool(exposed), *links.own_table_notes(card.key, layout)]
-                notes += traffic.notes(plan, self.engine)
+                notes += [*traffic.notes(plan, self.engine), *[imbalance.NOTE] * bool(uneven)]
             else:
                 smaller = f" with {layout.gpus} ranks" if links.has_links(card.key) else ""
                 cautions.append(f"communication is left out: there is no link table for {card.name}{smaller}")

@@ -75,6 +75,27 @@ def test_a_skewed_load_is_that_of_the_forced_routing():
     assert busiest_load("skewed", 4096, 8, 256, 8) == pytest.approx(8 * (ids < 32).float().mean().item(), rel=0.15)
 
 
+@pytest.mark.parametrize("batch", [1, 8, 32])
+def test_with_ep_a_rank_waits_for_the_one_that_reads_the_most_experts(batch):
+    ids = torch.rand(400, batch, 512, generator=torch.Generator().manual_seed(0)).topk(10).indices.flatten(1)
+    read = torch.zeros(400, 512).scatter(1, ids, 1.0).view(400, 8, 64).sum(2)
+    expert_ms = 60 * 3 * 4096 * 1024 * 2 / 4.8e12 * 1e3
+    result = estimate(tp=8, ep=True, mode="decode", batch=batch)
+    [row] = (row for row in result.ops if row.op == "imbalance")
+    assert row.collective and row.ms == pytest.approx((read.amax(1).mean() - read.mean()).item() * expert_ms, rel=0.1)
+
+
+@pytest.mark.parametrize("options", [{}, {"ep": True, "routing": "balanced"}])
+def test_ranks_with_equal_loads_do_not_wait(options):
+    assert "imbalance" not in {row.op for row in estimate(tp=8, mode="decode", **options).ops}
+
+
+@pytest.mark.parametrize(("all2all", "rows"), [("allgather_reducescatter", 2 * 4), ("deepep", 2 * 4 * 10 / 16)])
+def test_the_padding_of_sequence_parallel_shares_reaches_no_expert(all2all, rows):
+    plan = planned(tp=8, dp=2, expert_ranks=16, all2all=all2all, routing="balanced", mode="decode", batch=4)
+    assert {call.shape.tokens for call in plan.calls if call.op == "moe"} == {rows}
+
+
 def test_sequence_parallelism_replaces_the_all_reduces():
     plan = planned(tp=4, dp=2, expert_ranks=8, seqlens=1001)
     assert {call.shape.tokens for call in plan.calls if call.op in ("norm", "route", "swiglu")} == {251}
@@ -127,12 +148,13 @@ def test_context_parallel_ranks_lie_beyond_the_tp_ranks():
     "options",
     [
         {"tp": 2, "dp": 2, "expert_ranks": 4, "mode": "decode", "draft": 1, "batch": 3},
+        {"tp": 4, "expert_ranks": 4, "all2all": "deepep", "mode": "decode", "routing": "balanced"},
         {"dp": 4, "expert_ranks": 4, "all2all": "deepep", "dtype": "fp8-row", "routing": "skewed"},
         {"dp": 2, "expert_ranks": 2, "dtype": "fp8-tensor", "routing": "balanced"},
         {"tp": 2, "cp": 2, "expert_ranks": 4, "mode": "train"},
         {"model": CLAMPED, "dp": 2, "expert_ranks": 2, "dtype": "mxfp4"},
     ],
-    ids=["drafts", "deepep", "fp8", "train", "mxfp4"],
+    ids=["drafts", "padding", "deepep", "fp8", "train", "mxfp4"],
 )
 def test_a_rank_that_runs_alone_makes_the_planned_calls(options):
     plan, seen = planned(**{"model": "tiny", "seqlens": 16} | options), []

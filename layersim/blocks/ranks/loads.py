@@ -45,11 +45,20 @@ def busiest_load(routing: str, tokens: int, top_k: int, experts: int, ranks: int
     mean = tokens * top_k / ranks
     if routing == "balanced":
         return 1.0
-    # Blom's approximation to the expected largest of several normal values.
-    largest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
-    by_chance = largest * math.sqrt((experts - top_k) / (experts - 1) / mean)
+    by_chance = _largest_normal(ranks) * math.sqrt((experts - top_k) / (experts - 1) / mean)
     by_skew = _skewed_load(top_k, experts, ranks) - 1 if routing == "skewed" else 0.0
     return min(1 + math.hypot(by_chance, by_skew), ranks * min(1, experts / ranks / top_k))
+
+
+def busiest_reads(tokens: int, top_k: int, experts: int, ranks: int) -> float:
+    """With a random routing, the most experts that any rank has to read in a layer, over the mean."""
+    chance = 1 - (1 - top_k / experts) ** tokens
+    return min(1 + _largest_normal(ranks) * math.sqrt((1 - chance) / (chance * experts / ranks)), 1 / chance)
+
+
+def _largest_normal(count: int) -> float:
+    """Blom's approximation to the expected largest of several standard normal values."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 @cache

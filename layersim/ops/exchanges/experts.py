@@ -73,7 +73,9 @@ class Combine(Exchange):
         return self.among(delivery.peers, delivery.tokens, row_bytes(x), top_k=delivery.top_k)
 
     def stand_ins(self, sizes: tuple[Any, ...], *args: Any) -> tuple[Tensor | None, ...]:
-        return (first_of(args[0], sizes[0]),)
+        """The experts' own results, unless they are too few."""
+        (x, delivery), [size] = args, sizes
+        return (first_of(x, size) if x.numel() >= size.numel() else delivery.peers.random(size, x.device),)
 
 
 def parts_reached(top_k: int, experts: int, parts: int) -> float:

@@ -1,0 +1,40 @@
+"""With `--ep`, how long a rank with the mean load waits for the one whose experts were chosen most often."""
+
+from dataclasses import replace
+
+from layersim.backends import find_backend
+from layersim.backends.roofline import least_work
+from layersim.backends.selection import Choice
+from layersim.blocks.ranks.loads import busiest_load, busiest_reads
+from layersim.ops import OPS
+from layersim.planning.plan import Plan
+from layersim.spec.calls import Call
+from layersim.spec.cards import Card
+from layersim.spec.request.values import Values
+from layersim.spec.results.step import OpRow
+from layersim.step.rows import CallCost, collective_rows
+
+OP = "imbalance"
+NOTE = (
+    "the rows are those of a rank whose experts have the mean load; `imbalance` is its wait for the busiest rank, "
+    "whose further work is priced at the roofline"
+)
+
+
+def waiting_rows(plan: Plan, choice: Choice, card: Card, values: Values) -> list[OpRow]:
+    """A balanced routing has no such wait, and with a skewed one the busiest rank is the one that is timed."""
+    layout = plan.rank.parallelism
+    if not layout.ep or values.routing != "random" or card.is_cpu:
+        return []
+
+    def wait_ms(call: Call) -> float:
+        """A call that memory bounds takes longer for each expert that it reads, and another for each row."""
+        sizes = call.shape.tokens, call.shape["top_k"], call.shape["experts"], layout.tp
+        work = least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card)
+        reads_ms = card.roofline_ms(0, work.moved_bytes)
+        rows_ms = work.ms * busiest_load(values.routing, *sizes) if work.ms > reads_ms else 0.0
+        return max(reads_ms * busiest_reads(*sizes), rows_ms) - work.ms
+
+    calls = [call for call in plan.calls if "moe" in OPS[call.op].families]
+    costs = [CallCost(wait_ms(call), "extrapolated") for call in calls]
+    return collective_rows(plan, [replace(call, op=OP) for call in calls], costs, lambda call: "-")
