@@ -1,21 +1,20 @@
 """Chooses the fastest backend for each op of a step, and then the built-in fused kernels that shorten it further."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from layersim.backends import Backend, find_backend, fused_backends
+from layersim.backends import Backend, find_backend
 from layersim.backends.selection import Choice, not_installed
-from layersim.measure.workers.worker import Progress
-from layersim.ops import OPS, find_op
-from layersim.ops.fusion import JOIN
+from layersim.measure.workers.worker import Progress, quiet
+from layersim.ops import OPS
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.options import Request
 from layersim.spec.request.what_if import named_ops
 from layersim.spec.results.comparison import BackendTime, OpRanking
-from layersim.spec.results.step import least_sure
-from layersim.step import backend_times
+from layersim.spec.results.step import Result
+from layersim.step import fused_kernels
 from layersim.step.evaluate import evaluate
 from layersim.step.setup import Setup, make_setup
 
@@ -43,22 +42,25 @@ def rank_backends(setup: Setup, progress: Progress, named: Collection[str] = (),
 
     Unless `try_all`, a GPU times only the backends that the card's stored times cannot tell apart.
     """
-    stored = setup if setup.estimator else None if try_all else _estimated_twin(setup)
+    from layersim.step import backend_times  # late, as it imports the code that measures
+
+    setup = replace(setup, request=replace(setup.request, trace=None))  # a trial is not the step that was asked for
+    stored = None if setup.estimator or try_all else _estimated_twin(setup)
     if setup.estimator:
         times, warnings = backend_times.estimated(setup), []
     elif stored:
         times, warnings = _shortlisted(setup, stored, progress)
     else:
         times, warnings = backend_times.measured(setup, backend_times.candidates(setup, not_installed), progress)
-    ranking, kernels = ranked(times, setup.choice), list(_fused_kernels(setup))
-    held = [kernel for kernel in kernels if _parts(kernel.op) & {part for op in named for part in _parts(op)}]
+    ranking, kernels = ranked(times, setup.choice), list(fused_kernels.offered(setup))
+    held = [kernel for kernel in kernels if fused_kernels.hides(kernel, named)]
     if ops := dict.fromkeys(OPS[kernel.op].joins or kernel.op for kernel in held):
         warnings.append(f"not tried, so that the ops which you named keep their own rows: {listing(ops, 'and')}")
-    free = [kernel for kernel in kernels if kernel not in held]
-    fusions, failures = _ranked_fusions(stored or setup, ranking, free, progress)
-    if stored and not setup.estimator:
-        measured, failures = _ranked_fusions(setup, [*ranking, *fusions], list(failures), progress)
-        fusions += measured
+    kernels = [kernel for kernel in kernels if kernel not in held]
+    if stored and kernels:
+        settled, kernels = _settled_by_the_store(setup, ranking, kernels)
+        ranking += settled
+    fusions, failures = _ranked_fusions(setup, ranking, kernels, progress)
     if setup.estimator:
         return [*ranking, *fusions], [*warnings, *backend_times.unmeasured_warnings(setup, list(failures))]
     return [*ranking, *fusions], [*warnings, *(f"left out: {error}" for error in failures.values())]
@@ -76,6 +78,33 @@ def ranked(times: Mapping[tuple[str, str], BackendTime], choice: Choice) -> list
 
 
 def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: Iterable[str] = ()) -> Setup:
+    """In serving, the ranking is that of other steps, so an estimate leaves out what has no stored times here."""
+    ranking, warnings = list(ranking), list(warnings)
+    found = _estimable(setup, ranking) if setup.estimator else _applied(setup, ranking)
+    if not found:
+        kept = _stored_only(setup, ranking)
+        if ops := [entry.op for entry in ranking if entry not in kept]:
+            warnings.append(f"left out of a {setup.plan.mode.name} step, with no measurements: {listing(ops, 'and')}")
+        found = _applied(setup, kept)
+    return replace(found, warnings=(*found.warnings, *warnings))
+
+
+def _estimable(setup: Setup, ranking: list[OpRanking]) -> Setup | None:
+    with suppress(LayersimError):
+        (found := _applied(setup, ranking)).estimate()
+        return found
+    return None
+
+
+def _stored_only(setup: Setup, ranking: list[OpRanking]) -> list[OpRanking]:
+    kept: list[OpRanking] = []
+    for entry in ranking:
+        if entry.fastest == entry.current or _estimable(setup, [*kept, entry]):
+            kept.append(entry)
+    return kept
+
+
+def _applied(setup: Setup, ranking: list[OpRanking]) -> Setup:
     """A backend that declines one of this step's shapes leaves the preset's in place.
 
     The fastest backends are not meant to match any engine, so none of them is a stand-in.
@@ -91,46 +120,44 @@ def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: Iterable[
         return fastest[op].fastest
 
     choice = {(block, op): chosen(op, name) for (block, op), name in setup.choice.items()}
-    return replace(setup, preset="fastest", choice=choice, warnings=(*setup.warnings, *warnings), stand_ins={})
+    return replace(setup, preset="fastest", choice=choice, stand_ins={})
 
 
 def _estimated_twin(setup: Setup) -> Setup | None:
     """The same step as an estimate, if this card's stored times cover it."""
     with suppress(LayersimError):
         request = replace(setup.request, gpu=setup.card.key, device=None, trace=None, what_if={}, real_ranks=False)
-        if not setup.card.is_cpu and (twin := make_setup(request, None)).estimate():
+        if not setup.card.is_cpu and evaluate(twin := make_setup(request, None), quiet):
             return twin
     return None
 
 
-def _shortlisted(setup: Setup, stored: Setup, progress: Progress) -> tuple[backend_times.Times, list[str]]:
+def _shortlisted(
+    setup: Setup, stored: Setup, progress: Progress
+) -> tuple[Mapping[tuple[str, str], BackendTime], list[str]]:
     """The step that is timed runs the favourites, so a backend that is sure to lose is never compiled."""
+    from layersim.step import backend_times
+
     usable = backend_times.candidates(setup, not_installed)
     times = backend_times.estimated(stored, usable)
     close = backend_times.close_calls(usable, times)
-    favourites = with_fastest(setup, ranked(times, setup.choice))
+    favourites = _applied(setup, ranked(times, setup.choice))
     measured, warnings = backend_times.measured(favourites, close, progress) if close else ({}, [])
     timed = {op for op, _ in measured}
     return {key: time for key, time in times.items() if key[0] not in timed} | measured, warnings
 
 
-def _parts(op: str) -> set[str]:
-    """The families of the ops that this one stands for. A name that is no op's, such as a collective's, has none."""
+def _settled_by_the_store(
+    setup: Setup, singles: list[OpRanking], kernels: list[Backend]
+) -> tuple[list[OpRanking], list[Backend]]:
+    """Ranks the fused kernels whose stored times need no extrapolation, and returns the others, which must be timed."""
     with suppress(LayersimError):
-        found = find_op(op)
-        return {OPS[part].family for part in (found.joins or found.name).split(JOIN) if part in OPS}
-    return set()
-
-
-def _fused_kernels(setup: Setup) -> Iterator[Backend]:
-    """The built-in fused kernels that could replace some of this step's calls, those with the most parts first."""
-    plan = setup.plan
-    called, apart = {call.op for call in plan.calls}, {op for _, op in plan.precision.apart}
-    obstacle = plan.mode.obstacle(lambda backend: None if setup.estimator else not_installed(backend))
-    for backend in sorted(fused_backends(), key=lambda backend: -backend.op.count(JOIN)):
-        placed = backend.op in apart or (backend.op not in called and called.issuperset(backend.op.split(JOIN)))
-        if placed and not (backend.why_not_card(setup.card) or obstacle(backend)):
-            yield backend
+        if stored := _estimated_twin(setup):  # made anew, so that it knows the times that were just measured
+            fusions, failures = _ranked_fusions(stored, singles, kernels, quiet)
+            unsure = {entry.op for entry in fusions if entry.times[0].source == "extrapolated"}
+            unsure |= {kernel.op for kernel in failures}
+            return [entry for entry in fusions if entry.op not in unsure], [k for k in kernels if k.op in unsure]
+    return [], kernels
 
 
 def _ranked_fusions(
@@ -141,36 +168,25 @@ def _ranked_fusions(
     For the same reason, one that lost is tried once more if another was kept after it. Also returns the errors
     of the kernels that fail or have no stored times.
     """
-    ranking: dict[str, OpRanking] = {}
-    tried_at_ms, failures = dict[str, float](), dict[Backend, LayersimError]()
-    best_ms = evaluate(with_fastest(setup, singles), progress).compute_ms if kernels else 0.0
+    if not kernels:
+        return [], {}
+    ranking, tried_beside, failures = dict[str, OpRanking](), dict[str, Result](), dict[Backend, LayersimError]()
+    best = evaluate(_applied(setup, singles), progress)
     for op in [*dict.fromkeys(kernel.op for kernel in kernels)] * 2:
-        if tried_at_ms.get(op) == best_ms or (op in ranking and ranking[op].fastest != APART):
+        if tried_beside.get(op) is best or (op in ranking and ranking[op].fastest != APART):
             continue
-        tried_at_ms[op], kept = best_ms, [*singles, *ranking.values()]
-        trials = []
+        tried_beside[op], kept, steps = best, [*singles, *ranking.values()], dict[Backend, Result]()
         for kernel in (kernel for kernel in kernels if kernel.op == op and kernel not in failures):
             try:
-                trials.append(_trial(setup, kept, kernel, progress))
+                trial = _applied(setup, [*kept, OpRanking(op, APART, kernel.name, ())])
+                steps |= {kernel: evaluate(trial, progress)} if kernel in trial.backends else {}
             except LayersimError as error:
                 failures[kernel] = error
-        if best := min(filter(None, trials), key=lambda trial: trial[0], default=None):
-            step_ms, own = best
+        if steps:
+            kernel = max(steps, key=lambda kernel: fused_kernels.saved_ms(best, steps[kernel]))
+            own = fused_kernels.own_time(kernel, steps[kernel])
             # The parts are charged with all that the step loses without the kernel.
-            apart = replace(own, backend=APART, ms=max(0.0, own.ms + best_ms - step_ms))
+            apart = replace(own, backend=APART, ms=max(0.0, own.ms + fused_kernels.saved_ms(best, steps[kernel])))
             [ranking[op]] = ranked({(op, own.backend): own, (op, APART): apart}, setup.choice)
-            best_ms = best_ms if ranking[op].fastest == APART else step_ms
+            best = best if ranking[op].fastest == APART else steps[kernel]
     return list(ranking.values()), failures
-
-
-def _trial(
-    setup: Setup, kept: list[OpRanking], kernel: Backend, progress: Progress
-) -> tuple[float, BackendTime] | None:
-    """The step's time with this kernel, and the kernel's own time. None if the step has no place for it."""
-    trial = with_fastest(setup, [*kept, OpRanking(kernel.op, APART, kernel.name, ())])
-    if kernel not in trial.backends:
-        return None
-    result, family = evaluate(trial, progress), OPS[kernel.op].family
-    rows = [row for row in result.ops if (row.op, row.backend) == (family, kernel.name)]
-    own_ms, source = sum(row.ms + row.overlapped_ms for row in rows), least_sure(row.source for row in rows)
-    return result.compute_ms, BackendTime(kernel.name, own_ms, source)

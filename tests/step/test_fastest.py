@@ -4,17 +4,21 @@ import pytest
 
 import layersim
 from layersim.backends import backends_for, find_backend
+from layersim.backends.base import Backend
 from layersim.backends.selection import checked_names
 from layersim.estimate import store
 from layersim.estimate.records import MeasuredStep, Sample
+from layersim.measure.step.job import Measurement, Timing
 from layersim.measure.workers.worker import quiet
+from layersim.ops import OPS
+from layersim.spec.calls import Footprint
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.errors import LayersimError
 from layersim.spec.request.options import make_request
 from layersim.spec.request.values import Values
 from layersim.spec.results.comparison import BackendTime
-from layersim.spec.results.step import KernelRow
-from layersim.step import backend_times, fastest
+from layersim.spec.results.step import KernelRow, Load
+from layersim.step import backend_times, fastest, fused_kernels, measured
 from layersim.step.setup import make_setup, plan_for, preset_for
 from layersim.step.store_points import series_of
 
@@ -28,13 +32,14 @@ def rows(result):
 
 @pytest.fixture
 def store_fused(tmp_path, monkeypatch):
-    """Gives our fused conv a time for each call, in a store of the test's own."""
+    """Gives one of our fused kernels a time for each call, in a store of the test's own."""
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path / "store"))
 
-    def save(ms):
-        plan = make_setup(make_request(MODEL, tp=4, backends={FUSED: "torch"}, device="cpu"), CPU).plan
-        shape = next(call.shape for call in plan.calls if call.op == FUSED)
-        sample = Sample(series_of(FUSED, "triton", Values()), shape, ms, (KernelRow("fused", 1, ms),), 0, 0, 0)
+    def save(ms, op=FUSED, model=MODEL, **step):
+        plan = make_setup(make_request(model, tp=4, backends={op: "torch"}, device="cpu", **step), CPU).plan
+        call = next(call for call in plan.calls if call.op == op)
+        series = series_of(op, "triton", Values(), phase=call.phase)
+        sample = Sample(series, call.shape, ms, (KernelRow("fused", 1, ms),), 0, 0, 0)
         store.save(CARDS["h200"], [MeasuredStep("a step", "2099-01-01T00:00:00+00:00", 1.0, 0, None, None, (sample,))])
 
     return save
@@ -98,13 +103,13 @@ def test_only_backends_that_could_win_are_worth_timing():
 def test_a_gpu_times_only_the_close_calls_in_a_step_of_the_favourites(monkeypatch):
     timed = {}
 
-    def measured(setup, backends, progress):
+    def measure(setup, backends, progress):
         timed.update(choice=setup.choice, backends=backends)
         return {(b.op, b.name): BackendTime(b.name, 1 + (b.name != "flash_qla"), "measured") for b in backends}, []
 
-    monkeypatch.setattr(backend_times, "measured", measured)
+    monkeypatch.setattr(backend_times, "measured", measure)
     monkeypatch.setattr(fastest, "not_installed", lambda backend: None)
-    monkeypatch.setattr(fastest, "fused_backends", list)
+    monkeypatch.setattr(fused_kernels, "fused_backends", list)
     on_gpu = replace(make_setup(make_request(MODEL, preset="fastest", **STEP), None), estimator=None)
     chosen = {entry.op: entry.fastest for entry in fastest.rank_backends(on_gpu, quiet)[0]}
     assert timed["choice"]["moe", "moe"] == chosen["moe"] == "triton"
@@ -112,3 +117,52 @@ def test_a_gpu_times_only_the_close_calls_in_a_step_of_the_favourites(monkeypatc
     assert (
         {b.name for b in timed["backends"] if b.op == "gdn"} == {"flashinfer", "flash_qla"} < set(backends_for("gdn"))
     )
+
+
+def test_serving_uses_a_kernel_only_in_the_steps_that_have_times_for_it(store_fused):
+    store_fused(0.2, "moe+moe_sum", "qwen3-30b")
+    result = layersim.simulate("qwen3-30b", preset="fastest", mode="serve", concurrency=1, output=4, **STEP)
+    assert {"moe+moe_sum", "moe"} <= set(dict(rows(result)))
+    assert "left out of a decode step, with no measurements: moe+moe_sum" in result.warnings
+
+
+@pytest.fixture
+def gpu_jobs(store_fused, monkeypatch):
+    """An H200 on which our kernels take their rooflines' time and the others thrice that. It lists its jobs.
+
+    Each step is 5% slower than the one before, which is more than a fused conv saves.
+    """
+    jobs = []
+
+    def measure(job, *unused):
+        def timing(at, name):
+            call = job.plan.calls[at]
+            ms = OPS[call.op].roofline_ms(call.shape, job.card) * (1 if name == "triton" else 3) * 1.05 ** len(jobs)
+            return Timing(at, name, job.values, (KernelRow(name, 1, ms + 1e-3),), Footprint(), 1980)
+
+        jobs.append(job)
+        calls = [timing(at, job.choice[call.block, call.op]) for at, call in enumerate(job.plan.calls)]
+        others = [timing(at, n) for extra in job.extra_steps for at, names in extra.alternatives.items() for n in names]
+        return Measurement(tuple(calls), (), Load(1980), sum(each.ms for each in calls), alternatives=tuple(others))
+
+    monkeypatch.setattr(measured, "_measure", measure)
+    monkeypatch.setattr(backend_times, "_compile", lambda *args: {})
+    for module in (measured, backend_times):
+        monkeypatch.setattr(module, "require_correct", lambda *args: {})
+    monkeypatch.setattr(Backend, "why_not_installed", lambda backend: None)
+    return jobs
+
+
+def test_a_gpu_times_the_fused_kernels_that_the_store_cannot_judge(gpu_jobs, tmp_path):
+    def chosen():
+        gpu_jobs.clear()
+        request = make_request("qwen35-9b", seqlens=300_000, preset="fastest", trace=tmp_path / "trace")
+        return fastest.chosen_setup(request, CARDS["h200"], quiet)
+
+    setup = chosen()
+    assert setup.choice["gdn", FUSED] == "triton"
+    assert ("gdn", FUSED) in gpu_jobs[-1].choice
+    assert setup.request.trace
+    assert not any(job.trace for job in gpu_jobs)
+    assert chosen().choice["gdn", FUSED] == "triton"
+    assert all(job.extra_steps for job in gpu_jobs)
