@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from layersim.estimate import links
 from layersim.planning.plan import Plan
-from layersim.planning.training.sharing import exchanges
+from layersim.planning.training.sharing import weight_collectives
 from layersim.planning.training.stages import EMBEDDING
 from layersim.spec.cards import Card
 from layersim.spec.request.training import BACKWARD, FORWARD, RECOMPUTE
@@ -32,7 +32,7 @@ def replica_rows(
     for row in compute:
         if (phase := BACKWARD if row.phase == RECOMPUTE else row.phase) in windows_ms:
             windows_ms[phase] += row.ms / plan.mode.micro_batches
-    for phase, op, rounds, parts in exchanges(plan):
+    for phase, op, rounds, parts in weight_collectives(plan):
         calls, all_ms, bare_ms, sources = 0, 0.0, 0.0, list[RowSource]()
         for copies, messages in parts:
             for block, (count, size_bytes) in messages.items():

@@ -10,7 +10,7 @@ import layersim
 from layersim.ops import COLLECTIVES
 from layersim.planning.modes import plan_of
 from layersim.planning.training.flops import model_flops
-from layersim.planning.training.sharing import exchanges
+from layersim.planning.training.sharing import weight_collectives
 from layersim.spec.cards import GIB
 from layersim.spec.request.options import make_request
 from layersim.spec.results.saved import read_result
@@ -95,6 +95,6 @@ def test_mfu_counts_the_same_flops_for_a_token_in_every_layout(layout):
 
 def test_cp_ranks_share_all_gradients():
     def sent(**layout):
-        return list(exchanges(plan_of(make_request("llama31-8b", mode="train", fsdp=True, **layout))))
+        return list(weight_collectives(plan_of(make_request("llama31-8b", mode="train", fsdp=True, **layout))))
 
     assert sent(cp=2, dp=4) == sent(dp=8)

@@ -23,7 +23,7 @@ from layersim.planning.training.calls import step_calls, step_collectives
 from layersim.planning.training.flops import model_flops
 from layersim.planning.training.memory import peak_memories
 from layersim.planning.training.schedule import schedule_time
-from layersim.planning.training.sharing import block_shards, exchanges, reshards
+from layersim.planning.training.sharing import block_shards, reshards, weight_collectives
 from layersim.planning.training.stages import stages_of
 from layersim.planning.training.tape import Tape
 from layersim.spec.calls import Call, Footprint
@@ -116,7 +116,7 @@ class Train(Mode):
         stages = plan.rank.parallelism.pp
         sent = [
             (block, OPTIMIZER, each.rounds * count / stages)
-            for each in exchanges(plan)
+            for each in weight_collectives(plan)
             for _, messages in each.parts
             for block, (count, _) in messages.items()
         ]

@@ -11,7 +11,7 @@ Messages = dict[str, tuple[int, int]]
 """For each block name, a number of messages and their total bytes."""
 
 
-class Exchange(NamedTuple):
+class WeightCollective(NamedTuple):
     phase: str
     collective: str
     rounds: int
@@ -25,7 +25,7 @@ def reshards(layout: Parallelism) -> bool:
     return layout.fsdp and layout.pp == 1
 
 
-def exchanges(plan: Plan) -> Iterator[Exchange]:
+def weight_collectives(plan: Plan) -> Iterator[WeightCollective]:
     layout = plan.rank.parallelism
     if layout.copies().dp == 1 and layout.copies(routed=True).dp == 1:
         return
@@ -37,7 +37,7 @@ def exchanges(plan: Plan) -> Iterator[Exchange]:
     for phase, op in collectives if layout.fsdp else [(BACKWARD, "all_reduce")]:
         parts = _parts(plan, plan.mode.replica_messages(plan, phase, op))
         rounds = plan.mode.micro_batches if reshards(layout) else 1
-        yield Exchange(phase, op, rounds, [(copies, sent) for copies, sent in parts if copies.dp > 1])
+        yield WeightCollective(phase, op, rounds, [(copies, sent) for copies, sent in parts if copies.dp > 1])
 
 
 def _parts(plan: Plan, messages: Messages) -> list[tuple[Parallelism, Messages]]:
