@@ -71,7 +71,20 @@ def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> 
         return by_equal_lengths(cudnn_attend, q, k, v, cache, batch)
 
 
-@LIBRARY.backend("moe", limits=GROUPED_LIMITS, sensitive=True, trains=partial(trained_experts, Swiglu.reference))
+def _experts_caveat(shape: Shape) -> str:
+    return (
+        "torch's experts keep a row for every choice, even of another rank's expert, so with --ep or "
+        "allgather_reducescatter they take far more time and memory than a kernel that keeps only its own rows"
+    ) * (shape["held"] < shape["experts"])
+
+
+@LIBRARY.backend(
+    "moe",
+    limits=GROUPED_LIMITS,
+    sensitive=True,
+    caveat=_experts_caveat,
+    trains=partial(trained_experts, Swiglu.reference),
+)
 def grouped_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, experts: int
 ) -> Tensor:

@@ -7,7 +7,7 @@ from layersim.report.modes import Facts, Runs, mode_report
 from layersim.report.modes.base import describe_kv_dtype
 from layersim.report.text import format_gib, format_ms, gpu_name, grouped
 from layersim.spec.errors import listing
-from layersim.spec.results.step import Load, Ranks, Result, WhatIf
+from layersim.spec.results.step import IMBALANCE, Load, Ranks, Result, WhatIf
 
 NOTABLE_SHARE = 0.02
 SPEEDUP_EPSILON = 0.001
@@ -54,7 +54,8 @@ def other_facts(result: Result) -> Facts:
     yield "compute", _compute(result)
     if any(row.collective for row in result.ops):
         source = "measured between the ranks, without waiting" if result.ranks else "estimated from link tables"
-        yield "comm", f"{mode.unit.show(result.comm_ms)} {source}{mode.comm_remark}"
+        waits = ", including the wait for the busiest expert rank" * any(row.op == IMBALANCE for row in result.ops)
+        yield "comm", f"{mode.unit.show(result.comm_ms)} {source}{waits}{mode.comm_remark}"
     if result.ranks:
         yield "ranks", _ranks(result.ranks)
     yield from mode.facts()

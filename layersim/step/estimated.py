@@ -28,11 +28,10 @@ def estimated(setup: Setup) -> Result:
     # With DeepEP, the busiest rank's load is in the shapes of its calls.
     uneven = (layout.ep or layout.all2all == GATHERED) and setup.request.values.routing == "skewed"
     if uneven and any("moe" in OPS[call.op].families and each.extrapolated for call, each in pairs):
+        option, also = ("--ep", "") if layout.ep else ("--expert-ranks", " or --all2all deepep")
         raise LayersimError(
-            f"with {'--ep' if layout.ep else '--expert-ranks'} and --routing skewed the busiest rank sets the time, "
-            "and no stored measurement shows how busy it is; measure this on a GPU, or use --routing random"
-            + " or --all2all deepep"
-            * (not layout.ep)
+            f"with {option} and --routing skewed the busiest rank sets the time, and no stored measurement shows "
+            f"how busy it is; measure this on a GPU, or use --routing random{also}"
         )
     costs = [rows.CallCost(call.ms, call.source, call.kernels, call.error_ms, call.footprint) for call in step.calls]
     ops = setup.op_rows(costs)

@@ -11,10 +11,9 @@ from layersim.planning.plan import Plan
 from layersim.spec.calls import Call
 from layersim.spec.cards import Card
 from layersim.spec.request.values import Values
-from layersim.spec.results.step import OpRow
+from layersim.spec.results.step import IMBALANCE, OpRow
 from layersim.step.rows import CallCost, collective_rows
 
-OP = "imbalance"
 NOTE = (
     "the rows are those of a rank whose experts have the mean load; `imbalance` is its wait for the busiest rank, "
     "whose further work is priced at the roofline"
@@ -37,4 +36,4 @@ def waiting_rows(plan: Plan, choice: Choice, card: Card, values: Values) -> list
 
     calls = [call for call in plan.calls if "moe" in OPS[call.op].families]
     costs = [CallCost(wait_ms(call), "extrapolated") for call in calls]
-    return collective_rows(plan, [replace(call, op=OP) for call in calls], costs, lambda call: "-")
+    return collective_rows(plan, [replace(call, op=IMBALANCE) for call in calls], costs, lambda call: "-")

@@ -83,6 +83,7 @@ def test_with_ep_a_rank_waits_for_the_one_that_reads_the_most_experts(batch):
     result = estimate(tp=8, ep=True, mode="decode", batch=batch)
     [row] = (row for row in result.ops if row.op == "imbalance")
     assert row.collective and row.ms == pytest.approx((read.amax(1).mean() - read.mean()).item() * expert_ms, rel=0.1)
+    assert "wait for the busiest expert rank" in render_markdown(result)
 
 
 @pytest.mark.parametrize("options", [{}, {"ep": True, "routing": "balanced"}])
@@ -94,6 +95,12 @@ def test_ranks_with_equal_loads_do_not_wait(options):
 def test_the_padding_of_sequence_parallel_shares_reaches_no_expert(all2all, rows):
     plan = planned(tp=8, dp=2, expert_ranks=16, all2all=all2all, routing="balanced", mode="decode", batch=4)
     assert {call.shape.tokens for call in plan.calls if call.op == "moe"} == {rows}
+
+
+@pytest.mark.parametrize(("all2all", "wasteful"), [("allgather_reducescatter", True), ("deepep", False)])
+def test_a_note_says_when_the_trained_experts_keep_other_ranks_rows(all2all, wasteful):
+    result = layersim.simulate("qwen3-30b", **EIGHT, all2all=all2all, mode="train", seqlens=4096, gpu="h200")
+    assert any("a row for every choice" in note for note in result.notes) == wasteful
 
 
 def test_sequence_parallelism_replaces_the_all_reduces():

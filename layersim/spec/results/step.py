@@ -11,6 +11,8 @@ from layersim.spec.results.answer import Answer
 from layersim.spec.results.modes import Control, Decoded, ModeRecord, Served, Trained, TrainingOptions
 
 UNATTRIBUTED = "unattributed"
+IMBALANCE = "imbalance"
+"""The op of the row in which an `ep` rank waits for the busiest one."""
 
 RowSource = Literal["measured", "interpolated", "projected", "extrapolated"]
 """Where a row's time comes from, ordered from the most certain source to the least certain."""
