@@ -1,3 +1,5 @@
+import ast
+import inspect
 import shutil
 from dataclasses import replace
 
@@ -16,7 +18,8 @@ from layersim.step import checks
 def test_ours_never_stand_in_for_another():
     assert LIBRARIES[-1] is triton.LIBRARY
     for backend in triton.LIBRARY.backends:
-        assert list(backends_for(find_op(backend.op).name))[-1] == "triton"
+        ours = [each.library is triton.LIBRARY for each in backends_for(find_op(backend.op).name).values()]
+        assert ours == sorted(ours)
 
 
 def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monkeypatch):
@@ -34,21 +37,25 @@ def test_a_backend_that_is_checked_first_must_pass_and_has_no_source_digest(monk
         require(ours)
 
 
+SOME_OPS = ("swiglu", "conv", "norm_fp8", "moe", "linear")
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "changed"),
     [
         ("swiglu.py", "gate * tl.sigmoid(gate)", "gate", {"swiglu"}),
         ("conv.py", "WIDEST = 8", "WIDEST = 9", {"conv"}),
-        ("norm.py", "HIDDEN: tl.constexpr", "HIDDEN: int", {"norm", "norm_fp8"}),
-        ("launch.py", "= 2048", "= 4096", {backend.op for backend in triton.LIBRARY.backends}),
+        ("norm.py", "HIDDEN: tl.constexpr", "HIDDEN: int", {"norm_fp8"}),
+        ("launch.py", "= 2048", "= 4096", set(SOME_OPS)),
         ("launch.py", "With four warps", "With 4 warps", set()),
         ("conv.py", "# Programs run", "# They run", set()),
         ("expert_rows.py", "relaxed", "acq_rel", {"moe"}),
+        ("decode/tiles.py", "OWN_TOKENS = 16", "OWN_TOKENS = 8", {"linear"}),
     ],
 )
 def test_a_fingerprint_covers_the_code_of_the_kernels_that_it_imports(monkeypatch, tmp_path, file, old, new, changed):
     def fingerprints():
-        return {(b.op, fingerprint.fingerprint.__wrapped__(b)) for b in triton.LIBRARY.backends}
+        return {(op, fingerprint.fingerprint.__wrapped__(find_backend(op, "triton"))) for op in SOME_OPS}
 
     before, copy = fingerprints(), shutil.copytree(fingerprint.KERNELS, tmp_path / "kernels")
     source = (copy / file).read_text()
@@ -56,3 +63,10 @@ def test_a_fingerprint_covers_the_code_of_the_kernels_that_it_imports(monkeypatc
     (copy / file).write_text(source.replace(old, new))
     monkeypatch.setattr(fingerprint, "KERNELS", copy)
     assert {op for op, _ in fingerprints() - before} == changed
+
+
+def test_each_file_of_the_kernels_folders_is_in_some_fingerprint():
+    found = {}
+    for run in {backend.runner(training) for backend in triton.LIBRARY.backends for training in (False, True)}:
+        fingerprint._add_kernels(ast.parse(inspect.getsource(run)), found)
+    assert {file.name for file in fingerprint.KERNELS.glob("*/*.py") if file not in found} == {"__init__.py"}

@@ -9,15 +9,15 @@ from layersim.measure.op.gradients import as_leaves, check_gradients, differenti
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU
-from tests.kernels.backward_cases import conv_gdn, experts
+from tests.kernels.cases import conv_gdn, experts
 from tests.kernels.interpreted import poisoned, round_to_nearest_even, without_idle_work  # noqa: F401
 from tests.ops.compare import sampler
 
 CASES = [
-    experts(2, 64, 64, 5, 5, 2, shared=True),
-    experts(9, 192, 128, 8, 3, 3, shared=False),
-    experts(140, 128, 256, 2, 1, 2),
-    experts(2, 64, 512, 1, 1, 1),
+    experts("moe+moe_sum", 2, 64, 64, 5, 5, 2),
+    experts("moe+moe_sum", 9, 192, 128, 8, 3, 3, shared=False),
+    experts("moe+moe_add", 140, 128, 256, 2, 1, 2),
+    experts("moe+moe_add", 2, 64, 512, 1, 1, 1),
     conv_gdn((2, 9), 1, 32, 3, 8),
     ("conv", Shape.of(4, (1, 3), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
     ("route", Shape.of(9, experts=256, top_k=10, renormalize=True)),
@@ -53,7 +53,7 @@ def test_both_passes_match_the_reference(op, shape):
 
 @pytest.mark.parametrize("trained", [(0,), (1, 2), (7,)], ids=["x", "matrices", "shared"])
 def test_frozen_operands_leave_the_other_gradients_as_they_are(trained):
-    op, shape = experts(2, 64, 64, 2, 2, 1, shared=True)
+    op, shape = experts("moe+moe_sum", 2, 64, 64, 2, 2, 1)
     args = OPS[op].sample(shape, sampler(torch.bfloat16))
 
     def gradients(positions):

@@ -11,32 +11,15 @@ from layersim.measure.op.checking import check
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from layersim.spec.cards import CPU
-from tests.kernels.interpreted import (  # noqa: F401
-    poisoned,
-    round_to_nearest_even,
-    without_idle_work,
-)
+from tests.kernels.cases import BLOCKS, conv_gdn, experts
+from tests.kernels.interpreted import poisoned, round_to_nearest_even, without_idle_work  # noqa: F401
 from tests.ops.compare import sampler
-
-BLOCKS = {"by_row": False, "by_block": True}
-
-
-def experts(op, tokens, hidden, width, total, held, top_k, shared=True):
-    sizes = {"hidden": hidden, "width": width, "experts": total, "held": held, "top_k": top_k}
-    sizes |= BLOCKS if "fp8" in op else {}
-    if "+" in op:
-        sizes = {f"moe.{name}": size for name, size in sizes.items()}
-        sizes |= {"moe_sum.hidden": hidden, "moe_sum.top_k": top_k, "moe_sum.shared": shared}
-    return op, Shape.of(tokens, **sizes)
 
 
 def rotary(heads, dim, turned, **switches):
     return "rotary", Shape.of(11, heads=heads, kv_heads=2, head_dim=dim, rotary_dim=turned, **switches)
 
 
-GDN = {"key_heads": 1, "value_heads": 3, "key_dim": 32, "value_dim": 32}
-GDN = {"conv.channels": 160, "conv.width": 4} | {f"gdn_inputs.{name}": size for name, size in GDN.items()}
-LENGTHS = (1, 2, 9, 26)
 CASES = [
     experts("moe+moe_sum", 3, 64, 64, 8, 8, 2, shared=False),
     experts("moe+moe_sum", 140, 128, 256, 2, 2, 2),
@@ -44,7 +27,7 @@ CASES = [
     experts("moe_fp8+moe_sum", 150, 384, 256, 2, 2, 2),
     experts("moe_fp8+moe_sum", 170, 256, 384, 2, 1, 2),
     experts("moe_fp8", 9, 256, 128, 4, 3, 2),
-    ("conv+gdn_inputs", Shape.of(sum(LENGTHS), LENGTHS, (5, 0, 9, 0), **GDN)),
+    conv_gdn((1, 2, 9, 26), 1, 32, 3, 32, prefixes=(5, 0, 9, 0)),
     rotary(3, 256, 64, gated=True, normed=True, zero_centered=True),
     rotary(1, 96, 96, gated=False, normed=True, zero_centered=False),
     rotary(2, 64, 16, gated=False, normed=False, zero_centered=False),
@@ -98,16 +81,9 @@ def test_fp8_experts_take_blocks_of_zeros_and_scales_far_apart():
     assert ((got - wanted).norm(dim=2) < 0.01 * wanted.norm(dim=2)).all()
 
 
-@pytest.mark.parametrize(
-    ("case", "reason"),
-    [
-        (experts("moe+moe_sum", 8, 96, 64, 4, 4, 2), "hidden in multiples of 64"),
-        (experts("moe_fp8+moe_sum", 8, 128, 192, 4, 4, 2), "width in multiples of 128"),
-        (experts("moe+moe_sum", 8, 64, 64, 1024, 1024, 2), "held of at most 1023"),
-        (("conv+gdn_inputs", Shape.of(8, **GDN | {"gdn_inputs.value_dim": 64})), "heads of one size"),
-        (("gated_norm_fp8", Shape.of(8, heads=2, dim=128, by_row=True, by_block=False)), "--dtype fp8"),
-    ],
-)
-def test_a_shape_that_a_kernel_cannot_take_is_declined(case, reason):
-    name, shape = case
-    assert reason in find_backend(name, "triton").why_not_shapes([shape])
+def test_a_transposed_state_is_stored():
+    """fla's Comba and DPLR return such a view."""
+    shape = Shape.of(3, (1, 2), (0, 0), heads=2, value_dim=8, key_dim=8)
+    out, state, cache, batch = OPS["state_store"].sample(shape, sampler(torch.bfloat16))
+    find_backend("state_store", "triton").run(out, state.mT, cache, batch)
+    assert torch.equal(cache[batch.slots], state.mT)

@@ -1,6 +1,7 @@
 """Each kernel compiles for Hopper with the arguments that its wrapper passes. No GPU is needed."""
 
 import re
+from functools import cached_property, partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from layersim.backends import find_backend
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
 from tests.kernels import producers
+from tests.kernels.cases import decode_backend, experts, gdn_step, projection, router
 from tests.ops.compare import sampler
 
 triton = pytest.importorskip("triton")
@@ -26,6 +28,20 @@ CASES = [
     ("norm_fp8", Shape.of(3, hidden=4096, residual=True, zero_centered=True, by_row=False, by_block=True, keep=True)),
     ("swiglu_fp8", Shape.of(3, width=6144, by_row=True, by_block=False)),
 ]
+
+
+class Launch:
+    """It is compiled only if a test looks at more than its name."""
+
+    def __init__(self, name, compile):
+        self.name, self._compile = name, compile
+
+    @cached_property
+    def _compiled(self):
+        return self._compile()
+
+    def __getattr__(self, name):
+        return getattr(self._compiled, name)
 
 
 @pytest.fixture
@@ -51,7 +67,7 @@ def launches(monkeypatch, tmp_path):
             else:
                 signature[parameter.name] = {int: "i32", float: "fp32"}[type(arg)]
         source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
-        compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options))
+        compiled.append(Launch(kernel.__name__, partial(triton.compile, source, GPUTarget("cuda", 90, 32), options)))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
@@ -81,6 +97,13 @@ def test_the_convs_rows_do_not_pass_through_shared_memory(launches):
     assert [(kernel.name, kernel.metadata.shared) for kernel in launches] == [("layersim_conv", 0)]
 
 
+def test_the_sort_compiles(launches):
+    from layersim.kernels.expert_rows import sorted_rows
+
+    sorted_rows(torch.empty(3, 2, dtype=torch.int32), 0, 4, 128)
+    assert [bool(kernel.asm["cubin"]) for kernel in launches] == [True, True]
+
+
 @pytest.mark.parametrize("width", [256, 512])
 def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width):
     shape = Shape.of(200, hidden=512, width=width, experts=4, held=4, top_k=2)
@@ -93,17 +116,52 @@ def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width)
 
 @pytest.mark.parametrize(("op", "width"), [("moe+moe_sum", 256), ("moe+moe_sum", 64), ("moe_fp8+moe_sum", 128)])
 def test_summed_experts_add_16_bytes_at_a_time(launches, op, width):
-    sizes = {"hidden": 512, "width": width, "experts": 2, "held": 2, "top_k": 2, "by_row": False, "by_block": True}
-    sizes = {f"moe.{name}": size for name, size in sizes.items()}
-    shape = Shape.of(50, **sizes, **{"moe_sum.hidden": 512, "moe_sum.top_k": 2, "moe_sum.shared": False})
+    _, shape = experts(op, 50, 512, width, 2, 2, 2, shared=False)
     backend = find_backend(op, "triton")
     backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
     up, down = launches[2:]
     assert backend.kernels == (up.name,)
-    assert "wgmma" in up.asm["ptx"] and "wgmma" in down.asm["ptx"]
     assert re.search(r"(atom|red)\.global\S*\.v8\.bf16", down.asm["ptx"])
-    programs = 2 if "narrow" in down.name else 1
-    assert max(up.metadata.shared, programs * down.metadata.shared) <= 226 * 1024
+    # In bf16 the first GEMM is that of the test above.
+    for kernel in (up, down) if "fp8" in op else (down,):
+        assert "wgmma" in kernel.asm["ptx"]
+        assert kernel.metadata.shared * (2 if "narrow" in kernel.name else 1) <= 226 * 1024
+
+
+def test_the_backward_gemms_use_the_tensor_cores_and_fit_shared_memory(launches):
+    from layersim.kernels.backward.expert_gather import activate_backward
+    from layersim.kernels.backward.expert_scatter import scatter
+    from layersim.kernels.backward.expert_weights import weight_gradient
+    from layersim.kernels.expert_choices import Choices
+
+    tokens, rows, down, gate_up = (
+        torch.empty(size, dtype=torch.bfloat16) for size in ((4, 512), (8, 256), (1, 512, 128), (1, 256, 512))
+    )
+    order, tiles, bounds = (torch.empty(size, dtype=torch.int32) for size in (8, (1, 3), 2))
+    activate_backward(tokens, down, torch.empty(4, 2), rows, Choices(order, tiles))
+    weight_gradient(rows, tokens, order, bounds, transposed=False)
+    scatter(rows, gate_up, Choices(order, tiles), transposed=False)
+    for kernel, programs_on_an_sm in zip(launches, (2, 3, 1), strict=True):
+        assert "wgmma" in kernel.asm["ptx"]
+        assert kernel.metadata.shared * programs_on_an_sm <= 227 * 1024
+
+
+DECODE_CASES = [
+    (*projection("linear+swiglu", 16, 1024, 512), 1),
+    (*router(1, 1024, 32, 8), 2),
+    (*experts("moe", 1, 256, 256, 2, 2, 2), 2),
+    (*experts("moe", 20, 256, 256, 2, 2, 2), 2),
+    (*gdn_step(1, 0, 1, 128, 4, 128), 1),
+]
+
+
+@pytest.mark.parametrize(("op", "shape", "count"), DECODE_CASES, ids=str)
+def test_a_decode_backend_launches_its_stated_kernel_and_fits_shared_memory(launches, op, shape, count):
+    backend = find_backend(op, decode_backend(op))
+    backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
+    assert len(launches) == count
+    assert launches[0].name in backend.kernels
+    assert max(kernel.metadata.shared for kernel in launches) <= 227 * 1024
 
 
 @pytest.mark.parametrize("shape", ["decode", "prefill"])

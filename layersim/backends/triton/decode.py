@@ -6,17 +6,11 @@ import torch
 from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, one_of
-from layersim.backends.triton.library import unverified
-from layersim.kernels.decode.tiles import FEW_PRODUCTS, linear_tile
+from layersim.backends.triton.library import HOPPER, ROUTE_LIMITS, of_part, unverified
+from layersim.kernels.decode.tiles import cublas_wins, linear_tile
 from layersim.ops.batch import PAGE_TOKENS, DecodeBatch
 from layersim.ops.dense import Linear
-from layersim.ops.scan import L2_EPS
 from layersim.spec.calls import Shape
-
-HOPPER = (9,)
-CUBLAS = "cuBLAS"
-OWN_TOKENS = 16
-"""With more tokens than this, cuBLAS is at least as fast at a projection that is not tiny."""
 
 
 def _few_tokens(most: int) -> Limit:
@@ -24,12 +18,8 @@ def _few_tokens(most: int) -> Limit:
 
 
 def _linear_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
-    """cuBLAS also takes a projection with few outputs for its inputs, because it splits the inputs over the GPU."""
-    tokens, outputs, inputs = shape.tokens, shape["outputs"], shape["inputs"]
-    tiles_win = tokens <= OWN_TOKENS and outputs % 64 == 0 and 2 * outputs >= inputs
-    if tokens > 1 and tokens * outputs > FEW_PRODUCTS and not tiles_win:
-        return CUBLAS, (inputs,)
-    return _tile_path(tokens, outputs, inputs)
+    sizes = shape.tokens, shape["outputs"], shape["inputs"]
+    return ("cuBLAS", (shape["inputs"],)) if cublas_wins(*sizes) else _tile_path(*sizes)
 
 
 def _fused_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
@@ -42,7 +32,7 @@ def _tile_path(tokens: int, outputs: int, inputs: int) -> tuple[str, tuple[float
 
 
 PROJECTION: dict[str, Any] = {
-    "limits": (_few_tokens(64), multiple_of("linear.inputs", 64), multiple_of("linear.outputs", 16)),
+    "limits": (_few_tokens(64), of_part("linear", multiple_of("inputs", 64), multiple_of("outputs", 16))),
     "generations": HOPPER,
     "path": _fused_path,
 }
@@ -58,8 +48,7 @@ PROJECTION: dict[str, Any] = {
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
-    path, _ = _linear_path(Linear().shape(x, weight))
-    return Linear.reference(x, weight) if path == CUBLAS else linear(x, weight)
+    return Linear.reference(x, weight) if cublas_wins(len(x), *weight.shape) else linear(x, weight)
 
 
 @unverified("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
@@ -76,7 +65,7 @@ def linear_shared_gate(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
     return linear(x, weight, gate)
 
 
-@unverified("route", "layersim_route", name="triton_decode", limits=(at_most("experts", 1024), at_most("top_k", 32)))
+@unverified("route", "layersim_route", name="triton_decode", limits=ROUTE_LIMITS)
 def route(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.decode.route import route
 
@@ -88,10 +77,8 @@ def route(*args: Any) -> tuple[Tensor, Tensor]:
     "layersim_router",
     limits=(
         _few_tokens(256),
-        multiple_of("linear.inputs", 512),
-        multiple_of("route.experts", 32),
-        at_most("route.experts", 1024),
-        at_most("route.top_k", 32),
+        of_part("linear", multiple_of("inputs", 512)),
+        of_part("route", multiple_of("experts", 32), *ROUTE_LIMITS),
     ),
     generations=HOPPER,
 )
@@ -132,7 +119,10 @@ def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
 @unverified(
     "conv_decode+gdn_decode+gated_norm",
     "layersim_gdn_step",
-    limits=(one_of("conv.width", 2, 4), one_of("gdn.key_dim", 32, 64, 128), one_of("gdn.value_dim", 32, 64, 128)),
+    limits=(
+        of_part("conv", one_of("width", 2, 4)),
+        of_part("gdn", one_of("key_dim", 32, 64, 128), one_of("value_dim", 32, 64, 128)),
+    ),
     options=("gdn.cache_bytes",),
 )
 def gdn_step(x: Tensor, weight: Tensor, cache: Tensor, batch: DecodeBatch, ba: Tensor, *rest: Any) -> Tensor:
@@ -141,7 +131,7 @@ def gdn_step(x: Tensor, weight: Tensor, cache: Tensor, batch: DecodeBatch, ba: T
     a_log, dt_bias, pool, z, norm_weight, eps = rest
     size = len(x), ba.shape[1] // 2
     readers = batch.memo((gdn_step, size), lambda: x.new_zeros(size, dtype=torch.int32))
-    return gdn_step(x, weight, cache, batch.slots, ba, a_log, dt_bias, pool, z, norm_weight, readers, eps, L2_EPS)
+    return gdn_step(x, weight, cache, batch.slots, ba, a_log, dt_bias, pool, z, norm_weight, readers, eps)
 
 
 def _small_groups(shape: Shape) -> str | None:

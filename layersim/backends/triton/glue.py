@@ -9,6 +9,8 @@ from layersim.backends.triton.library import LIBRARY
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 
+CONV_WIDTHS = one_of("width", *range(2, 9))
+
 
 def _trained_norm(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.backward.norm import norm
@@ -67,12 +69,19 @@ def gdn_inputs(*args: Any) -> tuple[Tensor, ...]:
     return gdn_inputs(*args)
 
 
-@LIBRARY.backend("conv", "layersim_conv", limits=(one_of("width", *range(2, 9)),))
-def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    from layersim.kernels.conv import Tiles, conv
+def conv_tiles(batch: Batch) -> Any:
+    from layersim.kernels.conv import Tiles
 
-    tiles = batch.memo(Tiles, lambda: Tiles.of(batch.lengths, batch.slots.tolist(), batch.continues.tolist(), x.device))
-    return conv(x, weight, cache, tiles)
+    return batch.memo(
+        Tiles, lambda: Tiles.of(batch.lengths, batch.slots.tolist(), batch.continues.tolist(), batch.device)
+    )
+
+
+@LIBRARY.backend("conv", "layersim_conv", limits=(CONV_WIDTHS,))
+def conv(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    from layersim.kernels.conv import conv
+
+    return conv(x, weight, cache, conv_tiles(batch))
 
 
 @LIBRARY.backend("norm_fp8", "layersim_add_norm", limits=(at_most("hidden", WIDEST_ROW),), generations=FP8_CARDS)

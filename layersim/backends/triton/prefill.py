@@ -5,28 +5,26 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import FP8_CARDS, at_most, multiple_of, one_of, scaled_by
-from layersim.backends.triton.library import unverified
+from layersim.backends.triton.glue import CONV_WIDTHS, conv_tiles
+from layersim.backends.triton.library import of_part, unverified
 from layersim.ops.batch import Batch
 from layersim.spec.calls import Shape
 from layersim.spec.models.precision import BLOCK
 
 
 def _one_head_size(shape: Shape) -> str | None:
-    same = shape["gdn_inputs.key_dim"] == shape["gdn_inputs.value_dim"]
-    return None if same else "it needs heads of one size for keys and values"
+    return None if shape["key_dim"] == shape["value_dim"] else "it needs heads of one size for keys and values"
 
 
 @unverified(
     "conv+gdn_inputs",
     "layersim_conv_gdn_inputs",
-    limits=(one_of("conv.width", *range(2, 9)), one_of("gdn_inputs.key_dim", 32, 64, 128, 256), _one_head_size),
+    limits=(of_part("conv", CONV_WIDTHS), of_part("gdn_inputs", one_of("key_dim", 32, 64, 128, 256), _one_head_size)),
 )
 def conv_gdn_inputs(x: Tensor, weight: Tensor, cache: Tensor, batch: Batch, *rest: Any) -> tuple[Tensor, ...]:
-    from layersim.kernels.conv import Tiles
     from layersim.kernels.prefill.conv_gdn import conv_gdn_inputs
 
-    tiles = batch.memo(Tiles, lambda: Tiles.of(batch.lengths, batch.slots.tolist(), batch.continues.tolist(), x.device))
-    return conv_gdn_inputs(x, weight, cache, tiles, *rest)
+    return conv_gdn_inputs(x, weight, cache, conv_tiles(batch), *rest)
 
 
 @unverified("state_load", "layersim_move_states", options=("cache_bytes",))

@@ -4,54 +4,41 @@ from typing import Any
 
 from torch import Tensor
 
-from layersim.backends.limits import Limit, at_most, multiple_of, offsets_fit, one_of
-from layersim.backends.triton.library import LIBRARY, unverified
+from layersim.backends.limits import at_most, one_of
+from layersim.backends.triton.library import HOPPER, ROUTE_LIMITS, of_part, sorted_expert_limits, unverified
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 from layersim.ops.optimizer import BETA1, BETA2, EPS, WEIGHT_DECAY, Tensors
+from layersim.spec.calls import Shape
 
 TRAINS: dict[str, Any] = {"name": "triton_train", "trains": True, "infers": False}
-EXPERTS: dict[str, Any] = {
-    "limits": (
-        multiple_of("moe.hidden", 64),
-        multiple_of("moe.width", 64),
-        at_most("moe.hidden", WIDEST_ROW),
-        at_most("moe.held", 1023),
-        offsets_fit(lambda shape: shape["moe.top_k"]),
-    ),
-    "generations": (9,),
-    "sensitive": True,
-}
+EXPERT_LIMITS = (of_part("moe", *sorted_expert_limits(64), at_most("hidden", WIDEST_ROW)),)
 
 
-@unverified("moe+moe_sum", "layersim_experts_activate", **EXPERTS, **TRAINS)
-def experts_and_sum(*args: Any) -> Tensor:
+@unverified(
+    "moe+moe_add", "layersim_experts_activate", limits=EXPERT_LIMITS, generations=HOPPER, sensitive=True, **TRAINS
+)
+@unverified(
+    "moe+moe_sum", "layersim_experts_activate", limits=EXPERT_LIMITS, generations=HOPPER, sensitive=True, **TRAINS
+)
+def summed_experts(*args: Any) -> Tensor:
     from layersim.kernels.backward.experts import summed_experts
 
-    x, gate_up, down, weights, ids, first, _, shared, shared_gate = args
-    return summed_experts(x, gate_up, down, weights, ids, first, shared, shared_gate)
+    return summed_experts(*args)
 
 
-@unverified("moe+moe_add", "layersim_experts_activate", **EXPERTS, **TRAINS)
-def experts_and_add(*args: Any) -> Tensor:
-    from layersim.kernels.backward.experts import summed_experts
-
-    x, gate_up, down, weights, ids, first, _, shared = args
-    return summed_experts(x, gate_up, down, weights, ids, first, shared, None)
-
-
-@unverified("route", "layersim_top_experts", limits=(at_most("experts", 1024), at_most("top_k", 32)), **TRAINS)
+@unverified("route", "layersim_top_experts", limits=ROUTE_LIMITS, **TRAINS)
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     from layersim.kernels.backward.route import route
 
     return route(logits, top_k, renormalize)
 
 
-def _conv_limits(prefix: str) -> tuple[Limit, ...]:
-    return (
-        lambda shape: None if shape.get(f"{prefix}no_cache", 0) else "it keeps no cache, so it serves only training",
-        one_of(f"{prefix}width", 2, 3, 4),
-    )
+def _no_cache(shape: Shape) -> str | None:
+    return None if shape.get("no_cache", 0) else "it keeps no cache, so it serves only training"
+
+
+CONV_LIMITS = _no_cache, one_of("width", 2, 3, 4)
 
 
 def _runs(batch: Batch) -> Any:
@@ -60,7 +47,7 @@ def _runs(batch: Batch) -> Any:
     return batch.memo(Runs, lambda: Runs.of(batch.lengths, batch.device))
 
 
-@unverified("conv", "layersim_train_conv", limits=_conv_limits(""), options=("bias", "no_cache"), **TRAINS)
+@unverified("conv", "layersim_train_conv", limits=CONV_LIMITS, options=("bias", "no_cache"), **TRAINS)
 def conv(x: Tensor, weight: Tensor, cache: None, batch: Batch, bias: Tensor | None = None) -> Tensor:
     from layersim.kernels.backward.conv import conv
 
@@ -70,7 +57,7 @@ def conv(x: Tensor, weight: Tensor, cache: None, batch: Batch, bias: Tensor | No
 @unverified(
     "conv+gdn_inputs",
     "layersim_train_conv",
-    limits=(*_conv_limits("conv."), one_of("gdn_inputs.key_dim", 32, 64, 128, 256)),
+    limits=(of_part("conv", *CONV_LIMITS), of_part("gdn_inputs", one_of("key_dim", 32, 64, 128, 256))),
     options=("conv.bias", "conv.no_cache"),
     **TRAINS,
 )
@@ -89,13 +76,12 @@ def conv_gdn_inputs(
     from layersim.kernels.backward.conv import conv_heads
     from layersim.kernels.backward.gates import Gates
 
-    qkv = zip(
-        conv_heads(x, weight, bias, _runs(batch), key_heads, key_dim), (key_heads, key_heads, len(a_log)), strict=True
-    )
-    return *(part.unflatten(1, (heads, -1)) for part, heads in qkv), *Gates.apply(ba, a_log, dt_bias)
+    q, k, v = conv_heads(x, weight, bias, _runs(batch), key_heads, key_dim)
+    heads = q.unflatten(1, (key_heads, -1)), k.unflatten(1, (key_heads, -1)), v.unflatten(1, (len(a_log), -1))
+    return *heads, *Gates.apply(ba, a_log, dt_bias)
 
 
-@LIBRARY.backend("optimizer", "layersim_adamw", trains=True)
+@unverified("optimizer", "layersim_adamw", trains=True)
 def optimizer(
     weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors, masters: Tensors, step: Tensor, rate: float
 ) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from layersim.kernels.launch import ceil_div, require
 
 VALUES, WARPS = 1024, 4
-"""Of one program: one 16-byte load of each bf16 operand for every thread."""
+"""With these in a program, each thread makes one 16-byte load of each bf16 operand."""
 TENSORS = 12
-"""Of one launch. Each adds a branch to the kernel."""
+"""The most weights in one launch. Each adds a branch to the kernel."""
 
 
 @triton.jit

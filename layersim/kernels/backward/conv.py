@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from layersim.kernels import gdn_inputs
 from layersim.kernels.backward.partial_sums import new_partials, summed
 from layersim.kernels.launch import ceil_div, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
 COLUMNS, WIDEST = 128, 4
-L2_EPS = tl.constexpr(1e-6)
+L2_EPS = tl.constexpr(gdn_inputs.L2_EPS)
 FORWARD_ROWS, BACKWARD_ROWS = 8, 45
 """The tokens of a run. The backward pass also goes through the width - 1 rows that follow it."""
 FORWARD_GROUP, BACKWARD_GROUP = 8, 4

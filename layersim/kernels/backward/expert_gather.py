@@ -6,11 +6,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from layersim.kernels.backward.expert_choices import ROWS, Choices
+from layersim.kernels.expert_choices import Choices
 from layersim.kernels.launch import dividing
 from layersim.kernels.sigmoid import sigmoid
 
+ROWS = 128
+"""The rows of a whole tile, in all GEMMs that go through the sorted choices."""
 DEPTH, WARPS = 64, 8
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    """The left and the right half of the columns."""
+    return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
 
 
 @triton.jit
@@ -34,7 +42,7 @@ def _activate(
     for step in range(0, HIDDEN, DEPTH):
         part = tl.reshape(gate_up.load([2 * expert, first_column, step]), [2 * COLUMNS, DEPTH])
         total = tl.dot(tl.load(inputs + step), tl.trans(part), total)
-    gate, up = tl.split(tl.permute(tl.reshape(total, [ROWS, 2, COLUMNS]), [0, 2, 1]))
+    gate, up = _halves(total)
     place, inside = (start + row).to(tl.int64)[:, None] * WIDTH, (row < rows)[:, None]
     tl.store(projected + 2 * place + column, gate, inside)
     tl.store(projected + 2 * place + WIDTH + column, up, inside)
@@ -121,11 +129,6 @@ def _activate_backward(
         tl.store(d_projected + 2 * place + column, d_hidden * up * (opened + silu * (1.0 - opened)), inside)
         tl.store(d_projected + 2 * place + WIDTH + column, d_hidden * silu, inside)
     tl.atomic_add(d_weights + choice, products, row < rows, sem="relaxed")
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
 
 
 @triton.jit

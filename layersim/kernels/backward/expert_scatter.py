@@ -1,23 +1,14 @@
 """The experts' GEMM that puts rows back in their tokens' places: the last of each pass."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from layersim.kernels.backward.expert_choices import ROWS, Choices
+from layersim.kernels.backward.expert_gather import ROWS
+from layersim.kernels.expert_choices import Choices
+from layersim.kernels.experts_down import Tiling
 from layersim.kernels.launch import dividing
-
-
-class Tiling(NamedTuple):
-    columns: int
-    depth: int
-    span: int
-    """Tiles of columns that one program takes in turn."""
-    warps: int
-    stages: int
 
 
 def tiling_for(inner: int) -> Tiling:

@@ -11,6 +11,25 @@ SIDE, DEPTH, WARPS = 128, 32, 4
 """An expert has few rows, so the loop is short. Three programs of this size share an SM and hide each other's ends."""
 STAGES = 7
 """Triton divides them between the load of the choices and that of their rows, which leaves four buffers for each."""
+TILES = 1024
+"""The search for the experts' bounds reads this many entries of the table at a time."""
+
+
+@triton.jit(do_not_specialize=["count"])
+def layersim_experts_bounds(tiles: tl.tensor, bounds: tl.tensor, count: int, TILES: tl.constexpr) -> None:
+    before = tl.zeros([TILES], tl.int32)
+    for first in range(0, count, TILES):
+        tile = first + tl.arange(0, TILES)
+        expert, rows = tl.load(tiles + tile * 3, tile < count, 0), tl.load(tiles + tile * 3 + 2, tile < count, 0)
+        before += tl.where(expert < tl.program_id(0), rows, 0)
+    tl.store(bounds + tl.program_id(0), tl.sum(before, 0))
+
+
+def expert_bounds(tiles: Tensor, held: int) -> Tensor:
+    """int32 [held + 1]: where each expert's rows start in the order, and where the last one's end."""
+    bounds = tiles.new_empty(held + 1)
+    layersim_experts_bounds[(held + 1,)](tiles, bounds, len(tiles), TILES)
+    return bounds
 
 
 @triton.jit

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from layersim.kernels.backward.expert_choices import Choices, expert_bounds, sorted_choices
-from layersim.kernels.backward.expert_gather import activate, activate_backward
+from layersim.kernels.backward.expert_gather import ROWS, activate, activate_backward
 from layersim.kernels.backward.expert_scatter import scatter
 from layersim.kernels.backward.expert_sum import shared_gate_backward, sum_rows
-from layersim.kernels.backward.expert_weights import weight_gradient
-from layersim.kernels.launch import require, sizes
-
-MULTIPLE = 64
+from layersim.kernels.backward.expert_weights import expert_bounds, weight_gradient
+from layersim.kernels.expert_choices import Choices, require_experts, sorted_choices
+from layersim.kernels.experts import MULTIPLE
+from layersim.kernels.launch import require
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, gate_up, down, weights, shared, shared_gate, ids, ctx.first = args
-        choices = sorted_choices(ids, ctx.first, len(down))
+        x, gate_up, down, weights, shared, shared_gate, ids, ctx.first, total = args
+        choices = sorted_choices(ids, ctx.first, len(down), total, ROWS)
         projected, hidden = activate(x, gate_up, weights, choices)
         gated = (None, None) if shared_gate is None else (shared, shared_gate)
         ctx.save_for_backward(x, gate_up, down, weights, *gated, ids, projected, *choices)
@@ -37,13 +36,13 @@ class _Experts(torch.autograd.Function):
         choices, d_out, needed = Choices(*sorting), d_out.contiguous(), ctx.needs_input_grad
         d_shared, d_gate = (d_out, None) if shared is None else shared_gate_backward(d_out, shared, shared_gate)
         d_projected, d_weights, hidden = activate_backward(d_out, down, weights, projected, choices)
-        order, bounds = choices.order, expert_bounds(choices, len(down))
+        order, bounds = choices.order, expert_bounds(choices.tiles, len(down))
         d_down = weight_gradient(hidden, d_out, order, bounds, transposed=True) if needed[2] else None
         d_gate_up = weight_gradient(d_projected, x, order, bounds, transposed=False) if needed[1] else None
         d_x = None
         if needed[0]:
             d_x = sum_rows(scatter(d_projected, gate_up, choices, transposed=False), ids, ctx.first, len(down))
-        return d_x, d_gate_up, d_down, d_weights, d_shared if needed[4] else None, d_gate, None, None
+        return d_x, d_gate_up, d_down, d_weights, d_shared if needed[4] else None, d_gate, None, None, None
 
 
 def summed_experts(
@@ -53,23 +52,17 @@ def summed_experts(
     weights: Tensor,
     ids: Tensor,
     first: int,
+    total: int,
     shared: Tensor | None,
-    shared_gate: Tensor | None,
+    shared_gate: Tensor | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts and of `shared`, which is scaled by sigmoid(shared_gate) if given.
 
-    gate_up [held, 2 * width, hidden] and down [held, hidden, width] are the experts from number `first`.
+    gate_up [held, 2 * width, hidden] and down [held, hidden, width] are the experts from number `first` of `total`.
     """
-    (held, size, width), (tokens, top_k) = sizes("down", down, 3), sizes("ids", ids, 2)
-    if size % MULTIPLE or width % MULTIPLE:
-        raise ValueError(f"hidden and width must be multiples of {MULTIPLE}, not {size} and {width}")
-    require("x", x, (tokens, size), dense=True)
-    require("gate_up", gate_up, (held, 2 * width, size), dense=True)
-    require("down", down, (held, size, width), dense=True)
-    require("weights", weights, (tokens, top_k), torch.float32, dense=True)
-    require("ids", ids, (tokens, top_k), torch.int32, dense=True)
+    require_experts(x, gate_up, down, weights, ids, MULTIPLE)
     if shared is not None:
-        require("shared", shared, (tokens, size), dense=True)
+        require("shared", shared, x.shape, dense=True)
     if shared_gate is not None:
-        require("shared_gate", shared_gate, (tokens, 1), dense=True)
-    return _Experts.apply(x, gate_up, down, weights, shared, shared_gate, ids, first)
+        require("shared_gate", shared_gate, (len(x), 1), dense=True)
+    return _Experts.apply(x, gate_up, down, weights, shared, shared_gate, ids, first, total)

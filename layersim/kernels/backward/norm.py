@@ -68,18 +68,11 @@ class _Norm(torch.autograd.Function):
         if d_out is not None:
             (tokens, hidden), d_x = total.shape, total.new_empty(total.shape)
             columns, warps = whole_row(hidden, THREAD_VALUES)
+            stages = STAGES if columns <= 8192 else 1
             partials = new_partials(min(tokens, PROGRAMS if columns <= 2048 else PROGRAMS // 2), weight)
             layersim_add_norm_backward[(len(partials),)](
                 *(total, weight, d_out.contiguous(), None if d_total is None else d_total.contiguous(), d_x, partials),
-                *(
-                    tokens,
-                    ctx.eps,
-                    total.stride(0),
-                    ctx.zero_centered,
-                    hidden,
-                    columns,
-                    STAGES if columns <= 8192 else 1,
-                ),
+                *(tokens, ctx.eps, total.stride(0), ctx.zero_centered, hidden, columns, stages),
                 num_warps=warps,
             )
             d_weight = summed(partials, weight)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
+from layersim.kernels.top_k import NO_KEY, expert_of, keys_of, logit_of
 
 TILE_LOGITS = 2048
 
@@ -30,21 +31,18 @@ def layersim_top_experts(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, place = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PLACES)[None, :]
     values = tl.load(logits + row * STRIDE + expert, (row < tokens) & (expert < EXPERTS), 0.0).to(tl.float32)
-    # A bf16 logit leaves the low half of its fp32 bits free for the expert's number, so one integer maximum finds both.
-    bits, lowest = values.to(tl.int32, bitcast=True), -(2**31)
-    keys = tl.where(expert < EXPERTS, (bits ^ (bits >> 31 & 0x7FFF0000)) | (0xFFFF - expert), lowest)
+    keys = keys_of(values, expert, EXPERTS)
     chosen = tl.zeros([ROWS, PLACES], tl.int32)
     for index in tl.static_range(TOP_K):
         best = tl.max(keys, 1)[:, None]
-        chosen, keys = tl.where(place == index, best, chosen), tl.where(keys == best, lowest, keys)
-    top = ((chosen ^ (chosen >> 31 & 0x7FFF0000)) >> 16 << 16).to(tl.float32, bitcast=True)
-    top = tl.where(place < TOP_K, top, float("-inf"))
+        chosen, keys = tl.where(place == index, best, chosen), tl.where(keys == best, NO_KEY, keys)
+    top = tl.where(place < TOP_K, logit_of(chosen), float("-inf"))
     largest = tl.max(top, 1)[:, None]
     shares = tl.exp(top - largest)
     total = tl.sum(shares if RENORMALIZE else tl.where(expert < EXPERTS, tl.exp(values - largest), 0.0), 1)
     inside = (row < tokens) & (place < TOP_K)
     tl.store(weights + row * TOP_K + place, shares / total[:, None], inside)
-    tl.store(ids + row * TOP_K + place, 0xFFFF - (chosen & 0xFFFF), inside)
+    tl.store(ids + row * TOP_K + place, expert_of(chosen), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])

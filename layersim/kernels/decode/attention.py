@@ -90,16 +90,7 @@ def attention(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, page: in
     log_sums, out, group = means.new_empty(means.shape[:3]), q.new_empty(q.shape), heads // kv_heads
     constants = *strides, kv_heads, group, dim, page, max(power_of_two(group), 16), KEYS
     layersim_attend_part[parts, kv_heads, sequences](
-        q,
-        cache,
-        table,
-        lengths,
-        means,
-        log_sums,
-        table_stride,
-        parts,
-        dim**-0.5 * LOG2_E,
-        *constants,
+        *(q, cache, table, lengths, means, log_sums, table_stride, parts, dim**-0.5 * LOG2_E, *constants),
         num_stages=STAGES,
     )
     most = 8 if parts <= 8 else 32 if parts <= 32 else 128

@@ -57,14 +57,7 @@ def layersim_choice_down(
 
 
 def by_choice(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    first: int,
-    up: Tile,
-    back: Tile,
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, up: Tile, back: Tile
 ) -> Tensor:
     (held, hidden, width), (tokens, top_k) = down.shape, ids.shape
     inner, out = x.new_empty(tokens, top_k, width), x.new_empty(tokens, top_k, hidden)
@@ -72,17 +65,6 @@ def by_choice(
         x, gate_up, ids, inner, first, held, hidden, width, top_k, up.rows, up.columns, **up.options
     )
     layersim_choice_down[hidden // back.rows, tokens * top_k](
-        inner,
-        down,
-        weights,
-        ids,
-        out,
-        first,
-        held,
-        hidden,
-        width,
-        back.rows,
-        back.columns,
-        **back.options,
+        inner, down, weights, ids, out, first, held, hidden, width, back.rows, back.columns, **back.options
     )
     return out

@@ -26,7 +26,7 @@ def _own_expert(
     token, place = tl.arange(0, BATCH)[:, None], tl.arange(0, 8 if TOP_K <= 8 else 16)[None, :]
     choice = token * TOP_K + place
     choices = tl.max(tl.where(tl.load(ids + choice, (token < tokens) & (place < TOP_K), -1) == wanted, choice, -1), 1)
-    # Later choices count for so much that one sum tells both things.
+    # A later choice of this expert makes the count negative, and this program then serves no tokens.
     count = tl.sum(tl.where(by_choice & (choices > number), -BATCH, (choices >= 0).to(tl.int32)), 0)
     expert = wanted - first
     return expert.to(tl.int64), choices, tl.where((expert >= 0) & (expert < held), count, 0)
@@ -104,15 +104,7 @@ def layersim_expert_down(
 
 
 def by_expert(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    first: int,
-    total: int,
-    up: Tile,
-    back: Tile,
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, first: int, total: int, up: Tile, back: Tile
 ) -> Tensor:
     (held, hidden, width), (tokens, top_k) = down.shape, ids.shape
     inner = x.new_empty(tokens, top_k, width)

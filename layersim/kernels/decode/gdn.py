@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from layersim.kernels.gdn_inputs import L2_EPS
 from layersim.kernels.launch import require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
@@ -128,7 +129,6 @@ def gdn_step(
     norm_weight: Tensor,
     readers: Tensor,
     eps: float,
-    l2_eps: float,
 ) -> Tensor:
     """Updates cache and pool at each token's slot, and returns [tokens, heads * dim]. A token with slot 0 gives zeros.
 
@@ -152,17 +152,6 @@ def gdn_step(
     out = x.new_empty(tokens, heads * dim)
     tensors = x, weight, cache, slots, ba, a_log, dt_bias, pool, z, norm_weight, readers, out
     layersim_gdn_step[heads, tokens](
-        *tensors,
-        eps,
-        l2_eps,
-        *strides,
-        width,
-        key_heads,
-        heads,
-        key_dim,
-        dim,
-        LINE,
-        num_warps=8,
-        maxnreg=REGISTERS,
+        *tensors, eps, L2_EPS, *strides, width, key_heads, heads, key_dim, dim, LINE, num_warps=8, maxnreg=REGISTERS
     )
     return out

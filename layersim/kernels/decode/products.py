@@ -53,6 +53,6 @@ def paired_rows(block: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl
 
 @triton.jit
 def paired_swiglu(products: tl.tensor) -> tl.tensor:
-    """Of products [tokens, rows] with `paired_rows`."""
+    """The SwiGLU of products [tokens, rows] whose rows are `paired_rows`."""
     gate, up = tl.split(tl.reshape(products, [products.shape[0], products.shape[1] // 2, 2]))
     return gate * sigmoid(gate) * up

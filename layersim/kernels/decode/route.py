@@ -1,4 +1,4 @@
-"""The router's projection, and the softmax and top k of its logits."""
+"""The router's projection, and the softmax and top k of its logits, with one warp for each token."""
 
 import torch
 import triton
@@ -8,6 +8,7 @@ from torch import Tensor
 from layersim.kernels.decode.products import matrix_product, vector_product
 from layersim.kernels.decode.tiles import router_tile
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
+from layersim.kernels.top_k import NO_KEY, expert_of, keys_of, logit_of
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -36,12 +37,6 @@ def layersim_router(
 
 
 @triton.jit
-def _ordered(bits: tl.tensor) -> tl.tensor:
-    """Turns the bits of a bf16 value, in the upper half of an int32, into an integer of the same order, and back."""
-    return bits ^ ((bits >> 31) & 0x7FFF0000)
-
-
-@triton.jit
 def layersim_route(
     parts: tl.tensor,
     weights: tl.tensor,
@@ -60,20 +55,18 @@ def layersim_route(
     for part in tl.static_range(PARTS):
         logits += tl.load(parts + token * STRIDE + part * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     logits = tl.where(expert < EXPERTS, logits.to(tl.bfloat16).to(tl.float32), -float("inf"))
-    # A key holds the logit above the expert's number, so one integer maximum finds both. The lower number wins a tie.
-    least: tl.constexpr = -(2**31)
-    keys = tl.where(expert < EXPERTS, _ordered(logits.to(tl.int32, bitcast=True)) | (0xFFFF - expert), least)
+    keys = keys_of(logits, expert, EXPERTS)
     chosen = tl.zeros([CHOICES], tl.int32)
     for place in tl.static_range(TOP_K):
         best = tl.max(keys, 0)
         if place == 0:
-            largest = _ordered(best & -0x10000).to(tl.float32, bitcast=True)
+            largest = logit_of(best)
         chosen = tl.where(choice == place, best, chosen)
-        keys = tl.where(keys == best, least, keys)
-    shares = tl.where(choice < TOP_K, tl.exp(_ordered(chosen & -0x10000).to(tl.float32, bitcast=True) - largest), 0.0)
+        keys = tl.where(keys == best, NO_KEY, keys)
+    shares = tl.where(choice < TOP_K, tl.exp(logit_of(chosen) - largest), 0.0)
     total = tl.sum(shares, 0) if RENORMALIZE else tl.sum(tl.exp(logits - largest), 0)
     tl.store(weights + token * TOP_K + choice, shares / total, choice < TOP_K)
-    tl.store(ids + token * TOP_K + choice, 0xFFFF - (chosen & 0xFFFF), choice < TOP_K)
+    tl.store(ids + token * TOP_K + choice, expert_of(chosen), choice < TOP_K)
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -102,15 +95,6 @@ def _route(parts: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     weights, ids = (parts.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
     blocks = power_of_two(experts), power_of_two(top_k)
     layersim_route[(tokens,)](
-        parts,
-        weights,
-        ids,
-        parts.stride(0),
-        experts,
-        count,
-        top_k,
-        renormalize,
-        *blocks,
-        num_warps=1,
+        parts, weights, ids, parts.stride(0), experts, count, top_k, renormalize, *blocks, num_warps=1
     )
     return weights, ids

@@ -6,6 +6,8 @@ from layersim.kernels.launch import dividing, power_of_two
 
 FEW_PRODUCTS = 4096
 """Up to this many results, a projection is fastest if each token reads the weights for itself."""
+OWN_TOKENS = 16
+"""With more tokens than this, cuBLAS is at least as fast at a projection that is not tiny."""
 ROUTER_PARTS = 8
 
 
@@ -22,6 +24,12 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def cublas_wins(tokens: int, outputs: int, inputs: int) -> bool:
+    """It also wins where there are few outputs for the inputs, because it splits the inputs over the GPU."""
+    tiles_win = tokens <= OWN_TOKENS and outputs % 64 == 0 and 2 * outputs >= inputs
+    return tokens > 1 and tokens * outputs > FEW_PRODUCTS and not tiles_win
 
 
 def linear_tile(tokens: int, outputs: int, inputs: int, swiglu: bool = False) -> Tile:

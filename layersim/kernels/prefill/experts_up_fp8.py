@@ -1,7 +1,8 @@
 """The experts' first GEMM in block FP8. It ends with SwiGLU and the quantisation of its result.
 
 Each sum is kept in the unit of the current block's scales, so that the tensor cores can add to it directly. A second
-accumulator for each block's product would leave no registers for a tile of this size.
+accumulator for each block's product would leave no registers for a tile of this size. The tensor cores add with fewer
+bits than fp32, so the error grows with the hidden size.
 """
 
 import torch

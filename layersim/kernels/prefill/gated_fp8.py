@@ -30,10 +30,8 @@ def layersim_gated_fp8(
 ) -> None:
     # A program takes one block of several tokens, whose scales are neighbours.
     BLOCKS: tl.constexpr = HEADS * DIM // 128
-    block, token = (
-        tl.program_id(0) % BLOCKS,
-        (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None],
-    )
+    block = tl.program_id(0) % BLOCKS
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     head, column, live = block // (DIM // 128), block % (DIM // 128) * 128 + tl.arange(0, 128)[None, :], token < tokens
     values = tl.load(x + token * X_STRIDE + head * X_HEAD_STRIDE + column, live, 0.0).to(tl.float32)
     gate = tl.load(z + token * Z_STRIDE + head * Z_HEAD_STRIDE + column, live, 0.0).to(tl.float32)

@@ -146,10 +146,8 @@ def layersim_experts_narrow_down(
         barrier()
         for stage in gl.static_range(STAGES):
             _fetch(down, ring, ready, expert * HIDDEN + column, stage, stage < span, PIECES, STAGES)
-        operands, tile = (
-            (hidden, hidden_scales, down, down_scales, order, out),
-            (expert * HIDDEN + column, start, rows, column),
-        )
+        operands = hidden, hidden_scales, down, down_scales, order, out
+        tile = expert * HIDDEN + column, start, rows, column
         if ROWS > 64 and rows <= 64:
             _tile(operands, ring, ready, tile, span, TOP_K, HIDDEN, PIECES, STAGES, 64, SUMMED)
         else:
@@ -175,7 +173,7 @@ def narrow_down(
     rows: int,
     out: Tensor,
 ) -> None:
-    """As `wide_down`."""
+    """Adds to out [tokens, hidden], or fills this rank's choices of out [tokens, top_k, hidden]."""
     (held, size, width), value_bytes = down.shape, down.element_size()
     pieces, strip = width * value_bytes // 128, dividing(size, most=strip_for(len(out), width))
     layout = gl.NVMMASharedLayout(128, 8 * value_bytes, 2)

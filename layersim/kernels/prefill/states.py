@@ -35,7 +35,8 @@ def load_states(cache: Tensor, slots: Tensor, continues: Tensor) -> Tensor:
 
 
 def store_states(states: Tensor, cache: Tensor, slots: Tensor) -> None:
-    _move(cache, states, slots, None)
+    """Some scans keep the key axis first and return a transposed view, which takes one more copy."""
+    _move(cache, states.contiguous(), slots, None)
 
 
 def _move(cache: Tensor, states: Tensor, slots: Tensor, continues: Tensor | None) -> None:

@@ -1,23 +1,14 @@
 """The experts' second GEMM for any width, in bf16 or block FP8. It adds each row to its token's sum, or stores it."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from layersim.kernels.experts_down import Tiling
 from layersim.kernels.launch import dividing
 
-
-class Tiling(NamedTuple):
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-FP8, FEW_ROWS, MANY_ROWS = Tiling(64, 128, 4, 3), Tiling(128, 64, 4, 3), Tiling(256, 64, 8, 4)
+IN_FP8, SHORT_TILES, TALL_TILES = Tiling(64, 128, 8, 4, 3), Tiling(128, 64, 4, 4, 3), Tiling(256, 64, 4, 8, 4)
 
 
 @triton.jit
@@ -100,9 +91,9 @@ def wide_down(
 ) -> None:
     """Adds to out [tokens, hidden], or fills this rank's choices of out [tokens, top_k, hidden]."""
     held, size, width = down.shape
-    tiling = FP8 if down_scales is not None else MANY_ROWS if rows > 64 else FEW_ROWS
+    tiling = IN_FP8 if down_scales is not None else TALL_TILES if rows > 64 else SHORT_TILES
     columns = dividing(size, most=tiling.columns)
-    strip = dividing(size, most=1024 if tiling is MANY_ROWS else 512)
+    strip = dividing(size, most=tiling.span * tiling.columns)
     matrix = TensorDescriptor.from_tensor(down.view(-1, width), [columns, tiling.depth])
     layersim_experts_wide_down[len(tiles), size // strip](
         *(hidden, hidden_scales, matrix, down_scales, order, tiles, out, strip // columns),
