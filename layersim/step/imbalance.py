@@ -7,6 +7,7 @@ from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
 from layersim.blocks.ranks.loads import busiest_load, busiest_reads
 from layersim.ops import OPS
+from layersim.ops.fusion import Chain
 from layersim.planning.plan import Plan
 from layersim.spec.calls import Call
 from layersim.spec.cards import Card
@@ -27,9 +28,12 @@ def waiting_rows(plan: Plan, choice: Choice, card: Card, values: Values) -> list
         return []
 
     def wait_ms(call: Call) -> float:
-        """A call that memory bounds takes longer for each expert that it reads, and another for each row."""
-        sizes = call.shape.tokens, call.shape["top_k"], call.shape["experts"], layout.tp
-        work = least_work(call, find_backend(call.op, choice[call.block, call.op]), values, card)
+        """The time of a memory-bound call follows the experts that it reads, and that of any other its rows."""
+        parts = whole.each(call.shape) if isinstance(whole := OPS[call.op], Chain) else [(whole, call.shape)]
+        [(op, shape)] = (part for part in parts if part[0].family == "moe")
+        sizes = shape.tokens, shape["top_k"], shape["experts"], layout.tp
+        backend = find_backend(call.op, choice[call.block, call.op])
+        work = least_work(replace(call, op=op.name, shape=shape), backend, values, card)
         reads_ms = card.roofline_ms(0, work.moved_bytes)
         rows_ms = work.ms * busiest_load(values.routing, *sizes) if work.ms > reads_ms else 0.0
         return max(reads_ms * busiest_reads(*sizes), rows_ms) - work.ms

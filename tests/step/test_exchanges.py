@@ -18,10 +18,13 @@ from layersim.ops.exchanges.experts import parts_reached
 from layersim.planning.modes import plan_of
 from layersim.report.markdown import render_markdown
 from layersim.spec.calls import Shape
+from layersim.spec.cards import CARDS
 from layersim.spec.request.options import make_request
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.request.values import Values
 from layersim.spec.results.saved import read_result
+from layersim.step import imbalance
+from layersim.step.fusions import named_fusions
 from tests.measure.ranks.exchanging import model_of
 from tests.ops.compare import CPU, sampler
 
@@ -84,6 +87,16 @@ def test_with_ep_a_rank_waits_for_the_one_that_reads_the_most_experts(batch):
     [row] = (row for row in result.ops if row.op == "imbalance")
     assert row.collective and row.ms == pytest.approx((read.amax(1).mean() - read.mean()).item() * expert_ms, rel=0.1)
     assert "wait for the busiest expert rank" in render_markdown(result)
+
+
+def test_fused_experts_wait_as_long_as_plain_ones():
+    def wait_ms(plan):
+        choice = {(call.block, call.op): "torch" for call in plan.calls}
+        return sum(row.ms for row in imbalance.waiting_rows(plan, choice, CARDS["h200"], Values()))
+
+    [fused] = named_fusions([plain := planned(tp=8, ep=True, seqlens=64)], {"moe+moe_sum": "torch"})
+    assert "moe+moe_sum" in {call.op for call in fused.calls}
+    assert wait_ms(fused) == wait_ms(plain) > 0
 
 
 @pytest.mark.parametrize("options", [{}, {"ep": True, "routing": "balanced"}])
