@@ -43,8 +43,13 @@ def require_correct(
 
 
 def trials(backend: Backend, calls: Iterable[Call], mode: Mode) -> tuple[list[Shape], str | None]:
-    """Returns the shapes to check the backend at and, if it accepts none, the reason."""
-    kinds = dict.fromkeys(replace(c.shape, tokens=0, lengths=(), prefixes=()) for c in calls if c.op == backend.op)
+    """Returns the shapes to check the backend at and, if it accepts none, the reason.
+
+    A kernel that declines all the trial lengths, such as one for few tokens, is checked at the calls' own shapes.
+    """
+    own = dict.fromkeys(call.shape for call in calls if call.op == backend.op)
+    kinds = dict.fromkeys(replace(shape, tokens=0, lengths=(), prefixes=()) for shape in own)
     shapes = [shape for kind in kinds for shape in MEASURING[mode.name].trials(OPS[backend.op], kind)]
     accepted = [shape for shape in shapes if not backend.why_not_shapes([shape])]
+    accepted = accepted or [shape for shape in own if not backend.why_not_shapes([shape])]
     return accepted, None if accepted else backend.why_not_shapes(shapes)

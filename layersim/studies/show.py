@@ -10,6 +10,7 @@ from layersim.planning.memory import cache_pages
 from layersim.planning.modes import plan_of
 from layersim.spec.cards import GIB
 from layersim.spec.engines import ENGINES
+from layersim.spec.models.blocks import ExpertsSpec
 from layersim.spec.models.config import RESERVED_BLOCKS, ModelConfig
 from layersim.spec.request.options import ModelSource, Options, make_request, parse_option, require_effect
 from layersim.spec.results.summary import BackendSummary, BlockSummary, ModelSummary
@@ -28,17 +29,17 @@ def show(model: ModelSource, **options: Unpack[Options]) -> ModelSummary:
     whole, layout, total = plan_of(make_request(config, dtype="bf16")), request.rank.parallelism, plan.total
 
     # An engine's padding of pages is left out, and a sliding window holds only its own tokens.
-    kv_bytes = total.kv_bytes and sum(
-        map(cache_pages(plan, ENGINES["pytorch"]).kv_bytes, plan.mode.layout(plan.seqlens).seqlens)
-    )
+    kv_bytes = total.kv_bytes and sum(map(cache_pages(plan, ENGINES["pytorch"]).kv_bytes, plan.layout.seqlens))
 
     def sizes(name: str) -> dict[str, object]:
         if name in RESERVED_BLOCKS:
             return {"vocab": cast(ModelConfig, sliced).vocab, "tied": cast(ModelConfig, sliced).tie_embeddings}
         if (name := name.removeprefix("mtp.")) not in sliced.blocks:
             return {}
-        found = sliced.blocks[name].model_dump(exclude_none=True, exclude={"norm"})
-        return found | ({"held": found["experts"] // layout.tp} if layout.ep and "experts" in found else {})
+        found = (spec := sliced.blocks[name]).model_dump(exclude_none=True, exclude={"norm"})
+        if isinstance(spec, ExpertsSpec) and layout.whole_experts:
+            found["held"] = len(request.rank.experts(spec))
+        return found
 
     def stage_parameters(stage: str) -> int:
         names = (name for name in whole.whole if name.startswith(f"{stage}.") and name != f"{stage}.adapter")

@@ -70,3 +70,10 @@ def test_each_file_of_the_kernels_folders_is_in_some_fingerprint():
     for run in {backend.runner(training) for backend in triton.LIBRARY.backends for training in (False, True)}:
         fingerprint._add_kernels(ast.parse(inspect.getsource(run)), found)
     assert {file.name for file in fingerprint.KERNELS.glob("*/*.py") if file not in found} == {"__init__.py"}
+
+
+def test_a_kernel_for_few_tokens_is_checked_at_the_steps_own_shapes():
+    request = make_request("qwen35-9b", seqlens=64)
+    plan = Prefill().plan(request.rank, request.layers, request.seqlens)
+    shapes, reason = checks.trials(find_backend("linear", "triton"), plan.calls, plan.mode)
+    assert (reason, {shape.tokens for shape in shapes}) == (None, {1, 64})

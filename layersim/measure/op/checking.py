@@ -38,6 +38,8 @@ def trial_shapes(op: Op, like: Shape) -> list[Shape]:
     workloads: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(RAGGED, (0,) * len(RAGGED))]
     if op.sequential:
         workloads += [(RAGGED, PREFIXES), ((LONG,), (0,)), ((LONG,), (300,))]
+    elif "moe" in op.families:  # experts take larger tiles when each has more rows
+        workloads.append(((LONG,), (0,)))
     return [replace(like, tokens=sum(lengths), lengths=lengths, prefixes=prefixes) for lengths, prefixes in workloads]
 
 
