@@ -24,6 +24,8 @@ def main() -> None:
         # The modules and the store, which are most of a million objects, live until the process ends.
         gc.set_threshold(2_000_000)
         atexit.register(gc.freeze)
+        # Pydantic would search every installed package for its plugins.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
         atexit.register(end_early)
         # Raised inside an import, KeyboardInterrupt can be swallowed or turn into another error.
         if (usual := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:

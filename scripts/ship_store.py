@@ -1,6 +1,7 @@
 """Packs what `layersim calibrate --store DIR` measured into the package: `python scripts/ship_store.py DIR`.
 
-The points join those already shipped. Delete the shipped file first to replace it.
+The points join those already shipped. Delete the shipped file first to replace it. The summaries that estimates
+read are then made anew. Without DIR, only that is done, as is needed after a change to an op's FLOPs or bytes.
 """
 
 import gzip
@@ -8,7 +9,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from layersim.estimate import store, store_format
+from layersim.estimate import store, store_format, summary
+from layersim.estimate.estimator import Estimator
 from layersim.estimate.records import Sample
 from layersim.spec.cards import CARDS
 from layersim.spec.io.folders import write_whole
@@ -26,7 +28,7 @@ def subject(sample: Sample) -> object:
     )
 
 
-def main(folder: Path) -> None:
+def ship(folder: Path) -> None:
     for key, card in CARDS.items():
         new = store.read(key, folder, shipped=False)
         for warning in new.warnings:
@@ -45,5 +47,19 @@ def main(folder: Path) -> None:
                 print(f"{path.name}: {len(own)} points, {path.stat().st_size / 1e6:.2f} MB")
 
 
+def summarise() -> None:
+    for key in CARDS:
+        contents = store.read(key, store.SHIPPED)
+        for mode in MODES:
+            path = store.SHIPPED / f"{key}.{mode}{summary.SUFFIX}"
+            if contents.card and any(point.mode == mode for point in contents.points):
+                write_whole(path, Estimator(contents.card, contents.points, mode).packed())
+                print(f"{path.name}: {path.stat().st_size / 1e6:.2f} MB")
+            else:
+                path.unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    if sys.argv[1:]:
+        ship(Path(sys.argv[1]))
+    summarise()

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from copy import copy
 from typing import Annotated
 
 import typer
@@ -77,13 +78,22 @@ def _options(
     pass
 
 
+def _only(names: list[str]) -> typer.Typer:
+    """Typer builds the options of every command that it has, so it gets only the one that is asked for."""
+    own = copy(app)
+    own.registered_commands = [
+        each for each in app.registered_commands if each.name in names
+    ] or app.registered_commands
+    return own
+
+
 def main() -> None:
     try:
         if launch := launch_of(os.environ):
             names = [command.name for command in app.registered_commands if command.name]
             run_as_rank(launch, lambda: app(prog_name="layersim"), names)
         else:
-            app(prog_name="layersim")
+            _only(sys.argv[1:2])(prog_name="layersim")
     except LayersimError as error:
         print_error(error)
         sys.exit(2)

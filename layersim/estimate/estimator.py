@@ -1,6 +1,7 @@
 """The cost of a step's calls on one card, from the store."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from layersim.estimate import store
 from layersim.estimate.load import Demand, LoadModel, Sensitivities, dip_share
 from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.estimate.store import Contents
+from layersim.estimate.summary import Summary, packed
 from layersim.estimate.surface import Prediction, Surface
 from layersim.ops import OPS
 from layersim.spec.calls import NO_BACKWARD, Call, Footprint, Shape
@@ -52,13 +54,19 @@ class StepEstimate:
 
 class Estimator:
     def __init__(
-        self, card: Card, points: Sequence[MeasuredStep], mode: str = "prefill", reference: "Estimator | None" = None
+        self,
+        card: Card,
+        points: Sequence[MeasuredStep],
+        mode: str = "prefill",
+        reference: "Estimator | None" = None,
+        summary: Summary | None = None,
     ) -> None:
         """The modes draw different power, so each is estimated from its own points.
 
         `reference` is a card with the same processor. It supplies the samples that this card lacks, and all footprints.
+        `summary` has the samples of those points that hold only their totals.
         """
-        self._reference = reference
+        self._reference, self._summary = reference, summary
         self.card, self._mode = card, mode
         points = [point for point in points if not card.why_unhealthy(point.clock_mhz)]
         # Files from a later version may hold ops that this one does not have.
@@ -71,19 +79,24 @@ class Estimator:
         # A backend that has only a forward pass cannot be used in a mode that has a backward one.
         self._phases = {sample.series.phase for point in points for sample in point.samples} - {FORWARD}
         self._phases |= reference._phases if reference else set()
+        self._phases |= summary.phases - {FORWARD} if summary else set()
         self._load = LoadModel(self._sensitivities, points, self._dips)
-        self._samples: dict[tuple[str, str], list[Sample]] = {}
-        for point in sorted(points, key=lambda point: point.measured_at):
-            for sample in point.samples:
-                self._samples.setdefault((sample.series.op, sample.series.backend), []).append(sample)
+        whole = sorted((point for point in points if not point.totals), key=lambda point: point.measured_at)
+        older = bisect_right(whole, summary.measured_at if summary else "", key=lambda point: point.measured_at)
+        self._older, self._samples = _by_backend(whole[:older]), _by_backend(whole[older:])
         self._surfaces: dict[tuple[str | None, ...], list[Surface]] = {}
         self._points = points
 
     @cached_property
     def graph_gap_ms(self) -> float | None:
         """The idle time that a CUDA graph has for each launch; None if no graph was measured."""
-        gaps_ms = [_gap_ms(point, point.graph_ms) for point in self._points if point.graph_ms and point.samples]
+        gaps_ms = [(p.graph_ms - p.busy_ms) / max(p.launches, 1) for p in self._points if p.graph_ms and p.samples]
         return max(0.0, median(gaps_ms)) if gaps_ms else None
+
+    def packed(self) -> bytes:
+        """The `Summary` of an estimator that was made from whole points."""
+        assert not self._summary
+        return packed(self._points, self._samples, self._sensitivities)
 
     @property
     def has_steps(self) -> bool:
@@ -116,7 +129,8 @@ class Estimator:
             return "run it once on that card"
         if self._mode == "prefill":
             return "run `layersim calibrate` on that card"
-        measured = {name for op, name in self._samples if op == backend.op}
+        stored = (*self._older, *self._samples, *(self._summary.backends if self._summary else ()))
+        measured = {name for op, name in stored if op == backend.op}
         if self._mode == "train" and measured and versions.plain_name(backend.name) not in measured:
             return "try it once on that card; calibration leaves out a backward pass that is refused there or too slow"
         return f"run `layersim calibrate --mode {self._mode}` on that card"
@@ -214,7 +228,9 @@ class Estimator:
 
     def _samples_of(self, backend: Backend) -> list[Sample]:
         """Returns the samples, oldest first. Projected samples count as older than any that was measured here."""
-        own = self._samples.get((backend.op, versions.plain_name(backend.name)), [])
+        key = backend.op, versions.plain_name(backend.name)
+        shipped = self._summary.samples(*key) if self._summary else []
+        own = [*self._older.get(key, ()), *shipped, *self._samples.get(key, ())]
         if not (other := self._reference):
             return own
         known, op = {(sample.series, sample.shape) for sample in own}, OPS[backend.op]
@@ -262,9 +278,12 @@ def _code(series: Series) -> tuple[str, str, str]:
     return series.library, series.version, series.code
 
 
-def _gap_ms(point: MeasuredStep, graph_ms: float) -> float:
-    launches = sum(sample.calls * sample.launches for sample in point.samples)
-    return (graph_ms - sum(sample.calls * sample.ms for sample in point.samples)) / max(launches, 1)
+def _by_backend(points: Sequence[MeasuredStep]) -> dict[tuple[str, str], list[Sample]]:
+    found: dict[tuple[str, str], list[Sample]] = {}
+    for point in points:
+        for sample in point.samples:
+            found.setdefault((sample.series.op, sample.series.backend), []).append(sample)
+    return found
 
 
 def _understood(point: MeasuredStep) -> MeasuredStep:
@@ -280,4 +299,4 @@ def estimator_of(contents: Contents, mode: str = "prefill") -> Estimator:
     if isinstance(contents.card, ProjectedCard):
         raise LayersimError(contents.card.no_comparison("the time of a single backend"))
     lent = store.read(REFERENCE_CARD, store.SHIPPED, mode=mode) if contents.card.platform.projected else None
-    return Estimator(contents.card, contents.points, mode, estimator_of(lent, mode) if lent else None)
+    return Estimator(contents.card, contents.points, mode, estimator_of(lent, mode) if lent else None, contents.summary)

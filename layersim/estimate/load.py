@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import median, quantiles
 
 import numpy as np
 
@@ -67,7 +68,8 @@ class Sensitivities:
     def __init__(self, card: Card, points: Sequence[MeasuredStep]) -> None:
         clocks = [sample.clock_mhz for point in points for sample in point.samples[:1] if sample.clock_mhz]
         clocks += [point.rested_clock_mhz for point in points if point.rested_clock_mhz]
-        self.card, self.full_mhz = card, float(np.quantile(clocks, 0.8)) if clocks else 0.0
+        self.card = card
+        self.full_mhz = quantiles(clocks, n=5, method="inclusive")[3] if clocks[1:] else float(sum(clocks))
         # The samples have few different clocks, and many share a shape.
         self.throttle, self.of = lru_cache(maxsize=1 << 12)(self._throttle), lru_cache(maxsize=1 << 15)(self._of)
         pairs: dict[tuple[str, ...], list[tuple[float, float]]] = {}
@@ -117,8 +119,8 @@ def _curve_key(op: str, shape: Shape) -> tuple[str, ...]:
 def _curve(pairs: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
     """Splits the balances from 0 to 1 into quarters, and returns each quarter's median balance and sensitivity."""
     quarters = ([pair for pair in pairs if min(int(pair[0] * 4), 3) == quarter] for quarter in range(4))
-    medians = [np.median(quarter, axis=0) for quarter in quarters if quarter]
-    return [float(median[0]) for median in medians], [float(np.clip(median[1], 0, 1)) for median in medians]
+    medians = [list(map(median, zip(*quarter, strict=True))) for quarter in quarters if quarter]
+    return [balance for balance, _ in medians], [min(max(value, 0.0), 1.0) for _, value in medians]
 
 
 class LoadModel:
@@ -131,11 +133,11 @@ class LoadModel:
 
     def __init__(self, sensitivities: Sensitivities, points: Sequence[MeasuredStep], dips: float) -> None:
         self._card, self._dips = sensitivities.card, dips
-        steps = [(point, _demand(point, sensitivities)) for point in points if point.clock_mhz and not point.graph_ms]
+        steps = [(point, demand_of(point, sensitivities)) for point in points if point.clock_mhz and not point.graph_ms]
         steps = [(point, demand) for point, demand in steps if demand.calls]
         throttles = np.array([sensitivities.throttle(point.usual_clock_mhz or point.clock_mhz) for point, _ in steps])
         walls = np.array([point.wall_ms for point, _ in steps])
-        waiting = walls / np.array([sum(s.ms * s.calls for s in point.samples) for point, _ in steps])
+        waiting = walls / np.array([point.busy_ms for point, _ in steps])
         uses = np.array([self._utilisations(demand) for _, demand in steps]).reshape(-1, 4)
         busy = waiting < GPU_BOUND
         if busy.sum() >= FEWEST_POINTS:
@@ -169,7 +171,9 @@ class LoadModel:
         return np.array([seconds, bf16_s, fp8_s, demand.moved_bytes / card.peak_bytes]) / seconds
 
 
-def _demand(point: MeasuredStep, sensitivities: Sensitivities) -> Demand:
+def demand_of(point: MeasuredStep, sensitivities: Sensitivities) -> Demand:
+    if point.totals:
+        return Demand(*point.totals.demand)
     own = (sample for sample in point.samples if sample.calls)
     return Demand.of((s.series.op, s.shape, sensitivities.full_clock_ms(s), s.calls) for s in own)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from layersim.spec.calls import Shape
 from layersim.spec.request.training import PHASES
@@ -46,10 +46,6 @@ class StoredKernels(Sequence[KernelRow]):
             self._rows = tuple(KernelRow(name, count, self._ms * share / units) for (name, count), share in shares)
         return self._rows
 
-    @property
-    def launches(self) -> float:
-        return sum([calls for _, calls in self._launched])
-
     def __getitem__(self, index: Any) -> Any:
         return self.rows[index]
 
@@ -86,11 +82,17 @@ class Sample:
     """`scratch_bytes`, `saved_bytes` and `keeps` make up a training call's `Footprint`."""
     projected: bool = False
     """Whether it was measured on another card and converted. Such a sample is never stored."""
+    trust: float | None = None
+    """In a summary, the weight of the samples that were merged into this one."""
 
-    @property
-    def launches(self) -> float:
-        kernels = self.kernels
-        return kernels.launches if type(kernels) is StoredKernels else sum(kernel.calls for kernel in kernels)
+
+class Totals(NamedTuple):
+    """What a summary keeps in place of a step's samples."""
+
+    busy_ms: float
+    launches: float
+    demand: Sequence[float]
+    """The fields of its `Demand`."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,18 @@ class MeasuredStep:
     """Whether other workers were busy on the host, which slows the launches that `wall_ms` includes."""
     usual_clock_mhz: float | None = None
     """The median clock of a run that was long enough to include the clock's dips. `clock_mhz` is the mean."""
+    totals: Totals | None = None
+    """Set in a summary, which leaves out most of `samples`."""
+
+    @property
+    def busy_ms(self) -> float:
+        return self.totals.busy_ms if self.totals else sum(each.calls * each.ms for each in self.samples)
+
+    @property
+    def launches(self) -> float:
+        if self.totals:
+            return self.totals.launches
+        return sum(sample.calls * kernel.calls for sample in self.samples for kernel in sample.kernels)
 
     @property
     def mode(self) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path
 from layersim.backends.versions import plain_name
 from layersim.estimate import store_format
 from layersim.estimate.records import MeasuredStep
+from layersim.estimate.summary import SUFFIX, Summary
 from layersim.ops import OPS
 from layersim.spec.cards import CARDS, Card
 from layersim.spec.io.folders import cache_folder, write_whole
@@ -32,6 +33,8 @@ class Contents:
     """It is None if nothing is stored for the card."""
     points: tuple[MeasuredStep, ...]
     warnings: tuple[str, ...]
+    summary: Summary | None = None
+    """It has the shipped samples of the mode that was asked for. The shipped `points` then have only their totals."""
 
 
 def user_folder() -> Path:
@@ -55,17 +58,17 @@ def _with_plain_names(point: MeasuredStep) -> MeasuredStep:
 def read(gpu: str, folder: Path | None = None, shipped: bool = True, mode: str | None = None) -> Contents:
     """The same object is returned for as long as the files stay the same.
 
-    With `mode`, only those shipped files are read that its estimates use: its own, and as much of the prefill's
-    as shows how ops follow the clock.
+    With `mode`, the contents serve only that mode's estimates. Of the shipped data, they hold the summaries of that
+    mode and of prefill, which shows how ops follow the clock.
     """
     # The shipped files are large, and their names can be trusted.
-    starts = (f"{gpu}.{mode}.", f"{gpu}.prefill.") if mode else f"{gpu}."
-    ours = [file for file in _files(SHIPPED) if shipped and file[0].name.startswith(starts)]
+    names = [f"{gpu}.{each}{SUFFIX}" for each in (mode, "prefill")]
+    files = _files(SHIPPED, SUFFIX if mode else "") if shipped else []
+    ours = [file for file in files if (file[0].name in names if mode else file[0].name.startswith(f"{gpu}."))]
     theirs = [] if folder == SHIPPED and shipped else _files(folder or user_folder())
     # A measurement on another card must not make this card's estimates fit everything again.
     relevant = (file for file in theirs if isinstance(found := _parsed(file), str) or found[0].key == gpu)
-    for_clock = frozenset(file for file in ours if mode and not file[0].name.startswith(starts[0]))
-    return _contents(gpu, (*ours, *relevant), for_clock)
+    return _contents(gpu, (*ours, *relevant), next((file for file in ours if file[0].name == names[0]), None))
 
 
 def card_keys() -> list[str]:
@@ -73,9 +76,9 @@ def card_keys() -> list[str]:
     return sorted({*(file[0].name.split(".")[0] for file in _files(SHIPPED)), *theirs})
 
 
-def _files(folder: Path) -> list[File]:
+def _files(folder: Path, suffix: str = "") -> list[File]:
     """The shipped files are compressed."""
-    found, suffix = [], ".json.gz" if folder == SHIPPED else ".json"
+    found, suffix = [], suffix or (".json.gz" if folder == SHIPPED else ".json")
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names if name.endswith(suffix) and not name.startswith(".")):
             try:
@@ -87,28 +90,34 @@ def _files(folder: Path) -> list[File]:
 
 
 @lru_cache(maxsize=32)
-def _contents(gpu: str, files: tuple[File, ...], for_clock: frozenset[File]) -> Contents:
+def _contents(gpu: str, files: tuple[File, ...], summary: File | None) -> Contents:
     card, points, warnings = None, {}, []
-    for file in files:
-        found = _parsed(file, clock_only=True) if file in for_clock else _parsed(file)
+    for file, found in zip(files, map(_parsed, files), strict=True):
         if isinstance(found, str):
             warnings.append(f"skipped the store file {file[0]}: {found}")
         elif found[0].key == gpu:
             card = found[0]
             # A file that was copied in twice counts once.
             points.update({(p.subject, p.measured_at, p.wall_ms, len(p.samples)): p for p in found[1]})
-    return Contents(card, tuple(points.values()), tuple(warnings))
+    return Contents(card, tuple(points.values()), tuple(warnings), _summary(summary) if summary else None)
+
+
+@lru_cache(maxsize=32)
+def _summary(file: File) -> Summary:
+    return Summary(file[0].read_bytes())
 
 
 @lru_cache(maxsize=1 << 14)
-def _parsed(file: File, clock_only: bool = False) -> tuple[Card, list[MeasuredStep]] | str:
+def _parsed(file: File) -> tuple[Card, list[MeasuredStep]] | str:
     # With torch imported, garbage collection during this many allocations would take longer than the parsing.
     collecting = gc.isenabled()
     gc.disable()
     try:
+        if file[0].name.endswith(SUFFIX):
+            return CARDS[_summary(file).card.key], _summary(file).steps
         data, shipped = file[0].read_bytes(), file[0].suffix == ".gz"
         text = (gzip.decompress(data) if shipped else data).decode("utf-8-sig")
-        card, points = store_format.loads(text, shipped, clock_only)
+        card, points = store_format.loads(text, shipped)
         if not shipped:
             _check_shapes(points)
         return CARDS.get(card.key, card), points

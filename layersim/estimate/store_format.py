@@ -17,7 +17,7 @@ from layersim.spec.request.workload import MAX_SEQUENCES
 
 SCHEMA = 1
 NAME_CHARACTERS = 200
-OPTIONAL = "graph_ms", "by_turns", "usual_clock_mhz"
+OPTIONAL = "graph_ms", "by_turns", "usual_clock_mhz", "totals"
 DIGESTED_LIBRARIES = (
     *("torch", "vllm", "fla-core", "flash-qla", "flashinfer-python", "flash-attn", "flash-attn-3", "flash-attn-4"),
     *("sglang-kernel", "sgl-kernel", "liger-kernel", "mamba-ssm"),
@@ -73,18 +73,15 @@ def dumps(card: Card, points: Iterable[MeasuredStep]) -> str:
     return ",\n".join(parts) + "}\n"
 
 
-def loads(text: str, trusted: bool = False, clock_only: bool = False) -> tuple[Card, list[MeasuredStep]]:
+def loads(text: str, trusted: bool = False) -> tuple[Card, list[MeasuredStep]]:
     """Raises ValueError, saying what is wrong, unless the whole file is sound.
 
-    The samples of a `trusted` file are not checked, and their kernels are left until they are needed. With
-    `clock_only`, a step that was not timed after a rest keeps only its first sample, which tells its mode and clock.
+    The samples of a `trusted` file are not checked, and their kernels are left until they are needed.
     """
     try:
         data = json.loads(text)
         if data["schema"] != SCHEMA:
             raise ValueError(f"it has schema {data['schema']!r}, and this version reads {SCHEMA}")
-        if clock_only:
-            data["points"] = [p if p["rested_clock_mhz"] else p | {"samples": p["samples"][:1]} for p in data["points"]]
         return _card(data["card"]), _points(data, trusted)
     except (KeyError, IndexError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise ValueError(f"it is not laid out as a store file ({type(error).__name__}: {error})") from None
@@ -128,7 +125,10 @@ def _points(data: dict[str, Any], trusted: bool) -> list[MeasuredStep]:
         )
         return _under_current_op(found) if own.op in MERGED else found
 
-    points = [MeasuredStep(**{**point, "samples": tuple(map(sample, point["samples"]))}) for point in data["points"]]
+    points = [
+        MeasuredStep(**{**point, "samples": tuple(map(sample, point["samples"]))}, totals=None)
+        for point in data["points"]
+    ]
     for point in points:
         _texts(point.subject, point.measured_at)
         _positive(point.wall_ms, point.clock_mhz or 1, point.rested_clock_mhz or 1, point.graph_ms or 1)

@@ -127,7 +127,7 @@ class _Patch:
     def __init__(self, surface: Surface, groups: list[list[Sample]], sensitivities: Sensitivities) -> None:
         self.surface, self.samples = surface, [alike[-1] for alike in groups]
         shapes = [sample.shape for sample in self.samples]
-        merged = [_merged(alike, sensitivities) for alike in groups]
+        merged = [merged_time(alike, sensitivities) for alike in groups]
         times_ms, self.noise = np.array(merged).T
         drivers = np.array([surface.drivers(shape) for shape in shapes])
         if len(shapes) < 2 * drivers.shape[1]:
@@ -221,11 +221,11 @@ def _beyond(coordinates: list[float], tokens: float, extent: Extent) -> float:
     return max(outside, min(abs(count - tokens) for count in counts) - REACH)
 
 
-def _merged(alike: list[Sample], sensitivities: Sensitivities) -> tuple[float, float]:
+def merged_time(alike: list[Sample], sensitivities: Sensitivities) -> tuple[float, float]:
     """The time at the full clock of samples of one shape, and how noisy it is."""
     logs = trust = 0.0
     for sample in alike:
-        weight = 1 / (NOISE + THROTTLED_NOISE * sensitivities.throttle(sample.clock_mhz))
+        weight = sample.trust or 1 / (NOISE + THROTTLED_NOISE * sensitivities.throttle(sample.clock_mhz))
         logs += weight * math.log(sensitivities.full_clock_ms(sample))
         trust += weight
     return math.exp(logs / trust), 1 / trust

@@ -16,8 +16,8 @@ MODEL = "qwen35-9b"
 def twice_as_fast(tmp_path, monkeypatch):
     """Stores runs of `fla@0.7.0`, whose gated delta rule takes half the time of the shipped version's."""
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
-    shipped, points = store.read("h200", mode="prefill"), []
-    for point in shipped.points:
+    shipped, points = store.read("h200"), []
+    for point in (point for point in shipped.points if point.mode == "prefill"):
         own = (s for s in point.samples if (s.series.op, s.series.backend) == ("gdn", "fla"))
         faster = [
             replace(s, series=replace(s.series, backend="fla@0.7.0", version="0.7.0"), ms=s.ms / 2, calls=0)

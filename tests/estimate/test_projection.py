@@ -126,8 +126,8 @@ def test_a_file_with_wrong_or_missing_figures_is_refused(card_file, figures, mes
 
 def test_measurements_of_the_real_card_replace_the_projection(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
-    h200, name = store.read("h200", mode="prefill"), "NVIDIA A100-SXM4-80GB"
-    points = [point for point in h200.points if point.subject.startswith(f"{MODEL},")][:20]
+    h200, name = store.read("h200"), "NVIDIA A100-SXM4-80GB"
+    points = [point for point in h200.points if point.subject.startswith(f"{MODEL},") and point.mode == "prefill"][:20]
     store.save(Card(**vars(replace(h200.card, key=card_key(name), name=name))), points)
     assert "projected" not in {row.source for row in layersim.simulate(MODEL, gpu="a100").ops}
     assert "projected" in {row.source for row in layersim.simulate(MODEL, gpu="a100", mode="decode").ops}

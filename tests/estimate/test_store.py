@@ -7,9 +7,7 @@ import pytest
 
 import layersim
 from layersim.estimate import store, store_format
-from layersim.estimate.load import Sensitivities
 from layersim.spec.calls import Shape
-from layersim.spec.cards import CARDS
 from tests.estimate.made_up import CARD, linear, point, sample
 
 FIXTURES = Path(__file__).parent.parent / "data" / "formats"
@@ -105,20 +103,3 @@ def test_the_shipped_attention_of_the_torch_backend_ran_cudnn(gpu, op):
     own = [sample for sample in samples if (sample.series.op, sample.series.backend) == (op, "torch")]
     assert own
     assert [s.shape for s in own if not any(kernel.name.startswith("cudnn_generated") for kernel in s.kernels)] == []
-
-
-def test_decode_reads_few_prefill_samples_and_follows_the_clock_as_with_all():
-    brief, whole = (
-        [point for point in contents.points if point.mode == "prefill"]
-        for contents in (store.read("h200", store.SHIPPED, mode="decode"), store.read("h200", store.SHIPPED))
-    )
-    assert 4 * sum(len(point.samples) for point in brief) < sum(len(point.samples) for point in whole)
-    few, every = (Sensitivities(CARDS["h200"], points) for points in (brief, whole))
-    calls = [(sample.series.op, sample.shape) for point in whole[::20] for sample in point.samples]
-    assert few.full_mhz == every.full_mhz
-    assert [few.of(*call) for call in calls] == [every.of(*call) for call in calls]
-
-
-def test_a_sample_counts_its_launches_without_building_its_kernels():
-    samples = store.read("h200", store.SHIPPED, mode="decode").points[0].samples
-    assert [each.launches for each in samples] == [sum(kernel.calls for kernel in each.kernels) for each in samples]

@@ -12,7 +12,6 @@ from layersim.spec.io.fields import lower_case
 from layersim.spec.io.files import read_json, read_yaml, shipped, validated
 from layersim.spec.models import hub
 from layersim.spec.models.config import ModelConfig
-from layersim.spec.models.huggingface import import_config
 from layersim.spec.models.robot import VlaConfig
 
 Config = ModelConfig | VlaConfig
@@ -99,6 +98,9 @@ def _from_path(path: Path, dtype_given: bool = False) -> Config:
     keys = {lower_case(key) for key in data} if isinstance(data, dict) else set()
     if not keys & {"blocks", "pattern", "stages"} and (is_json or "model_type" in keys):
         folder = path.parent if path.stem.lower() == "config" else None
+        # Imported late, as the shipped models need none of the families.
+        from layersim.spec.models.huggingface import import_config
+
         return import_config(data, _default_name(path), str(path), folder, dtype_given)
     if keys and "name" not in keys:
         data = {"name": _default_name(path), **data}

@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 
 from layersim.spec.errors import LayersimError, listing
-from layersim.spec.models.huggingface.quantization import QUANTIZATION_FILES
 
 PREFIX = "hf://"
 """It marks a name as a repository's, even if a folder here has the owner's name."""
@@ -29,6 +28,8 @@ def fetch_config(repository: str) -> Snapshot:
     An error's message gives only the reason, so the caller must say which model it is about.
     """
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    from layersim.spec.models.huggingface.quantization import QUANTIZATION_FILES
 
     try:
         # A download retries for half a minute if the hub cannot be reached, whereas this fails at once.

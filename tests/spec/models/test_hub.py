@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from layersim import LayersimError
 from layersim.spec.models import hub
 from layersim.spec.models.catalog import load_model
+from layersim.spec.models.huggingface.quantization import QUANTIZATION_FILES
 
 COMMIT = "c" * 40
 LLAMA = {
@@ -95,7 +96,7 @@ def stop(server):
 def test_only_the_config_files_are_fetched(server):
     config = load_model("acme/Plain")
     assert (config.name, config.layers, config.dtype) == ("Plain", 3, "bf16")
-    assert set(filter(None, server.asked)) == {"config.json", *hub.QUANTIZATION_FILES}
+    assert set(filter(None, server.asked)) == {"config.json", *QUANTIZATION_FILES}
 
 
 def test_a_file_beside_the_config_sets_the_dtype(server):
