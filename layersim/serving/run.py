@@ -128,7 +128,7 @@ def _run(
     limits = stream.token_budget, MAX_RUNNING, capacity
     scheduler = partial(Scheduler, *limits, bytes_for, request.drafts, request.prefix, setup.engine.mixed_steps)
     replicas, joined = list[Replica](), request.rank.parallelism.joined_replicas
-    for shares in (groups := list(shares_of(requests, stream.concurrency, dp, joined))):
+    for shares in shares_of(requests, stream.concurrency, dp, joined):
         prices = Prices(request, setup.anchors, result_of, setup.decode.engine, is_dense(setup.decode.plan))
         replicas += run_group(shares, scheduler, prices, progress)
     busiest = max(replicas, key=lambda each: each.prices.busy_ms(each.prices.used))
@@ -139,7 +139,8 @@ def _run(
     own = (text for step in steps for text in step.warnings if not is_origin_warning(text))
     origins = filter(is_origin_warning, known) if known is not None else origin_warnings(_sources(prices))
     launch_us = setup.engine.host_us
-    overload = [*overload_warnings(setup, prices, served), *[IN_UNISON] * (joined > 1 and len(groups[0]) == 1)]
+    equal = bool(stream.concurrency) and all(each.least == each.most for each in (stream.input, stream.output))
+    overload = [*overload_warnings(setup, prices, served), *[IN_UNISON] * (joined > 1 and equal)]
     result = replace(
         largest,
         mode="serve",

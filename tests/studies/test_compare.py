@@ -168,9 +168,16 @@ def test_run_refuses_a_list_of_layouts(option):
 
 
 def test_an_exchange_applies_only_to_the_variants_that_have_one():
-    options = {"model": "qwen35-35b", "gpu": "h200", "dp": 2, "seqlens": 1024, "all2all": "deepep"}
+    options = {
+        "model": "qwen35-35b",
+        "gpu": "h200",
+        "dp": 2,
+        "seqlens": 1024,
+        "all2all": ["deepep", "deepep_low_latency"],
+    }
     variants = layersim.compare(**options, expert_ranks=[1, 2]).variants
-    assert [variant.result.all2all for variant in variants] == [None, "deepep"]
+    assert [variant.result.all2all for variant in variants] == [None, "deepep", "deepep_low_latency"]
+    assert variants[0].name == "expert_ranks=1"
 
 
 def test_replicas_that_share_experts_are_not_priced_on_the_steps_of_independent_ones():

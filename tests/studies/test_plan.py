@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -105,6 +106,15 @@ def test_a_what_if_for_a_collective_leaves_the_layouts_without_it_as_they_are():
     layouts = serving(2, tpot=0.01, what_if={"all_reduce": "2x"}).layouts
     assert all(layout.tokens_per_s_per_gpu for layout in layouts)
     assert {layout.options["tp"]: "what_if" in layout.options for layout in layouts} == {1: False, 2: True}
+
+
+def test_the_headline_says_if_the_best_layout_needs_equal_requests():
+    ranking = layersim.plan("qwen35-35b", 2, gpu="h200", input=32, output=2, chunk=32, tpot=0.01)
+    (joined,) = (layout for layout in ranking.layouts if layout.in_unison)
+    apart = next(layout for layout in ranking.layouts if layout.options["dp"] == 2 and not layout.in_unison)
+    assert joined.options["expert_ranks"] == 2
+    text = headline(replace(ranking, layouts=(replace(joined, meets=True), replace(apart, meets=True))))
+    assert "needs requests of equal length" in text and "each other is TP 1, DP 2" in text
 
 
 def test_a_model_that_is_too_large_is_an_answer():

@@ -1,7 +1,7 @@
 """Compares variants of a step, and gives a kernel's speedup beside the whole model's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -90,19 +90,16 @@ def compare(
             others = set(LINEAR_MIXERS) - {check_mixer_name(own["mixer"])}
             swapped = {op: backend for op, backend in swapped.items() if op not in others}
             own = {option: value for option, value in own.items() if option != "ssd_chunk" or "ssd" not in others}
-        idle = [option for axis, off, option in DEPENDENT if axis in varied and parse_option(axis, own[axis]) == off]
         try:
-            request = make_request(config, backends=swapped, **own | options | dict.fromkeys(idle))
+            request = make_request(config, backends=swapped, **own, **options)
             return Candidate(name, prepare(request, local, progress, named))
         except LayersimError as error:
             return Candidate(name, error=str(error))
 
     candidates, in_names = [], [axis for axis in axes if axis in OPS] if against_preset else varied
-    for values in product(*axes.values()):
-        chosen = dict(zip(axes, values, strict=True))
-        candidates.append(
-            candidate(" ".join(f"{axis}={_label(chosen[axis])}" for axis in in_names) or "baseline", chosen)
-        )
+    for chosen in _combinations(axes):
+        name = " ".join(f"{axis}={_label(chosen[axis])}" for axis in in_names if axis in chosen)
+        candidates.append(candidate(name or "baseline", chosen))
     if not any(candidate.error for candidate in candidates):
         asked = options | {"ep": any(axes.get("ep", ()))}
         require_effect(asked, [candidate.setup.request for candidate in candidates if candidate.setup])
@@ -120,6 +117,20 @@ def compare(
         ops += _ops_of(gain)
     result = run_comparison(candidates, tuple(dict.fromkeys(ops)), rounds, progress, gains)
     return replace(result, variants=tuple(replace(v, parameters=parameters.get(v.name)) for v in result.variants))
+
+
+def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    """An option that a variant has no use for is left out of it, and its other values make no further variants."""
+    for values in product(*axes.values()):
+        chosen = dict(zip(axes, values, strict=True))
+        off = (
+            option
+            for axis, value, option in DEPENDENT
+            if axes.get(axis, [])[1:] and parse_option(axis, chosen[axis]) == value
+        )
+        idle = {option for option in off if option in axes}
+        if all(chosen[option] == axes[option][0] for option in idle):
+            yield {axis: value for axis, value in chosen.items() if axis not in idle}
 
 
 def _label(value: object) -> str:
