@@ -52,3 +52,7 @@ def test_further_families_and_layouts_are_within_their_limits():
     assert families.passes
     assert check_families.ninetieth_percentile(families) <= check_families.NINETIETH_LIMIT
     assert max(check_families.layouts().errors) <= check_families.LAYOUT_LIMIT
+
+
+def test_the_published_sglang_servers_tpot_is_within_its_limit():
+    assert next(check_serving.sglang_checks()).passes

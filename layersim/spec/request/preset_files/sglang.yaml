@@ -37,8 +37,8 @@ backends:
   dplr: fla
   dplr_norm: compile
   relu2: [sglang, torch]
-  route_sigmoid: [compile, vllm]
-  moe_add: compile
+  route_sigmoid: [vllm, compile]
+  moe_add: [vllm, compile]
   step_inputs: vllm
   conv_decode: vllm
   gdn_decode: vllm
@@ -75,6 +75,7 @@ stand_ins:
   - {op: latent_norm, backend: compile, real: "SGLang's own norm"}
   - {op: latent_rotary, backend: compile, real: "SGLang's own rotation"}
   - {op: mla, backend: vllm, real: "SGLang's own calls of FlashAttention 3"}
+  - {op: moe_add, backend: vllm, real: "sgl_kernel's moe_sum_reduce and an addition"}
   - {op: moe_add, backend: compile, real: "sgl_kernel's moe_sum_reduce and an addition"}
   - {op: step_inputs, backend: vllm, real: "the copies with which SGLang prepares a step"}
   - {op: conv_decode, backend: vllm, real: "SGLang's copy of that kernel"}
