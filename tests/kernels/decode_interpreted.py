@@ -13,7 +13,7 @@ from tests.kernels.interpreted import poisoned, round_to_nearest_even, without_i
 from tests.ops.compare import sampler
 
 CASES = [
-    *(projection("linear", *sizes) for sizes in [(1, 192, 12), (3, 64, 1), (9, 128, 512)]),
+    *(projection("linear", *sizes) for sizes in [(1, 192, 12), (1, 1088, 2), (3, 64, 1), (9, 128, 512)]),
     *(projection("linear+swiglu", *sizes) for sizes in [(1, 192, 16), (35, 128, 160)]),
     *(projection("linear+shared_gate", *sizes) for sizes in [(2, 64, 16), (35, 64, 128)]),
     ("route", Shape.of(3, experts=60, top_k=10, renormalize=False)),

@@ -167,8 +167,9 @@ def test_a_kernel_that_rounds_on_the_way_passes_verify(name, shape, monkeypatch)
 
 
 def poisoned(like, *size, dtype=None, device=None):
-    """So that a row which no program writes cannot pass as zeros."""
-    return torch.empty(*size).fill_(77).to(dtype or like.dtype)
+    """So that a row which no program writes cannot pass as zeros, even if a kernel multiplies it by zero."""
+    dtype = dtype or like.dtype
+    return torch.empty(*size).fill_(torch.nan if dtype.is_floating_point else 77).to(dtype)
 
 
 def test_gates_keep_their_precision_far_from_zero():

@@ -170,7 +170,7 @@ def activate_backward(
     """
     held, size, width = down.shape
     columns = dividing(width, most=256)
-    d_projected, hidden = torch.empty_like(projected), projected.new_empty(len(projected), width)
+    d_projected, hidden = projected.new_empty(projected.shape), projected.new_empty(len(projected), width)
     d_weights = torch.zeros_like(weights)
     matrix = TensorDescriptor.from_tensor(down.view(-1, width), [DEPTH, columns])
     layersim_experts_activate_backward[(len(choices.tiles) * width // columns,)](

@@ -5,6 +5,9 @@ import triton.language as tl
 
 from layersim.kernels.sigmoid import sigmoid
 
+MOST_UNROLLED = tl.constexpr(16)
+"""The time to compile a longer unrolled loop grows so fast that it reaches minutes."""
+
 
 @triton.jit
 def spread(row: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
@@ -18,15 +21,24 @@ def spread(row: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
+def _terms(vector: tl.tensor, rows: tl.tensor, start: int, column: tl.tensor) -> tl.tensor:
+    weights = tl.load(rows + start + column, eviction_policy="evict_first")
+    return weights.to(tl.float32) * tl.load(vector + start + column).to(tl.float32)
+
+
+@triton.jit
 def vector_product(
     vector: tl.tensor, matrix: tl.tensor, row: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """The fp32 products of one vector with some rows of a matrix. It is unrolled, so that all loads start at once."""
     rows, column = spread(row, COLUMNS)
     total = tl.zeros([rows.shape[0], rows.shape[1], COLUMNS], tl.float32)
-    for start in tl.static_range(0, INPUTS, COLUMNS):
-        weights = tl.load(matrix + rows * INPUTS + start + column, eviction_policy="evict_first")
-        total += weights.to(tl.float32) * tl.load(vector + start + column).to(tl.float32)
+    if INPUTS <= MOST_UNROLLED * COLUMNS:
+        for start in tl.static_range(0, INPUTS, COLUMNS):
+            total += _terms(vector, matrix + rows * INPUTS, start, column)
+    else:
+        for start in tl.range(0, INPUTS, COLUMNS, loop_unroll_factor=8):
+            total += _terms(vector, matrix + rows * INPUTS, start, column)
     return tl.reshape(tl.sum(total, 2), row.shape)
 
 
