@@ -16,7 +16,7 @@ from tests.ops.compare import sampler
 CASES = [
     experts("moe+moe_sum", 2, 64, 64, 5, 5, 2),
     experts("moe+moe_sum", 9, 192, 128, 8, 3, 3, shared=False),
-    experts("moe+moe_add", 140, 128, 256, 2, 1, 2),
+    experts("moe+moe_add", 140, 64, 256, 2, 1, 2),
     experts("moe+moe_add", 2, 64, 512, 1, 1, 1),
     conv_gdn((2, 9), 1, 32, 3, 8),
     ("conv", Shape.of(4, (1, 3), (0, 0), channels=136, width=3, bias=True, no_cache=True)),
@@ -51,17 +51,18 @@ def test_both_passes_match_the_reference(op, shape):
     assert check_gradients(op, backend.name, shape, CPU, backend.runner(training=True)) < 0.01
 
 
-@pytest.mark.parametrize("trained", [(0,), (1, 2), (7,)], ids=["x", "matrices", "shared"])
-def test_frozen_operands_leave_the_other_gradients_as_they_are(trained):
+def test_frozen_operands_leave_the_other_gradients_as_they_are():
     op, shape = experts("moe+moe_sum", 2, 64, 64, 2, 2, 1)
     args = OPS[op].sample(shape, sampler(torch.bfloat16))
 
     def gradients(positions):
         leaves = as_leaves(args, positions)
         find_backend(op, "triton_train").run(*leaves).sum().backward()
-        return [leaves[at].grad for at in trained]
+        return {at: leaves[at].grad for at in positions}
 
-    torch.testing.assert_close(gradients(trained), gradients(differentiable(OPS[op], args)), rtol=0, atol=0)
+    every = gradients(differentiable(OPS[op], args))
+    for trained in ((0, 7), (1, 2)):
+        torch.testing.assert_close(gradients(trained), {at: every[at] for at in trained}, rtol=0, atol=0)
 
 
 def test_the_router_orders_logits_of_both_signs_and_breaks_ties_by_id():

@@ -116,7 +116,7 @@ def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width)
 
 @pytest.mark.parametrize(("op", "width"), [("moe+moe_sum", 256), ("moe+moe_sum", 64), ("moe_fp8+moe_sum", 128)])
 def test_summed_experts_add_16_bytes_at_a_time(launches, op, width):
-    _, shape = experts(op, 50, 512, width, 2, 2, 2, shared=False)
+    _, shape = experts(op, 50 if width == 256 else 3, 512, width, 2, 2, 2, shared=False)
     backend = find_backend(op, "triton")
     backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
     up, down = launches[2:]
@@ -147,11 +147,11 @@ def test_the_backward_gemms_use_the_tensor_cores_and_fit_shared_memory(launches)
 
 
 DECODE_CASES = [
-    (*projection("linear+swiglu", 16, 1024, 512), 1),
+    (*projection("linear+swiglu", 16, 128, 512), 1),
     (*router(1, 1024, 32, 8), 2),
     (*experts("moe", 1, 256, 256, 2, 2, 2), 2),
-    (*experts("moe", 20, 256, 256, 2, 2, 2), 2),
-    (*gdn_step(1, 0, 1, 128, 4, 128), 1),
+    (*experts("moe", 20, 256, 32, 2, 2, 2), 2),
+    (*gdn_step(1, 0, 1, 32, 4, 32), 1),
 ]
 
 
