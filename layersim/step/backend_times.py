@@ -46,10 +46,13 @@ def candidates(setup: Setup, obstacle: Obstacle) -> list[Backend]:
 
 
 def unmeasured_warnings(setup: Setup, fused: list[Backend]) -> list[str]:
-    """Names the `fused` kernels and the other backends without stored times, as one of them could be the fastest."""
+    """Names the `fused` kernels and the other backends without stored times, as one of them could be the fastest.
+
+    An op's reference is not named, since it stands little chance against a kernel.
+    """
     ops, stored = dict[str, list[str]](), _stored(setup)
     for backend in (*candidates(setup, lambda backend: None), *fused):
-        if backend not in stored and backend.most_profiled_tokens is None:
+        if backend not in stored and backend.name != "torch" and backend.most_profiled_tokens is None:
             ops.setdefault(backend.name, []).append(backend.op)
     named = "; ".join(f"{name} for {', '.join(of)}" for name, of in ops.items())
     return [f"left out, with no measurements on this card: {named}"] if ops else []

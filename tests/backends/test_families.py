@@ -53,7 +53,7 @@ def test_the_sglang_preset_runs_sglangs_triton_conv_and_scan():
     [
         ("qwen35-9b", "bf16", {"linear": "deep_gemm"}, "is for linear_fp8, but .* can be torch"),
         ("qwen35-9b", "fp8-row", {"linear": "deep_gemm"}, "it needs --dtype fp8; --backend linear= can be vllm"),
-        ("qwen35-35b", "fp8", {"moe": "triton"}, "is for moe, but .* the calls are moe_fp8"),
+        ("qwen35-35b", "fp8", {"moe": "triton_decode"}, "is for moe, but .* the calls are moe_fp8"),
         ("pi0", "bf16", {"attention": "vllm"}, "the calls are open_attention"),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_named_backend_that_would_not_run_is_refused(model, dtype, backends, c
 
 
 def test_a_preset_that_lacks_a_variant_says_what_stands_in():
-    found = chosen("qwen35-35b", "fp8", Preset("mine", {"moe": ("triton",)}))
+    found = chosen("qwen35-35b", "fp8", Preset("mine", {"moe": ("triton_decode",)}))
     assert "preset mine has no backend for some of this step's ops. In its place: moe_fp8=torch" in found
 
 

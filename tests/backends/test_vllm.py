@@ -116,3 +116,15 @@ def test_gdn_and_kda_keep_their_own_tiles_in_either_order(monkeypatch):
     for op, keys, candidates in [("gdn", 2, 2), ("kda", 3, 4), ("kda", 3, 4), ("gdn", 2, 2)]:
         gdn._tune_for(op)
         assert (len(scan.keys), len(solve.keys), len(scan.configs), solve.configs) == (keys, keys, candidates, depths)
+
+
+def test_triton_attention_splits_the_contexts_of_few_sequences(monkeypatch):
+    seen = {}
+    kernel = SimpleNamespace(unified_attention=lambda q, k, v, out, **settings: seen.update(settings))
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.ops.triton_unified_attention", kernel)
+    backend = find_backend("attention_decode", "vllm_triton")
+    few, many = (Shape.of(n, (1,) * n, (40,) * n, heads=32, kv_heads=16, head_dim=32, window=24) for n in (8, 16))
+    backend.run(*OPS["attention_decode"].sample(few, sampler()))
+    assert (seen["window_size"], seen["seq_threshold_3D"]) == ((23, 0), 8)
+    assert seen["softmax_segm_output"].shape == (8, 32, 16, 32)
+    assert [backend.path(shape)[0] for shape in (few, many)] == ["segments", ""]

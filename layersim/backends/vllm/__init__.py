@@ -13,6 +13,7 @@ from layersim.backends.vllm import (
     moe,
     qk_norm,
     recurrences,
+    triton_attention,
 )
 from layersim.backends.vllm.library import LIBRARY
 
@@ -30,4 +31,5 @@ __all__ = [
     "moe",
     "qk_norm",
     "recurrences",
+    "triton_attention",
 ]

@@ -58,7 +58,7 @@ def unfused_rotary(*args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     return norm_then_rotate(norm, rotate, *args)
 
 
-def _pages(cache: Tensor) -> tuple[Tensor, ...]:
+def pages(cache: Tensor) -> tuple[Tensor, ...]:
     return cache.unflatten(0, (-1, PAGE_TOKENS)).chunk(2, dim=-1)
 
 
@@ -76,7 +76,7 @@ def kv_cache(k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> None:
 
     stored, dtype = (cache.view(torch.uint8), "fp8") if cache.dtype == E4M3 else (cache, "auto")
     one = unit_scale(batch)
-    reshape_and_cache_flash(k, v, *_pages(stored), batch.new_kv_rows, dtype, one, one)
+    reshape_and_cache_flash(k, v, *pages(stored), batch.new_kv_rows, dtype, one, one)
 
 
 def _paged_attention(q: Tensor, cache: Tensor, batch: Batch, **settings: Any) -> Tensor:
@@ -90,7 +90,7 @@ def _paged_attention(q: Tensor, cache: Tensor, batch: Batch, **settings: Any) ->
         settings |= {"q_descale": ones, "k_descale": ones, "v_descale": ones}
     return flash_attn_varlen_func(
         q,
-        *_pages(cache),
+        *pages(cache),
         max_seqlen_q=max(batch.lengths),
         cu_seqlens_q=batch.cu_seqlens,
         max_seqlen_k=max(batch.kv_lengths),
@@ -119,12 +119,13 @@ def _decode_waves(shape: Shape) -> tuple[str, tuple[float, ...]]:
     """FA3 cuts the contexts into slightly fewer pieces than would fill the GPU, and then rounds each count up.
 
     A last wave of a few pieces takes as long as one of many, until they are enough to use all the bandwidth.
+    Windows are measured at few sizes, so one path holds them all.
     """
     heads, keys = len(shape.lengths) * shape["kv_heads"], 1 + sum(visible_prefixes(shape)) / len(shape.lengths)
     splits = min(GRAPH_SPLITS, math.ceil(MULTIPROCESSORS / (SPLIT_MARGIN * heads)))
     whole, last = divmod(heads * splits - 1, MULTIPROCESSORS)
     piece = keys / splits * shape["head_dim"]
-    return "wide" * (shape["head_dim"] > 128), (
+    return "wide" * (shape["head_dim"] > 128 and not shape.get("window", 0)), (
         (whole + 1) * piece,
         *((whole * MULTIPROCESSORS + max(last + 1, n)) * piece for n in SATURATING),
     )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import layersim
 from layersim.planning.modes import plan_of
 from layersim.spec.errors import LayersimError
 from layersim.spec.models.catalog import load_model
@@ -82,3 +83,15 @@ def test_what_is_not_modelled_is_refused_by_name(model_type, changes, message):
 def test_fp8_is_refused_for_experts_with_biases():
     with pytest.raises(LayersimError, match=r"clamped SwiGLU.*--dtype bf16"):
         make_request("gpt-oss-120b", dtype="fp8-row")
+
+
+def test_only_the_multimodal_gemma_is_said_to_run_triton_attention():
+    assert "attention=vllm_triton" in small("gemma3").notes[0]
+    assert small("gemma3_text").notes == ()
+
+
+def test_a_window_with_the_wide_heads_of_the_smaller_gemmas_costs_about_what_its_keys_do():
+    sizes = {"num_hidden_layers": 6, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024}
+    result = layersim.simulate(small("gemma3", **sizes), gpu="h200", mode="decode", seqlens="32x1024")
+    each_ms = {row.block: row.ms / row.calls for row in result.ops if row.op == "attention"}
+    assert 0.9 < each_ms["window_attention"] / each_ms["attention"] < 1.4

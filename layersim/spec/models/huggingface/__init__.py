@@ -42,6 +42,11 @@ FAMILIES: dict[str, type[Family]] = {
 """The class that reads each `model_type`."""
 WRAPPERS = ("mistral3", "kimi_k25")
 """The multimodal types that run their text model unchanged, so that its own type decides."""
+NOTES = {
+    "gemma3": "for a multimodal Gemma 3 config, vLLM 0.26 on Hopper runs its Triton attention in place of FA3, even on "
+    "text alone; time that with --backend attention=vllm_triton"
+}
+"""What the reports of a `model_type` repeat. They do not apply to its `_text` form."""
 NULL_IS_OFF = ("sliding_window", "q_lora_rank")
 """The keys for which null does not ask for the default. They are read as 0."""
 
@@ -63,6 +68,8 @@ def import_config(
     except LayersimError:
         if not dtype_given:
             raise
+    if note := NOTES.get(lower_case(settings["model_type"])):
+        config["notes"] = [*config.get("notes", ()), note]
     return validated(ModelConfig, config, f"{origin}, once imported")
 
 
