@@ -94,6 +94,8 @@ def _site_from(first: Node, name: str, nodes: Sequence[Node]) -> Site:
         site.append(node)
     if reason := _other_rows(site) or _order_matters(site, nodes):
         raise CannotFuse(name, reason, (len(site),))
+    if JOIN.join(node.op.name for node in site) not in OPS:
+        raise CannotFuse(name, f"the arguments of {_names(site)} do not join into one signature", (len(site),))
     return tuple(site)
 
 

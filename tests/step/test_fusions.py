@@ -156,3 +156,8 @@ def test_verdicts_are_a_list_that_is_false_if_one_failed():
     assert Verdicts([passed, skipped])
     assert not Verdicts([passed, failed])
     assert Verdicts([passed, failed]) == [passed, failed]
+
+
+def test_a_variant_whose_arguments_do_not_join_is_refused():
+    with pytest.raises(LayersimError, match="the arguments of moe_clamped and moe_sum do not join"):
+        layersim.simulate("gpt-oss-120b", dtype="bf16", gpu="h200", backends={"moe+moe_sum": "triton"})
