@@ -47,7 +47,7 @@ def rank_backends(setup: Setup, progress: Progress, named: Collection[str] = (),
     setup = replace(setup, request=replace(setup.request, trace=None))  # a trial is not the step that was asked for
     stored = None if setup.estimator or try_all else _estimated_twin(setup)
     if setup.estimator:
-        times, warnings = backend_times.estimated(setup), []
+        times, warnings = backend_times.estimated(setup), list[str]()
     elif stored:
         times, warnings = _shortlisted(setup, stored, progress)
     else:
@@ -134,7 +134,7 @@ def _estimated_twin(setup: Setup) -> Setup | None:
 
 def _shortlisted(
     setup: Setup, stored: Setup, progress: Progress
-) -> tuple[Mapping[tuple[str, str], BackendTime], list[str]]:
+) -> tuple[dict[tuple[str, str], BackendTime], list[str]]:
     """The step that is timed runs the favourites, so a backend that is sure to lose is never compiled."""
     from layersim.step import backend_times
 
