@@ -37,7 +37,7 @@ from scripts import check_families, check_held_out, check_reference, check_servi
 ROOT = Path(__file__).parents[1]
 FIGURES, DATA = ROOT / "docs" / "figures", ROOT / "tests" / "data"
 BLOCK = re.compile(r"(<!-- (figure|output) ([^\n]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-SLOW = ("left-out", "flashqla")
+SLOW = ("left-out", "flashqla", "public-sglang")
 """These take a minute together, so the test of the docs leaves them as they are."""
 
 Run = tuple[dict[str, str], layersim.Result]
@@ -147,6 +147,10 @@ def measured_layouts() -> str:
 def public_trained() -> str:
     median = f"The median error is {check_training.median_error():.0%}."
     return f"{table(check_training.COLUMNS, (run.cells() for run in check_training.runs()))}\n\n{median}"
+
+
+def public_sglang() -> str:
+    return table(*check_serving.sglang_table())
 
 
 def public_served() -> str:
@@ -302,7 +306,7 @@ COMPUTED: dict[str, Callable[[], str]] = {
     figure.__name__.replace("_", "-"): figure
     for figure in (
         *(accuracy, served, public_served, speedups, off_grid, left_out, flashqla, robots),
-        *(measured_layouts, public_trained, traces, engines, ops, contract, shipped),
+        *(measured_layouts, public_sglang, public_trained, traces, engines, ops, contract, shipped),
     )
 }
 

@@ -1,7 +1,7 @@
 """Chooses the backends of a stream's prefill and decode steps."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -37,8 +37,8 @@ class ServingSetup(Setup):
     decode: Setup
     pages: CachePages
     anchors: Anchors
-    ranking: tuple[OpRanking, ...] | None = None
-    """It is set once the fastest backends have been chosen."""
+    rankings: Mapping[str, Sequence[OpRanking]] | None = None
+    """For the steps of each mode. It is set once the fastest backends have been chosen."""
     runs: dict[int, Run] = field(default_factory=dict)
     """What each of its results was priced from, by the result's `id`."""
 
@@ -54,12 +54,11 @@ class ServingSetup(Setup):
     def step_setup(self, anchor: Anchor) -> Setup:
         part = self.decode if anchor.mode == "decode" else self.prefill
         setup = make_setup(_step_request(part.request, anchor), None if self.estimator else self.card)
-        return setup if self.ranking is None else fastest.with_fastest(setup, self.ranking)
+        return setup if self.rankings is None else fastest.with_fastest(setup, self.rankings[anchor.mode])
 
-    def with_fastest(self, ranking: Iterable[OpRanking], warnings: list[str]) -> "ServingSetup":
-        ranking = tuple(ranking)
-        prefill, decode = (fastest.with_fastest(part, ranking) for part in self.parts)
-        changed = replace(self, prefill=prefill, decode=decode, ranking=ranking, runs={}, preset=prefill.preset)
+    def with_fastest(self, rankings: Mapping[str, Sequence[OpRanking]], warnings: Iterable[str]) -> "ServingSetup":
+        prefill, decode = (fastest.with_fastest(part, rankings[part.request.mode]) for part in self.parts)
+        changed = replace(self, prefill=prefill, decode=decode, rankings=rankings, runs={}, preset=prefill.preset)
         return replace(changed, choice=prefill.choice | decode.choice, warnings=(*self.warnings, *warnings))
 
     def capacity_bytes(self, activation_bytes: float) -> int:
@@ -121,7 +120,14 @@ def _step_request(request: Request, anchor: Anchor) -> Request:
     )
 
 
-def rank_backends(setup: ServingSetup, progress: Progress, named: Collection[str], try_all: bool) -> fastest.Ranking:
+def with_each_modes_fastest(setup: ServingSetup, progress: Progress, named: Collection[str]) -> ServingSetup:
+    """The prefill and the decode steps each get the backends that are fastest in the largest of them."""
+    found = {part.request.mode: fastest.rank_backends(part, progress, named) for part in setup.parts}
+    warnings = dict.fromkeys(text for _, own in found.values() for text in own)
+    return setup.with_fastest({mode: ranking for mode, (ranking, _) in found.items()}, warnings)
+
+
+def rank_for_preset(setup: ServingSetup, progress: Progress, named: Collection[str]) -> fastest.Ranking:
     """Ranks by the time in the stream's largest prefill and decode steps, as often as the stream would need them.
 
     A preset has one backend for each op, so an op of both steps keeps only the backends that ran in both.
@@ -134,7 +140,7 @@ def rank_backends(setup: ServingSetup, progress: Progress, named: Collection[str
     times: dict[tuple[str, str], list[BackendTime]] = {}
     parts, warnings = Counter[str](), list[str]()
     for part, steps in zip(setup.parts, per_request, strict=True):
-        ranking, own = fastest.rank_backends(part, progress, named, try_all)
+        ranking, own = fastest.rank_backends(part, progress, named, try_all=True)
         parts.update(entry.op for entry in ranking)
         warnings += own
         for entry in ranking:

@@ -1,6 +1,6 @@
 """What the studies do with a request, whether it is one step or a stream of requests."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from layersim.measure.workers.worker import SHARED, Progress, Worker
 from layersim.serving import run as stream
@@ -24,21 +24,25 @@ def setup_of(request: Request, local: Card | None) -> Setup:
 def prepare(request: Request, local: Card | None, progress: Progress, named: Collection[str] = ()) -> Setup:
     """`named` are further ops that `--preset fastest` must not fuse, because the answer is about them."""
     setup = setup_of(request, local)
-    return with_fastest(setup, *rank_backends(setup, progress, named)) if request.fastest else setup
-
-
-def rank_backends(
-    setup: Setup, progress: Progress, named: Collection[str] = (), try_all: bool = False
-) -> fastest.Ranking:
-    named = [*named, *fastest.ops_named_in(setup.request)]
+    if not request.fastest:
+        return setup
+    named = [*named, *fastest.ops_named_in(request)]
     if isinstance(setup, ServingSetup):
-        return serving.rank_backends(setup, progress, named, try_all)
-    return fastest.rank_backends(setup, progress, named, try_all)
+        return serving.with_each_modes_fastest(setup, progress, named)
+    return fastest.with_fastest(setup, *fastest.rank_backends(setup, progress, named))
 
 
-def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: list[str]) -> Setup:
+def rank_backends(setup: Setup, progress: Progress) -> fastest.Ranking:
+    """Tries every backend, for a preset that has one for each op."""
+    named = fastest.ops_named_in(setup.request)
     if isinstance(setup, ServingSetup):
-        return setup.with_fastest(ranking, warnings)
+        return serving.rank_for_preset(setup, progress, named)
+    return fastest.rank_backends(setup, progress, named, try_all=True)
+
+
+def with_fastest(setup: Setup, ranking: list[OpRanking], warnings: list[str]) -> Setup:
+    if isinstance(setup, ServingSetup):
+        return setup.with_fastest({part.request.mode: ranking for part in setup.parts}, warnings)
     return fastest.with_fastest(setup, ranking, warnings)
 
 

@@ -44,7 +44,7 @@ def tune(
     if file is not None:
         TUNED_PRESET.check(file)
     before = setup_of(request, card_to_measure(request.gpu, request.device, progress))
-    ranking, warnings = rank_backends(before, progress, try_all=True)
+    ranking, warnings = rank_backends(before, progress)
     after = with_fastest(before, ranking, warnings)
     # Fused ops that ran unfused here are set to torch, so that the preset does not select a kernel that was not timed.
     apart = {op: "torch" for _, op in sorted(site for part in after.parts for site in part.plan.precision.apart)}

@@ -87,6 +87,9 @@ workloads:
   - {mode: decode, seqlens: 4096, batches: [1, 8, 32, 128], tp: [2, 8], models: [nemotron-3-nano, mixtral-8x7b]}
   - {mode: decode, seqlens: 4096, batches: [1, 8, 32, 128], tp: [4], models: [glm-4.7]}
   - {mode: decode, seqlens: 32768, batches: [3], tp: [1, 4], models: *small_kinds}
+  - {mode: decode, seqlens: 512, batches: [256], tp: [1], models: *small_kinds}
+  - &gemma {mode: decode, seqlens: 2048, batches: [1, 8, 32, 128], tp: [1, 4], models: [gemma3-27b], backends: {attention: vllm_triton}}
+  - {<<: *gemma, seqlens: 32768, batches: [4], tp: [4]}
   - {mode: decode, seqlens: 32768, batches: [3], tp: [8], models: [glm-4.7, minimax-m2]}
   - {mode: decode, seqlens: 32768, batches: [1, 4, 16], tp: [4, 8],
      models: &cached [gemma3-27b, gpt-oss-120b, deepseek-v3, kimi-linear-48b]}

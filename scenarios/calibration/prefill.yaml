@@ -121,6 +121,12 @@ workloads:
   - {seqlens: 2048, models: [nemotron-3-nano, mixtral-8x7b], tp: [2, 8]}
   - {seqlens: 2048, models: [glm-4.7], tp: [4]}
   - {seqlens: 4x600, models: *small_kinds, tp: [1, 4]}
+  - {seqlens: 128, models: *small_kinds, tp: [1]}
+  - {seqlens: 32768, models: *small_kinds, tp: [1]}
+  # vLLM runs its Triton attention for a multimodal Gemma 3.
+  - &gemma {seqlens: 8192, models: [gemma3-27b], tp: [1, 4], backends: {attention: vllm_triton}}
+  - {<<: *gemma, seqlens: 4x600}
+  - {<<: *gemma, seqlens: 32768}
   - {seqlens: 4x600, models: *large_kinds, tp: [8]}
   - {seqlens: 2048, models: [gemma3-27b, gpt-oss-120b, kimi-linear-48b], tp: [1, 8]}
   - {seqlens: 512, models: *small_kinds, tp: [1, 4]}
@@ -215,3 +221,5 @@ workloads:
   - {<<: *own_experts, seqlens: 32768, tp: [4]}
   - {<<: *own_fp8, seqlens: 32768, tp: [4]}
   - {<<: *own_dense, seqlens: 32768}
+  - &own_apart {seqlens: 8192, models: [qwen35-122b, qwen35-35b], tp: [4], dtype: fp8, backends: {moe: triton, route: triton_decode}}
+  - {<<: *own_apart, seqlens: 512}

@@ -70,6 +70,7 @@ workloads:
   - &dense {<<: *own, models: [qwen35-9b], tp: [1, 4], backends: *own_dense}
   - {<<: *own, seqlens: 2048}
   - {<<: *dense, seqlens: 2048}
+  - {<<: *dense, backends: {conv: triton_train}}
   # A workload without `seqlens` fine-tunes the robot models, by default with their own recipes. A call that is frozen,
   # or has a frozen operand, has samples of its own, so each usual choice of `freeze` is measured.
   - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0]}
