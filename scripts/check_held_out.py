@@ -20,6 +20,7 @@ from layersim.estimate.records import MeasuredStep
 from layersim.spec.calls import Call
 from layersim.spec.io.folders import write_whole
 from layersim.spec.models.catalog import model_names
+from layersim.spec.models.precision import FOUR_BIT
 from layersim.spec.request.values import Values
 from tests.hf_configs import imported
 
@@ -100,10 +101,15 @@ def left_out_errors(gpu: str) -> dict[str, list[float]]:
         unseen = [p for p in contents.points if p.subject.startswith(f"{model},") and p.mode == mode]
         others = [p for p in contents.points if not p.subject.startswith((f"{model},", f"{model}+"))]
         estimator = Estimator(contents.card, others, mode)
-        for point in unseen:
+        for point in filter(_is_plain, unseen):
             bf16 = all(sample.series.dtype == "bf16" for sample in point.samples if sample.calls)
             errors["training" if mode == "train" else "bf16" if bf16 else "FP8"].append(_error(estimator, point))
     return errors
+
+
+def _is_plain(point: MeasuredStep) -> bool:
+    """Too few sizes have samples of 4-bit weights and of context parallelism for one of them to be left out."""
+    return not any(each.series.dtype in FOUR_BIT or each.series.op == "state_carry" for each in point.samples)
 
 
 def _error(estimator: Estimator, point: MeasuredStep) -> float:
