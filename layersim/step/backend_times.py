@@ -1,7 +1,6 @@
 """Estimates or measures what each op of a step would take with each of its backends."""
 
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from statistics import fmean
 
@@ -69,13 +68,14 @@ def estimated(setup: Setup, backends: list[Backend] | None = None) -> Times:
     assert estimator
     throttle, counts = setup.estimate().throttle, Counter(call.timed_as for call in plan.calls)
     for backend in _stored(setup) if backends is None else backends:
-        with suppress(LayersimError):
+        try:
             surfaces = estimator.surfaces({call: backend for call in counts if call.op == backend.op}, values)
-            found = {call: estimator.call(surface, call, values, throttle) for call, surface in surfaces.items()}
+        except LayersimError:
+            continue
+        if found := {call: estimator.call(surface, call, values, throttle) for call, surface in surfaces.items()}:
             ms = sum(each.ms * counts[call] * plan.repeats(call) for call, each in found.items())
-            if found:
-                source = least_sure(each.source for each in found.values())
-                times[backend.op, backend.name] = BackendTime(backend.name, ms, source)
+            source = least_sure(each.source for each in found.values())
+            times[backend.op, backend.name] = BackendTime(backend.name, ms, source)
     return times
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from layersim.backends import find_backend
 from layersim.backends.roofline import least_work
 from layersim.backends.selection import Choice
-from layersim.blocks.ranks.loads import busiest_load, busiest_reads
 from layersim.ops import OPS
+from layersim.ops.expert_loads import busiest_load, busiest_reads
 from layersim.ops.fusion import Chain
 from layersim.planning.plan import Plan
 from layersim.spec.calls import Call

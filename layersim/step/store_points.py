@@ -10,7 +10,7 @@ from layersim.estimate.records import MeasuredStep, Sample, Series
 from layersim.measure.step.job import Job, Measurement, Timing
 from layersim.ops import OPS
 from layersim.spec.calls import Shape
-from layersim.spec.request.training import RECOMPUTE
+from layersim.spec.request.training import PHASES, RECOMPUTE
 from layersim.spec.request.values import Values
 from layersim.spec.request.workload import describe_seqlens
 from layersim.step.checks import SourceDigests
@@ -22,7 +22,7 @@ def series_of(
 ) -> Series:
     backend = find_backend(op, name)
     library, version = backend.library.installed or ("", "")
-    code = plugin_code or fingerprint(backend, bool(phase))
+    code = plugin_code or fingerprint(backend, phase in PHASES)
     return Series(op, name, library, version, code, dtype, OPS[op].setting(values), phase)
 
 

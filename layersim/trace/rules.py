@@ -117,12 +117,19 @@ RULES = (
     Rule("gelu", inductor("gelu", "mul")),
     Rule("embedding", inductor("embedding")),
     Rule(UNKNOWN, inductor()),
-    # Ours. `layersim_activation` serves three ops, and the names of the others fit the rules below.
+    # Ours. A kernel that serves several ops has no rule, and the names of the others fit the rules below.
     Rule("norm", r"^layersim_(add|adaptive)_norm"),
     Rule("gated_norm", r"^layersim_gated_norm"),
-    Rule("conv", r"^layersim_conv"),
-    Rule("gdn_inputs", r"^layersim_gdn_inputs"),
-    Rule("moe", r"^layersim_(experts_(up|down)|(count|place)_rows)"),
+    Rule("conv", r"^layersim_(train_)?conv"),
+    Rule("gdn_inputs", r"^layersim_(gdn_inputs|gates)"),
+    Rule("gdn", r"^layersim_gdn_step"),
+    Rule("linear", r"^layersim_(skinny_linear|router)"),
+    Rule("route", r"^layersim_(route|top_experts)"),
+    Rule("moe_sum", r"^layersim_(moe_add|experts_sum|start_sum|shared_gate)"),
+    Rule("moe", r"^layersim_(experts?_|choice_|(count|place)_rows)"),
+    Rule("attention", r"^layersim_attend"),
+    Rule("kv_cache", r"^layersim_kv_cache"),
+    Rule("optimizer", r"^layersim_adamw"),
     # Experts.
     Rule("route", names.ROUTE),
     Rule("moe_sum", names.EXPERT_SUM),

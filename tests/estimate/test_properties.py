@@ -14,12 +14,17 @@ CALIBRATED = {point.subject.split(",")[0] for point in store.read("h200", store.
 MODELS = [name for name in model_names() if name in CALIBRATED and isinstance(load_model(name), ModelConfig)]
 
 
+def splits(model):
+    specs = load_model(model).blocks.values()
+    return [tp for tp in (1, 2, 4, 8) if not any(spec.why_not_split(model, tp, False) for spec in specs)]
+
+
 def cases(seed):
     draw = random.Random(seed)
     for _ in range(CASES):
         model, mode = draw.choice(MODELS), draw.choice(["prefill", "prefill", "train"])
         fp8 = mode == "prefill" and model.startswith("qwen") and draw.random() < 0.3
-        options = {"model": model, "mode": mode, "tp": draw.choice([1, 2, 4, 8]), "gpu": draw.choice(["h100", "h200"])}
+        options = {"model": model, "mode": mode, "tp": draw.choice(splits(model)), "gpu": draw.choice(["h100", "h200"])}
         yield options | {"dtype": "fp8-row" if fp8 else "bf16"}, round(2 ** draw.uniform(7, 15.5)), draw
 
 

@@ -9,12 +9,13 @@ import torch
 import layersim
 from layersim import LayersimError
 from layersim.backends.gathered_attention import Kernels, gathered_attention
-from layersim.blocks.ranks.loads import busiest_load, forced_logits
+from layersim.blocks.ranks.loads import forced_logits
 from layersim.estimate import deepep, links
 from layersim.measure.step.runners import PlainRunner
 from layersim.measure.training.runners import TrainingPlainRunner
 from layersim.ops import OPS
 from layersim.ops.exchanges.experts import parts_reached
+from layersim.ops.expert_loads import busiest_load
 from layersim.planning.modes import plan_of
 from layersim.report.markdown import render_markdown
 from layersim.spec.calls import Shape

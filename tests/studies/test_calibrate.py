@@ -13,7 +13,7 @@ from layersim.spec.cards import CARDS, CPU
 from layersim.spec.models.catalog import load_model
 from layersim.spec.request.parallelism import Parallelism, shard
 from layersim.spec.request.values import Values
-from layersim.spec.scenarios.calibration_grid import Grid
+from layersim.spec.scenarios.calibration_grid import Grid, load_grid
 from layersim.step.store_points import series_of
 from layersim.studies import calibrate
 from layersim.studies.calibrate.points import fit_budget, plan_points
@@ -124,3 +124,10 @@ def test_every_shipped_backend_was_measured_with_its_present_code(gpu):
     present = {key: series_of(*key[:2], Values(), phase=key[3]).code for key in codes}
     assert len(codes) > 200
     assert [key for key in codes if present[key] not in codes[key]] == []
+
+
+@pytest.mark.parametrize("mode", ["prefill", "decode", "train"])
+def test_a_users_model_gets_only_the_workloads_whose_ops_it_has(mode):
+    grid, _ = scope(load_grid(None, mode), ["llama31-8b"], [1], ["bf16"])
+    assert not any(each.expert_ranks or "gdn" in " ".join(each.backends) for each in grid.workloads)
+    assert any(each.cp or each.backends for each in grid.workloads)

@@ -114,7 +114,8 @@ def test_no_backends_own_kernel_goes_to_another_op(tmp_path):
             elif found != op.family:
                 wrong[kernel] = found
     assert wrong == {}
-    assert {kernel for kernel in unknown if kernel.startswith("layersim")} == {"layersim_activation"}
+    for_several_ops = {"layersim_activation", "layersim_gated_fp8", "layersim_move_states"}
+    assert {kernel for kernel in unknown if kernel.startswith("layersim")} == for_several_ops
     assert not [kernel for kernel in unknown if re.search("quant|gemm|scan|kda|comba|dplr", kernel)]
 
 

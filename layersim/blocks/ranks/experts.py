@@ -9,9 +9,10 @@ from torch import Tensor
 
 from layersim.blocks.context import BuildContext, Ops
 from layersim.blocks.fp8 import Operand
-from layersim.blocks.ranks.loads import busiest_load, typical_logits
+from layersim.blocks.ranks.loads import typical_logits
 from layersim.ops.batch import Batch
 from layersim.ops.exchanges.experts import Delivery
+from layersim.ops.expert_loads import busiest_load
 from layersim.ops.moe import Route
 from layersim.spec.models.blocks import ExpertsSpec
 from layersim.spec.request.parallelism import GATHERED, LOW_LATENCY

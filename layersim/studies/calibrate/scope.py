@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from layersim.backends.selection import checked_names, require_used
+from layersim.ops import OPS
+from layersim.planning.modes import plan_of
 from layersim.spec.errors import LayersimError
+from layersim.spec.models.catalog import Config
 from layersim.spec.models.robot import VlaConfig
-from layersim.spec.request.options import ModelSource, check_dtype_name
+from layersim.spec.request.options import ModelSource, check_dtype_name, make_request
 from layersim.spec.request.parallelism import Parallelism, Rank, shard
-from layersim.spec.scenarios.calibration_grid import Grid, load_grid_model
+from layersim.spec.scenarios.calibration_grid import Grid, GridWorkload, load_grid_model
+from layersim.step.fusions import named_fusions
 
 
 def scope(
@@ -22,10 +27,12 @@ def scope(
         name: load_grid_model(name) for each in workloads for name in each.models if not models and name not in listed
     }
     for at, each in enumerate(workloads):
-        names = tuple(further[name].name if name in further else name for name in each.models)
-        workloads[at] = each.model_copy(
-            update={"models": listed if models else names or listed, "tp": () if tps else each.tp}
-        )
+        if models:
+            names = tuple(config.name for config in configs if _suits(each, config))
+        else:
+            names = tuple(further[name].name if name in further else name for name in each.models) or listed
+        workloads[at] = each.model_copy(update={"models": names, "tp": () if tps else each.tp})
+    workloads = [each for each in workloads if each.models]
     ranks = []
     for config in (*configs, *further.values()):
         for tp in tps or grid.tp:
@@ -39,3 +46,17 @@ def scope(
                 with suppress(LayersimError):
                     ranks.append(shard(config, Parallelism(tp, ep=True)))
     return grid.model_copy(update={"workloads": tuple(workloads)}), ranks
+
+
+def _suits(workload: GridWorkload, config: Config) -> bool:
+    """A workload that was written for other models may name ops or a layout that this one lacks."""
+    if not (workload.backends or workload.cp or workload.expert_ranks):
+        return True
+    overrides = checked_names(workload.backends, in_file=True)
+    options = workload.model_dump(include={"mode", "dtype", "seqlens", "cp", "expert_ranks", "all2all"})
+    try:
+        [plan] = named_fusions([plan_of(make_request(config, dp=workload.expert_ranks, **options))], overrides)
+        require_used(overrides, [OPS[call.op] for call in plan.calls])
+    except LayersimError:
+        return False
+    return True
