@@ -110,9 +110,10 @@ def stand_ins(
     """The calls whose backend is not the engine's kernel. A backend that the user named is never a stand-in."""
     return {
         call: entry
-        for call in calls
+        for call in dict.fromkeys(calls)
         for entry in preset.stand_ins
-        if entry.op in _preset_keys(op := OPS[call.op], [call.shape])
+        if _op_of(entry.op).family == (op := OPS[call.op]).family
+        and entry.op in _preset_keys(op, [call.shape])
         and find_in_family(_op_of(entry.op).name, entry.backend)[0].name == choice[call.block, call.op]
         and entry.dtype in (None, op.dtype(call.shape))
         and entry.ep in (None, ep)

@@ -74,7 +74,7 @@ def _table_ranks(gpu: str, ranks: int) -> int:
 
 
 def _own_group(gpu: str, ranks: int) -> own_links.Group | None:
-    return own_links.groups(gpu).get(_table_ranks(gpu, ranks))
+    return own.get(_table_ranks(gpu, ranks)) if (own := own_links.groups(gpu)) else None
 
 
 def _replicas_in_table(gpu: str, layout: Parallelism) -> int:

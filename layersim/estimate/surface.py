@@ -191,7 +191,7 @@ class _Patch:
         return points.min(axis=0).tolist(), points.max(axis=0).tolist(), set(points[:, self._tokens_axis].tolist())
 
     def _distances(self, point: Array, kind: int) -> Array:
-        return np.sqrt(((self.points - point) ** 2).sum(axis=1)) + OTHER_DIMS * (self.kind != kind)
+        return _lengths(self.points - point) + OTHER_DIMS * (self.kind != kind)
 
     def _interpolate(self, distances: Array) -> tuple[float, np.ndarray]:
         last = min(NEIGHBOURS, len(distances)) - 1
@@ -199,7 +199,7 @@ class _Patch:
         nearest = close[distances[close].argsort(kind="stable")[:NEIGHBOURS]]
         nearest = nearest[np.isfinite(distances[nearest])]
         points, kinds = self.points[nearest], self.kind[nearest]
-        between = np.sqrt(((points[:, None] - points) ** 2).sum(axis=2)) + OTHER_DIMS * (kinds[:, None] != kinds)
+        between = _lengths(points[:, None] - points) + OTHER_DIMS * (kinds[:, None] != kinds)
         weights = kriging_weights(between, distances[nearest], self.noise[nearest])
         return float(weights @ self.residuals[nearest]), nearest
 
@@ -212,6 +212,11 @@ class _Patch:
             miss = self._interpolate(distances)[0] - self.residuals[index] if others else LONE_ERROR
             self._misses[index, whole_kind] = float(miss)
         return self._misses[index, whole_kind]
+
+
+def _lengths(vectors: Array) -> Array:
+    """Along a short last axis, `einsum` is several times as fast as `sum`."""
+    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
 
 
 def _beyond(coordinates: list[float], tokens: float, extent: Extent) -> float:

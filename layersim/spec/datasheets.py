@@ -85,14 +85,14 @@ PROJECTED = {card.key: card for card in _LISTED}
 USUAL_NETWORK_GB_S = 50
 """One network card of 400 Gb/s for each GPU."""
 _OTHER_NETWORKS_GB_S = {"b200": 100, "a100": 25}
+_BY_EITHER_KEY = {key: card for card in _LISTED for key in (card.key, card.device_key)}
 _loaded: dict[str, ProjectedCard] = {}
 """The cards of the files that were read. Results and link tables know a card only by its key."""
 
 
 def projected_card(key: str) -> ProjectedCard | None:
     """Finds a listed card by its key or its device's, or else a card whose file was read."""
-    listed = (card for card in _LISTED if key in (card.key, card.device_key))
-    return next(listed, _loaded.get(key))
+    return _BY_EITHER_KEY.get(key) or _loaded.get(key)
 
 
 def network_bytes_per_s(key: str) -> float:
