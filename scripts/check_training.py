@@ -38,10 +38,10 @@ class Run(NamedTuple):
 
     def cells(self) -> list[str]:
         result, options = self.result, self.result.training_options
-        layout = [result.parallelism.describe_replica(), *result.parallelism.describe_replicas()]
+        layout = result.parallelism.describe()
         return [
             *(self.row["framework"], result.model, f"{result.gpus} x {result.gpu.upper()}", result.dtype),
-            *(", ".join(layout).replace(f", {HIGH_THROUGHPUT}", ""), options.checkpoint_policy or "none"),
+            *(layout.replace(f", {HIGH_THROUGHPUT}", ""), options.checkpoint_policy or "none"),
             *(f"{self.published:,.0f} / {result.tokens_per_s_per_gpu:,.0f}", f"{self.error:+.0%}"),
         ]
 

@@ -31,7 +31,7 @@ def least_work(call: Call, backend: Backend, values: Values, card: Card) -> Work
 
 
 def gradients_are_views(backend: Backend, shape: Shape) -> bool:
-    """As those of a plain sum are. The store has no sample of such a backward pass, since it launches no kernel."""
+    """Whether the backward pass only hands on views, as a sum's does. It launches no kernel, so it has no sample."""
     return not (is_plugin(backend) or OPS[backend.op].least_bytes(shape, Values(), backward=True))
 
 

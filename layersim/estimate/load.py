@@ -26,8 +26,8 @@ GPU_BOUND = 1.05
 """A step counts as GPU-bound if its wall time over its busy time is below this."""
 FEWEST_POINTS = 8
 FP8_POWER = 1.35
-"""How much more FP8 arithmetic throttles a card than bf16's, as prefills on the H100 and H200 show. It serves a mode
-in which no FP8 step has kept the GPU busy."""
+"""FP8 arithmetic throttles a card this many times as much as bf16 arithmetic, in prefills on the H100 and H200. The
+factor is used for a mode whose stored steps include no FP8 step that kept the GPU busy."""
 
 
 @dataclass(frozen=True)

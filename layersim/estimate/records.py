@@ -64,7 +64,7 @@ class StoredKernels(Sequence[KernelRow]):
 
 @dataclass(slots=True, unsafe_hash=True)
 class Sample:
-    """It is never changed. It is not frozen only because that would double the time to read the store."""
+    """Treat it as read-only once it is loaded. Freezing the class would double the time to read the store."""
 
     series: Series
     shape: Shape

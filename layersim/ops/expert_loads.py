@@ -6,6 +6,7 @@ from functools import cache
 from statistics import NormalDist, fmean
 
 SHUFFLES = 64
+SCALE_ITERATIONS = 64
 
 
 def busiest_load(routing: str, tokens: int, top_k: int, experts: int, ranks: int) -> float:
@@ -33,7 +34,7 @@ def _largest_normal(count: int) -> float:
 def _skewed_load(top_k: int, experts: int, ranks: int) -> float:
     """A token takes the expert in place n with the chance 1 - exp(-scale / n), and the chances add up to `top_k`."""
     scale, draw, held = float(top_k), random.Random(0), experts // ranks
-    for _ in range(SHUFFLES):
+    for _ in range(SCALE_ITERATIONS):
         chances = [-math.expm1(-scale / place) for place in range(1, experts + 1)]
         scale *= top_k / sum(chances)
     orders = (draw.sample(chances, experts) for _ in range(SHUFFLES))

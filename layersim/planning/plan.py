@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def layout(self) -> Layout:
-        """That of the rank's caches."""
+        """The layout of this rank's caches."""
         return self.mode.layout(self.seqlens).shared_by(self.rank.parallelism.cp)
 
     def runs(self, call: Call) -> float:

@@ -27,7 +27,7 @@ def subject(ranking: LayoutRanking) -> str:
 def layout_name(ranking: LayoutRanking, layout: RankedLayout) -> str:
     """It includes the dtype and the card if the layouts differ in them."""
     split = Parallelism(**{key: value for key, value in layout.options.items() if key in Parallelism.__annotations__})
-    return ", ".join([split.describe_replica(), *split.describe_replicas(), *_settings(ranking, layout, varied=True)])
+    return ", ".join([split.describe(), *_settings(ranking, layout, varied=True)])
 
 
 def _settings(ranking: LayoutRanking, layout: RankedLayout, varied: bool) -> list[str]:

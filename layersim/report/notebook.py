@@ -40,7 +40,7 @@ def _gist(answer: Answer) -> str:
     match answer:
         case Result():
             origin = f"{answer.source} {'on' if answer.source == 'measured' else 'for'} {gpu_name(answer.gpu)}"
-            layout = ", ".join([answer.parallelism.describe_replica(), *answer.parallelism.describe_replicas()])
+            layout = answer.parallelism.describe()
             times = f"total_ms={answer.total_ms:.5g}, step_ms={answer.step_ms:.5g}"
             return f"{answer.model}, {layout}, {answer.dtype}, {answer.mode}, {origin}{assumed}: {times}"
         case Comparison():

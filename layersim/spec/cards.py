@@ -65,8 +65,7 @@ class Card:
 
 CPU = Card("cpu", "this CPU", memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 # The SXM parts: peaks from NVIDIA's datasheets, memory as nvidia-smi reports it.
-# Their full clock is 1,980 MHz, and the power limit alone has taken them down to 1,190, in a long run of
-# large GEMMs.
+# Their full clock is 1,980 MHz. Under large GEMMs, the power limit alone can take a healthy card down to 1,190.
 _H200 = Platform(node_gpus=8, throttled_below_mhz=1920, least_healthy_mhz=1100)
 _LIKE_H200 = replace(_H200, projected=True)
 _LISTED = (

@@ -27,7 +27,7 @@ class Engine:
     graph_tokens: int = 0
     """A prefill pass of at most this many tokens replays CUDA graphs around its attention and its scans."""
     graphs_any_prefill: bool = True
-    """If not, a prefill has no graphs with MLA, `--cp` or `--expert-ranks`."""
+    """Whether a prefill also replays those graphs with MLA, `--cp` or `--expert-ranks`."""
     own_launches: int = 0
     """The engine's own launches in each pass, which prepare the inputs and sample the next tokens."""
     pause_launches: int = 0

@@ -82,7 +82,7 @@ def estimated(setup: Setup, backends: list[Backend] | None = None) -> Times:
 def close_calls(backends: list[Backend], estimates: Times) -> list[Backend]:
     """The backends that could be their op's fastest, for the ops that have several.
 
-    So could one with no estimate, unless it is only the reference.
+    A backend with no estimate counts too, except `torch` when another backend of its op has an estimate.
     """
     best: dict[str, BackendTime] = {}
     for (op, _), time in sorted(estimates.items(), key=lambda item: item[1].ms):

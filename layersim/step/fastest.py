@@ -78,7 +78,7 @@ def ranked(times: Mapping[tuple[str, str], BackendTime], choice: Choice) -> list
 
 
 def with_fastest(setup: Setup, ranking: Iterable[OpRanking], warnings: Iterable[str] = ()) -> Setup:
-    """In serving, the ranking is that of other steps, so an estimate leaves out what has no stored times here."""
+    """Applies a ranking. Serving ranks on other steps, so an estimate skips each winner with no times for this one."""
     ranking, warnings = list(ranking), list(warnings)
     found = _estimable(setup, ranking) if setup.estimator else _applied(setup, ranking)
     if not found:

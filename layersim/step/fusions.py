@@ -44,7 +44,7 @@ def with_fusions(plan: Plan, request: Request, preset: Preset, overrides: Mappin
 
 
 def _fused_if_accepted(plan: Plan, op: str, name: str) -> Plan:
-    """A preset can list each variant of a fused op, so a library's kernel for this one stands for no other."""
+    """Fuses `op` unless the kernel refuses its shapes. Other variants stay unfused, since a preset can list each."""
     written = written_for(op, name)
     [fused] = fused_plans([plan], op, name not in backends_for(op), [op] if op in written else written)
     new = (call for call in fused.calls if JOIN in call.op and call.op not in plan.precision.fusions)

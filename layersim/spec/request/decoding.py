@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layersim.spec.errors import LayersimError
-from layersim.spec.io.counts import shown
+from layersim.spec.io.counts import counted, shown
 from layersim.spec.models.catalog import Config
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.request.workload import parse_count
@@ -37,7 +37,7 @@ class Drafts:
     def describe(self) -> list[str]:
         if not self.count:
             return []
-        return [f"{self.count} draft token{'s' * (self.count > 1)}, {self.accepted:.3g} tokens accepted in each step"]
+        return [f"{counted(self.count, 'draft token')}, {self.accepted:.3g} tokens accepted in each step"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Stream:
         return f"{self.concurrency:,} at a time" if self.concurrency else f"{self.rate or 0:g} each second"
 
     def describe(self) -> str:
-        requests = f"{self.requests:,} request{'s' * (self.requests > 1)}"
+        requests = counted(self.requests, "request")
         return f"{requests} of {self.input} in and {self.output} out, {self.describe_load()}"
 
 

@@ -77,6 +77,9 @@ class Parallelism:
     def weight_shards(self) -> int:
         return self.cp * self.dp if self.fsdp else 1
 
+    def describe(self) -> str:
+        return ", ".join([self.describe_replica(), *self.describe_replicas()])
+
     def describe_replica(self) -> str:
         return ", ".join([f"TP {self.tp}{' with EP' * self.ep}", *self.describe_beyond_tp()])
 

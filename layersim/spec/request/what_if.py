@@ -47,9 +47,13 @@ def op_and_block(key: str) -> tuple[str, str]:
     return op, block
 
 
-def named_ops(gains: Gains) -> list[str]:
+def named_ops_and_blocks(gains: Gains) -> list[tuple[str, str]]:
     keys = (name for key, gain in gains.items() for name in (gain.ops if isinstance(gain, Timings) else [key]))
-    return [op_and_block(key)[0] for key in keys]
+    return [op_and_block(key) for key in keys]
+
+
+def named_ops(gains: Gains) -> list[str]:
+    return [op for op, _ in named_ops_and_blocks(gains)]
 
 
 def is_inside(block: str, named: str) -> bool:

@@ -10,13 +10,12 @@ from layersim.backends import find_in_family
 from layersim.measure.workers.worker import Progress, quiet
 from layersim.ops import OPS, find_op
 from layersim.spec.errors import LayersimError
-from layersim.spec.io.timings import Timings
 from layersim.spec.models.catalog import load_model
 from layersim.spec.models.mixers import LINEAR_MIXERS, check_mixer_name
 from layersim.spec.request.kernels import kernel_name
 from layersim.spec.request.options import ModelSource, make_request, parse_option, require_effect
 from layersim.spec.request.presets import load_preset
-from layersim.spec.request.what_if import TIMINGS, Gains, describe_gain, named_ops, op_and_block, parse_what_if
+from layersim.spec.request.what_if import TIMINGS, Gains, describe_gain, named_ops, named_ops_and_blocks, parse_what_if
 from layersim.spec.results.comparison import Comparison
 from layersim.step.cards import require_comparable, stored_for
 from layersim.step.named_calls import calls_in
@@ -149,8 +148,7 @@ def _own_backends(setup: Setup, ops: list[str]) -> str:
 
 def _ops_of(gains: Gains) -> list[str]:
     """The names of the rows that change. A block's name follows after a dot."""
-    keys = [name for key, gain in gains.items() for name in (gain.ops if isinstance(gain, Timings) else [key])]
-    named = ((OPS[op].joins or OPS[op].family if op in OPS else op, block) for op, block in map(op_and_block, keys))
+    named = ((OPS[op].joins or OPS[op].family if op in OPS else op, block) for op, block in named_ops_and_blocks(gains))
     return [f"{op}.{block}" if block else op for op, block in named]
 
 
