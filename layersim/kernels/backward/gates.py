@@ -9,25 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from layersim.kernels.backward.partial_sums import new_partials, summed
-from layersim.kernels.gdn_inputs import _softplus
+from layersim.kernels.gates import gate_inputs, softplus, store_gates
 from layersim.kernels.launch import ceil_div, power_of_two, require, sizes
 
 TILE_VALUES = 512
-
-
-@triton.jit
-def _inputs(
-    tensors: tl.tuple, tokens: int, STRIDE: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    """A tile's rows, heads and mask, then b, a with its bias, and the decay's negative rate."""
-    ba, a_log, dt_bias = tensors
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    head = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < tokens) & (head < HEADS)
-    b = tl.load(ba + row * STRIDE + head, inside, 0.0).to(tl.float32)
-    a = tl.load(ba + row * STRIDE + HEADS + head, inside, 0.0).to(tl.float32)
-    a += tl.load(dt_bias + head, head < HEADS, 0.0).to(tl.float32)
-    return row, head, inside, b, a, -tl.exp(tl.load(a_log + head, head < HEADS, 0.0).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -41,9 +26,7 @@ def layersim_gates(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, head, inside, b, a, rate = _inputs(tensors, tokens, STRIDE, HEADS, ROWS, COLUMNS)
-    tl.store(log_decay + row * HEADS + head, rate * _softplus(a), inside)
-    tl.store(beta + row * HEADS + head, tl.sigmoid(b), inside)
+    store_gates(tensors, log_decay, beta, tl.program_id(0) * ROWS, tokens, STRIDE, HEADS, ROWS, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -60,15 +43,15 @@ def layersim_gates_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, head, inside, b, a, rate = _inputs(tensors, tokens, STRIDE, HEADS, ROWS, COLUMNS)
+    row, head = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = (row < tokens) & (head < HEADS)
+    b, a, rate = gate_inputs(tensors, row, head, inside, STRIDE, HEADS)
     d_softplus = tl.load(d_log_decay + row * HEADS + head, inside, 0.0) * rate
     d_b = tl.load(d_beta + row * HEADS + head, inside, 0.0) * tl.sigmoid(b) * tl.sigmoid(-b)
     d_a = d_softplus * tl.sigmoid(a)
     tl.store(d_ba + row * 2 * HEADS + head, d_b, inside)
     tl.store(d_ba + row * 2 * HEADS + HEADS + head, d_a, inside)
-    tl.store(
-        log_partials + tl.program_id(0) * HEADS + head, tl.sum(d_softplus * _softplus(a), 0)[None, :], head < HEADS
-    )
+    tl.store(log_partials + tl.program_id(0) * HEADS + head, tl.sum(d_softplus * softplus(a), 0)[None, :], head < HEADS)
     tl.store(bias_partials + tl.program_id(0) * HEADS + head, tl.sum(d_a, 0)[None, :], head < HEADS)
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from layersim.kernels.gates import gate_inputs, softplus
 from layersim.kernels.gdn_inputs import L2_EPS
 from layersim.kernels.launch import require, sizes
 from layersim.kernels.sigmoid import sigmoid
@@ -88,12 +89,10 @@ def layersim_gdn_step(
     q_inputs, q_weights = _window(x, past, weight, q_channel, PAST_STRIDE, WIDTH)
     k_inputs, k_weights = _window(x, past, weight, k_channel, PAST_STRIDE, WIDTH)
     v_inputs, v_weights = _window(x, past, weight, v_channel, PAST_STRIDE, WIDTH)
-    b = tl.load(ba + token * BA_STRIDE + head).to(tl.float32)
-    a = tl.load(ba + token * BA_STRIDE + HEADS + head).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-    rate = tl.load(a_log + head).to(tl.float32)
     gate = tl.load(z + token * Z_STRIDE + head * Z_HEAD_STRIDE + row).to(tl.float32)
     scale = tl.load(norm_weight + row).to(tl.float32)
     state = tl.load(states)
+    b, a, rate = gate_inputs((ba, a_log, dt_bias), token, head, head < HEADS, BA_STRIDE, HEADS)
 
     q, k, v = _convolved(q_inputs, q_weights), _convolved(k_inputs, k_weights), _convolved(v_inputs, v_weights)
     # Several value heads read the conv state of one q and k. The last to have read it shifts it, and resets the count.
@@ -103,8 +102,7 @@ def layersim_gdn_step(
 
     q = tl.reshape(q * tl.rsqrt((tl.sum(q * q, 0) + l2_eps) * KEY_DIM), [1, lines, LINE])
     k = tl.reshape(k * tl.rsqrt(tl.sum(k * k, 0) + l2_eps), [1, lines, LINE])
-    softplus = tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))
-    state = state.to(tl.float32) * tl.exp(-tl.exp(rate) * softplus)
+    state = state.to(tl.float32) * tl.exp(rate * softplus(a))
     change = sigmoid(b) * (v - tl.sum(tl.sum(state * k, 1), 1))
     state += change[:, None, None] * k
     tl.store(states, state)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from layersim.kernels.conv import ROWS, WIDEST, Tiles
-from layersim.kernels.gdn_inputs import L2_EPS, _softplus
+from layersim.kernels.gates import store_gates
+from layersim.kernels.gdn_inputs import L2_EPS
 from layersim.kernels.launch import power_of_two, require, sizes
 from layersim.kernels.sigmoid import sigmoid
 
@@ -14,27 +15,6 @@ PARTS = 2
 """Programs that share the rows of one of `conv`'s tiles. Fewer rows need fewer registers."""
 DIMS = (32, 64, 128, 256)
 """One warp holds a whole head, so that the L2 norm's sum needs no shared memory."""
-
-
-@triton.jit
-def _gates(
-    gates: tl.tuple,
-    first: int,
-    end: int,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    ba, a_log, dt_bias, log_decay, beta = gates
-    row, head = first.to(tl.int64) + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]  # type: ignore[attr-defined]
-    inside = (row < end) & (head < HEADS)
-    b = tl.load(ba + row * STRIDE + head, inside, 0.0).to(tl.float32)
-    a = tl.load(ba + row * STRIDE + HEADS + head, inside, 0.0).to(tl.float32)
-    rate = tl.exp(tl.load(a_log + head, head < HEADS, 0.0).to(tl.float32))
-    bias = tl.load(dt_bias + head, head < HEADS, 0.0).to(tl.float32)
-    tl.store(log_decay + row * HEADS + head, -rate * _softplus(a + bias), inside)
-    tl.store(beta + row * HEADS + head, tl.sigmoid(b), inside)
 
 
 @triton.jit
@@ -90,7 +70,7 @@ def layersim_conv_gdn_inputs(
     if first >= end:
         return
     if head == HEADS:
-        _gates((ba, a_log, dt_bias, log_decay, beta), first, end, BA_STRIDE, VALUE_HEADS, GATE_COLUMNS, ROWS)
+        store_gates((ba, a_log, dt_bias), log_decay, beta, first, end, BA_STRIDE, VALUE_HEADS, ROWS, GATE_COLUMNS)
         return
     column, row = tl.arange(0, DIM), first.to(tl.int64)
     channel = head * DIM + column
