@@ -108,8 +108,9 @@ def measured(setup: Setup, backends: list[Backend], progress: Progress) -> tuple
             require_correct(plan, [backend], setup.card, request.timeout_s, progress)
         except LayersimError as error:
             failures[backend] = error
-    if not setup.card.is_cpu:
-        failures |= _compile(setup, [b for b in backends if b.slow_compile and b not in failures], progress)
+    slow = [backend for backend in backends if backend.slow_compile and backend not in failures]
+    if len(slow) > 1 and not setup.card.is_cpu:
+        failures |= _compile(setup, slow, progress)
     # Each candidate is timed on the inputs of the real call. So is the backend in use, to make the times comparable.
     # In training, a candidate's backward pass is timed right after its forward pass.
     counts, seen, alternatives = Counter(call.timed_as for call in plan.calls), Counter[Call](), {}

@@ -89,7 +89,10 @@ workloads:
   - {mode: decode, seqlens: 32768, batches: [3], tp: [1, 4], models: *small_kinds}
   - {mode: decode, seqlens: 512, batches: [256], tp: [1], models: *small_kinds}
   - &gemma {mode: decode, seqlens: 2048, batches: [1, 8, 32, 128], tp: [1, 4], models: [gemma3-27b], backends: {attention: vllm_triton}}
-  - {<<: *gemma, seqlens: 32768, batches: [4], tp: [4]}
+  - {<<: *gemma, seqlens: 32768, batches: [1, 4, 16], tp: [4]}
+  - {<<: *gemma, seqlens: 8192, batches: [8, 64]}
+  - {<<: *gemma, seqlens: 512, batches: [2, 16, 256]}
+  - {<<: *gemma, seqlens: 4096, batches: [1, 32], models: [attention-4096-256-norm], tp: [1]}
   - {mode: decode, seqlens: 32768, batches: [3], tp: [8], models: [glm-4.7, minimax-m2]}
   - {mode: decode, seqlens: 32768, batches: [1, 4, 16], tp: [4, 8],
      models: &cached [gemma3-27b, gpt-oss-120b, deepseek-v3, kimi-linear-48b]}
@@ -148,3 +151,11 @@ workloads:
     backends: {<<: &own_apart {linear: triton, attention: triton, swiglu: triton, conv+gdn+gated_norm: triton},
       route: triton_decode, moe: triton_decode, moe_add: triton}
   - {<<: *own, seqlens: 8192, batches: [1, 32, 8, 128, 256], models: [qwen35-9b], tp: [1, 4], backends: *own_apart}
+  - {<<: *own, seqlens: 32768, batches: [2, 24], models: [qwen35-122b, qwen35-9b], tp: [1, 4], backends: {attention: triton}}
+  - {<<: *own, seqlens: 256, batches: [2, 48], models: [qwen35-122b, qwen35-9b], tp: [1, 4], backends: {attention: triton}}
+  - <<: *own
+    batches: [1, 8, 32, 128]
+    models: [llama31-8b, qwen3-30b]
+    tp: [1]
+    backends: {linear: triton, attention: triton, rotary: triton, kv_cache: triton}
+  - {<<: *own, batches: [1, 8, 32, 128], models: [qwen3-30b, qwen35-35b], tp: [1], backends: {moe: triton_decode, route: triton_decode}}

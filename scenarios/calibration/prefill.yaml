@@ -127,6 +127,12 @@ workloads:
   - &gemma {seqlens: 8192, models: [gemma3-27b], tp: [1, 4], backends: {attention: vllm_triton}}
   - {<<: *gemma, seqlens: 4x600}
   - {<<: *gemma, seqlens: 32768}
+  - {<<: *gemma, seqlens: 2048, tp: [1, 4, 8]}
+  - {<<: *gemma, seqlens: 256}
+  - {<<: *gemma, prefix: 6144, tp: [4]}
+  - {<<: *gemma, seqlens: 32768, prefix: 32256, tp: [4]}
+  - {<<: *gemma, models: &wide_heads [attention-4096-256-norm], tp: [1]}
+  - {<<: *gemma, seqlens: 4x600, models: *wide_heads, tp: [1]}
   - {seqlens: 4x600, models: *large_kinds, tp: [8]}
   - {seqlens: 2048, models: [gemma3-27b, gpt-oss-120b, kimi-linear-48b], tp: [1, 8]}
   - {seqlens: 512, models: *small_kinds, tp: [1, 4]}
@@ -221,5 +227,9 @@ workloads:
   - {<<: *own_experts, seqlens: 32768, tp: [4]}
   - {<<: *own_fp8, seqlens: 32768, tp: [4]}
   - {<<: *own_dense, seqlens: 32768}
+  - &own_plain {seqlens: 8192, models: [llama31-8b, qwen3-30b], tp: [1, 4], backends: {rotary: triton, kv_cache: triton}}
+  - {<<: *own_plain, seqlens: 512}
+  - {seqlens: 8192, models: [qwen3-30b], tp: [1, 4], backends: &summed {moe+moe_sum: triton, route: triton_decode}}
+  - {seqlens: 512, models: [qwen3-30b], tp: [1, 4], backends: *summed}
   - &own_apart {seqlens: 8192, models: [qwen35-122b, qwen35-35b], tp: [4], dtype: fp8, backends: {moe: triton, route: triton_decode}}
   - {<<: *own_apart, seqlens: 512}

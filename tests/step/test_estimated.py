@@ -173,7 +173,6 @@ def test_every_backend_has_data(gpu):
         assert {time.backend for time in entry.times} == calibrated
 
 
-@pytest.mark.xfail(strict=True, reason="the kernels that `verify` has not yet passed on a GPU have no samples")
 def test_the_fastest_preset_leaves_nothing_out():
     assert layersim.simulate("qwen35-122b", tp=4, gpu="h200", preset="fastest").warnings == ()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layersim.backends.limits import Limit, at_most, multiple_of, one_of
-from layersim.backends.triton.library import HOPPER, ROUTE_LIMITS, of_part, unverified
+from layersim.backends.triton.library import HOPPER, LIBRARY, ROUTE_LIMITS, of_part
 from layersim.kernels.decode.tiles import cublas_wins, linear_tile
 from layersim.ops.batch import PAGE_TOKENS, DecodeBatch
 from layersim.ops.dense import Linear
@@ -38,7 +38,7 @@ PROJECTION: dict[str, Any] = {
 }
 
 
-@unverified(
+@LIBRARY.backend(
     "linear",
     *("layersim_skinny_linear", "nvjet", "gemm", "gemv"),
     limits=(_few_tokens(256), multiple_of("inputs", 64)),
@@ -51,28 +51,28 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return Linear.reference(x, weight) if cublas_wins(len(x), *weight.shape) else linear(x, weight)
 
 
-@unverified("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
+@LIBRARY.backend("linear+swiglu", "layersim_skinny_linear", **PROJECTION)
 def linear_swiglu(x: Tensor, weight: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
     return linear(x, weight, swiglu=True)
 
 
-@unverified("linear+shared_gate", "layersim_skinny_linear", **PROJECTION)
+@LIBRARY.backend("linear+shared_gate", "layersim_skinny_linear", **PROJECTION)
 def linear_shared_gate(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
     from layersim.kernels.decode.linear import linear
 
     return linear(x, weight, gate)
 
 
-@unverified("route", "layersim_route", name="triton_decode", limits=ROUTE_LIMITS)
+@LIBRARY.backend("route", "layersim_route", name="triton_decode", limits=ROUTE_LIMITS)
 def route(*args: Any) -> tuple[Tensor, Tensor]:
     from layersim.kernels.decode.route import route
 
     return route(*args)
 
 
-@unverified(
+@LIBRARY.backend(
     "linear+route",
     "layersim_router",
     limits=(
@@ -88,7 +88,7 @@ def linear_route(*args: Any) -> tuple[Tensor, Tensor]:
     return linear_route(*args)
 
 
-@unverified(
+@LIBRARY.backend(
     "moe",
     "layersim_choice_up",
     "layersim_expert_up",
@@ -109,14 +109,14 @@ def experts(*args: Any) -> Tensor:
     return experts(*args)
 
 
-@unverified("moe_add", "layersim_moe_add")
+@LIBRARY.backend("moe_add", "layersim_moe_add")
 def moe_add(routed: Tensor, shared: Tensor) -> Tensor:
     from layersim.kernels.decode.moe_add import moe_add
 
     return moe_add(routed, shared)
 
 
-@unverified(
+@LIBRARY.backend(
     "conv_decode+gdn_decode+gated_norm",
     "layersim_gdn_step",
     limits=(
@@ -138,7 +138,7 @@ def _small_groups(shape: Shape) -> str | None:
     return None if shape["heads"] <= 32 * shape["kv_heads"] else "it needs at most 32 heads for each KV head"
 
 
-@unverified(
+@LIBRARY.backend(
     "attention_decode",
     "layersim_attend_part",
     limits=(one_of("head_dim", 64, 128, 256), _small_groups),

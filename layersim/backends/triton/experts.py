@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import scaled_by
-from layersim.backends.triton.library import HOPPER, LIBRARY, of_part, sorted_expert_limits, unverified
+from layersim.backends.triton.library import HOPPER, LIBRARY, of_part, sorted_expert_limits
 from layersim.spec.models.precision import BLOCK
 
 BF16, FP8 = sorted_expert_limits(64), (scaled_by("block"), *sorted_expert_limits(BLOCK))
@@ -18,21 +18,23 @@ def experts(*args: Any) -> Tensor:
     return experts(*args)
 
 
-@unverified("moe+moe_sum", "layersim_experts_up", limits=(of_part("moe", *BF16),), generations=HOPPER, sensitive=True)
+@LIBRARY.backend(
+    "moe+moe_sum", "layersim_experts_up", limits=(of_part("moe", *BF16),), generations=HOPPER, sensitive=True
+)
 def summed_experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Tensor:
     from layersim.kernels.prefill.experts import summed_experts
 
     return summed_experts((x, None), (gate_up, None), (down, None), *rest)
 
 
-@unverified("moe_fp8", "layersim_experts_up_fp8", limits=FP8, generations=HOPPER, sensitive=True)
+@LIBRARY.backend("moe_fp8", "layersim_experts_up_fp8", limits=FP8, generations=HOPPER, sensitive=True)
 def experts_fp8(*args: Any) -> Tensor:
     from layersim.kernels.prefill.experts import experts
 
     return experts(args[:2], args[2:4], args[4:6], *args[6:10])
 
 
-@unverified(
+@LIBRARY.backend(
     "moe_fp8+moe_sum", "layersim_experts_up_fp8", limits=(of_part("moe", *FP8),), generations=HOPPER, sensitive=True
 )
 def summed_experts_fp8(*args: Any) -> Tensor:

@@ -1,15 +1,12 @@
 """What the adapters of our kernels share."""
 
 from dataclasses import replace
-from functools import partial
 
 from layersim.backends.base import Library
 from layersim.backends.limits import Limit, at_most, multiple_of, offsets_fit
 from layersim.spec.calls import Shape
 
 LIBRARY = Library("triton", ("triton",), "triton")
-unverified = partial(LIBRARY.backend, check_first=True)
-"""Registers a kernel that `verify` has not yet passed on a GPU, so it must match its reference before it is timed."""
 HOPPER = (9,)
 ROUTE_LIMITS = at_most("experts", 1024), at_most("top_k", 32)
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from layersim.backends.limits import at_most, one_of
-from layersim.backends.triton.library import HOPPER, ROUTE_LIMITS, of_part, sorted_expert_limits, unverified
+from layersim.backends.triton.library import HOPPER, LIBRARY, ROUTE_LIMITS, of_part, sorted_expert_limits
 from layersim.kernels.launch import WIDEST_ROW
 from layersim.ops.batch import Batch
 from layersim.ops.optimizer import BETA1, BETA2, EPS, WEIGHT_DECAY, Tensors
@@ -15,10 +15,10 @@ TRAINS: dict[str, Any] = {"name": "triton_train", "trains": True, "infers": Fals
 EXPERT_LIMITS = (of_part("moe", *sorted_expert_limits(64), at_most("hidden", WIDEST_ROW)),)
 
 
-@unverified(
+@LIBRARY.backend(
     "moe+moe_add", "layersim_experts_activate", limits=EXPERT_LIMITS, generations=HOPPER, sensitive=True, **TRAINS
 )
-@unverified(
+@LIBRARY.backend(
     "moe+moe_sum", "layersim_experts_activate", limits=EXPERT_LIMITS, generations=HOPPER, sensitive=True, **TRAINS
 )
 def summed_experts(*args: Any) -> Tensor:
@@ -27,7 +27,7 @@ def summed_experts(*args: Any) -> Tensor:
     return summed_experts(*args)
 
 
-@unverified("route", "layersim_top_experts", limits=ROUTE_LIMITS, **TRAINS)
+@LIBRARY.backend("route", "layersim_top_experts", limits=ROUTE_LIMITS, **TRAINS)
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     from layersim.kernels.backward.route import route
 
@@ -47,14 +47,14 @@ def _runs(batch: Batch) -> Any:
     return batch.memo(Runs, lambda: Runs.of(batch.lengths, batch.device))
 
 
-@unverified("conv", "layersim_train_conv", limits=CONV_LIMITS, options=("bias", "no_cache"), **TRAINS)
+@LIBRARY.backend("conv", "layersim_train_conv", limits=CONV_LIMITS, options=("bias", "no_cache"), **TRAINS)
 def conv(x: Tensor, weight: Tensor, cache: None, batch: Batch, bias: Tensor | None = None) -> Tensor:
     from layersim.kernels.backward.conv import conv
 
     return conv(x, weight, bias, _runs(batch))
 
 
-@unverified(
+@LIBRARY.backend(
     "conv+gdn_inputs",
     "layersim_train_conv",
     limits=(of_part("conv", *CONV_LIMITS), of_part("gdn_inputs", one_of("key_dim", 32, 64, 128, 256))),
@@ -81,7 +81,7 @@ def conv_gdn_inputs(
     return *heads, *Gates.apply(ba, a_log, dt_bias)
 
 
-@unverified("optimizer", "layersim_adamw", trains=True)
+@LIBRARY.backend("optimizer", "layersim_adamw", trains=True)
 def optimizer(
     weights: Tensors, gradients: Tensors, means: Tensors, squares: Tensors, masters: Tensors, step: Tensor, rate: float
 ) -> None:

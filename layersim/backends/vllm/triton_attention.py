@@ -13,7 +13,7 @@ from layersim.spec.engines import graph_tokens
 
 LEAST_PROGRAMS, SEGMENTS = 128, 16
 """A decode step with no more sequences times KV heads than the first splits each context into this many segments."""
-TRAITS: dict[str, Any] = {"name": "vllm_triton", "options": ("window",), "imitates": True, "check_first": True}
+TRAITS: dict[str, Any] = {"name": "vllm_triton", "options": ("window",), "imitates": True}
 
 
 def _most_split(kv_heads: int) -> int:

@@ -31,6 +31,9 @@ from layersim.studies.calibrate.link_table import calibrate_links
 from layersim.studies.calibrate.points import PlannedPoint, fit_budget, plan_points, stored_keys
 from layersim.studies.calibrate.scope import scope
 
+SLOW_POINTS = 3
+"""So many points in a row at too low a clock stop the run. One alone can be a healthy card's dip at its power limit."""
+
 
 def calibrate(
     models: Iterable[ModelSource] = (),
@@ -174,7 +177,7 @@ def _tune(points: Sequence[PlannedPoint], pool: Pool, timeout_s: float, progress
 def _time(
     points: Sequence[PlannedPoint], pool: Pool, folder: Path, deadline: float, progress: Progress
 ) -> tuple[list[MeasuredStep], list[str]]:
-    measured, failures = list[MeasuredStep](), list[str]()
+    measured, failures, slow_in_a_row = list[MeasuredStep](), list[str](), 0
     with tempfile.NamedTemporaryFile(prefix="layersim-lock-") as lock:
         jobs = [(replace(point.job, lock_file=Path(lock.name)), point.gpu_bytes) for point in points]
         tasks = [Task(measure, (job,), gpu_bytes, job.plan.rank.subject) for job, gpu_bytes in jobs]
@@ -185,8 +188,13 @@ def _time(
             if isinstance(found, LayersimError):
                 failures.append(f"{subject_of(job)}: {found}")
                 continue
-            if fault := job.card.why_unhealthy(found.load.clock_mhz):
+            fault = job.card.why_unhealthy(found.load.clock_mhz)
+            slow_in_a_row = slow_in_a_row + 1 if fault else 0
+            if slow_in_a_row == SLOW_POINTS:
                 raise LayersimError(f"{fault}. {len(measured)} earlier points are in {folder}, and may be slow too")
+            if fault:
+                failures.append(f"{subject_of(job)}: {fault}")
+                continue
             _save(job.card, point := point_of(job, found, {}), folder, len(measured))
             failures += found.failures
             measured.append(point)
