@@ -45,11 +45,23 @@ def test_a_run_beside_another_process_warns_and_keeps_nothing(monkeypatch, tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
-def test_calibration_stops(tmp_path):
-    task = SimpleNamespace(args=(SimpleNamespace(card=H200),))
+def test_calibration_leaves_out_a_slow_point_and_stops_after_three_in_a_row(monkeypatch, tmp_path):
+    saved, healthy = [], SimpleNamespace(load=Load(1500, 700), failures=())
+    monkeypatch.setattr(calibrate, "subject_of", lambda job: "a step")
+    monkeypatch.setattr(calibrate, "point_of", lambda job, found, digests: found)
+    monkeypatch.setattr(calibrate, "save", lambda card, points, folder: saved.extend(points))
+
+    def timed(*outcomes):
+        task = SimpleNamespace(args=(SimpleNamespace(card=H200),))
+        pool = SimpleNamespace(run=lambda *args: [(task, each) for each in outcomes])
+        return calibrate._time([], pool, tmp_path, float("inf"), quiet)
+
+    measured, failures = timed(SLOWED, SLOWED, healthy, SLOWED)
+    assert measured == saved == [healthy]
+    assert len(failures) == 3 and all("a step: the card ran at 346 MHz" in failure for failure in failures)
     with pytest.raises(LayersimError, match="do not stand for an H200"):
-        calibrate._time([], SimpleNamespace(run=lambda *args: [(task, SLOWED)]), tmp_path, float("inf"), quiet)
-    assert list(tmp_path.iterdir()) == []
+        timed(SLOWED, SLOWED, SLOWED, healthy)
+    assert saved == [healthy]
 
 
 def test_an_estimate_passes_over_such_points():
