@@ -166,11 +166,13 @@ def test_every_size_and_split_is_covered_by_every_gdn_and_attention_backend(gpu,
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_backend_has_data(gpu):
     tuning = layersim.tune("qwen35-122b", tp=4, gpu=gpu)
-    assert len(tuning.ranking) == 18
+    assert len(tuning.ranking) == 20
+    for_other_steps = {("linear", "triton"), ("moe", "triton_decode")}
     for entry in tuning.ranking:
         # Calibration leaves out what must be checked before it is timed.
         calibrated = {name for name, b in backends_for(entry.op).items() if not (b.imitates or b.check_first)}
-        assert {time.backend for time in entry.times} == calibrated
+        usable = {name for name in calibrated - {"triton_train"} if (entry.op, name) not in for_other_steps}
+        assert {time.backend for time in entry.times} - {"apart"} == usable
 
 
 def test_the_fastest_preset_leaves_nothing_out():

@@ -11,7 +11,6 @@ from layersim.estimate.records import MeasuredStep, Sample
 from layersim.measure.step.job import Measurement, Timing
 from layersim.measure.workers.worker import quiet
 from layersim.ops import OPS
-from layersim.planning.modes import plan_of
 from layersim.spec.calls import Footprint
 from layersim.spec.cards import CARDS, CPU
 from layersim.spec.errors import LayersimError
@@ -170,15 +169,9 @@ def test_a_gpu_times_the_fused_kernels_that_the_store_cannot_judge(gpu_jobs, tmp
     assert all(job.extra_steps for job in gpu_jobs)
 
 
-def test_a_streams_decode_steps_get_a_kernel_that_declines_its_prompts(tmp_path, monkeypatch):
-    monkeypatch.setenv("LAYERSIM_STORE", str(tmp_path))
-    plan = plan_of(make_request(MODEL, tp=4, mode="decode"))
-    shape = next(call.shape for call in plan.calls if call.op == "moe")
-    series = series_of("moe", "triton_decode", Values(), phase="decode")
-    sample = Sample(series, shape, 0.012, (KernelRow("experts", 2, 0.012),), 0, 0, 0)
-    store.save(CARDS["h200"], [MeasuredStep("a step", "2099-01-01T00:00:00+00:00", 1.0, 0, None, None, (sample,))])
+def test_a_streams_decode_steps_get_a_kernel_that_declines_its_prompts():
     result = layersim.simulate(MODEL, preset="fastest", mode="serve", concurrency=1, output=4, **STEP)
-    assert {(row.phase, row.backend) for row in result.ops if row.op == "moe"} == {
-        ("prefill", "triton"),
-        ("decode", "triton_decode"),
+    assert {(row.phase, row.op, row.backend) for row in result.ops if row.op in ("moe", "moe+moe_sum")} == {
+        ("prefill", "moe+moe_sum", "triton"),
+        ("decode", "moe", "triton_decode"),
     }
