@@ -1,21 +1,29 @@
-"""Runs replicas that share experts. Each has its own scheduler, but none can take a step without the others."""
+"""Runs a replica, or several that share experts. Each has its own scheduler, but they take their steps together."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from layersim.serving.scheduler import LONGEST_RUN, Scheduler, ServedRequest, Step, step_of
+from layersim.serving.batch import ServedRequest
+from layersim.serving.scheduler import Chosen, Scheduler, Step
+
+LONGEST_RUN = 256
+"""The most decode steps that are priced as one, at their mean context."""
 
 
 class Member:
-    """One replica, or several that get the same requests. It plans a run of like steps, as a lone replica does."""
+    """One replica, or `copies` that get the same requests. It plans a run of like steps at a time.
+
+    With `concurrency`, a request arrives whenever one ends. Without it, each arrives at its own `arrived_ms`.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, requests: Sequence[ServedRequest], concurrency: int | None, copies: int
+        self, scheduler: Scheduler, requests: Sequence[ServedRequest], concurrency: int | None, copies: int = 1
     ) -> None:
         first = len(requests) if concurrency is None else concurrency
         self.scheduler, self.copies = scheduler, copies
         self.sent, self.unsent = deque(requests[:first]), deque(requests[first:])
-        self.chosen: dict[ServedRequest, int] = {}
+        self.chosen = Chosen(0, {})
         self.step, self.tokens, self.done, self.left = Step((), 0, 0), 0, 0, 0
 
     @property
@@ -36,11 +44,12 @@ class Member:
         if self.left or self.idle:
             return
         preemptions, self.chosen = scheduler.preemptions, scheduler.schedule()
-        assert self.chosen, "a request does not fit in the caches"
-        self.step, self.tokens, self.left = step_of(self.chosen), sum(self.chosen.values()), 1
+        self.tokens = self.chosen.decoding * scheduler.width + sum(self.chosen.prompts.values())
+        assert self.tokens, "a request does not fit in the caches"
+        self.step, self.left = scheduler.step_of(self.chosen), 1
         expected = self.sent and self.sent[0].arrived_ms <= now_ms
         if not (self.step.prompts or expected) and scheduler.preemptions == preemptions:
-            self.left = scheduler.steady_steps(self.chosen, LONGEST_RUN)
+            self.left = scheduler.steady_steps(self.chosen.decoding, LONGEST_RUN)
 
     def took(self, steps: int, end_ms: float) -> None:
         self.done, self.left = self.done + steps, self.left - steps
@@ -54,24 +63,32 @@ class Member:
         self.done = self.left = 0
 
 
-def serve_together(members: Sequence[Member], step_ms: Callable[[Step], float]) -> Iterator[Step]:
-    """As `serve`. Each step is that of the replica with the most tokens, and the others wait for it."""
+def serve(members: Sequence[Member], step_ms: Callable[[Step], float]) -> Iterator[Step]:
+    """Yields the steps, and fills in the requests' times. Every request must fit in the caches alone.
+
+    Each step is that of the replica with the most tokens, and the others wait for it. A step is scheduled while the one
+    before it runs, so it sees only the requests that had arrived when that one began.
+    """
     replicas, accepted = sum(each.copies for each in members), members[0].scheduler.drafts.accepted
     now_ms = scheduled_ms = 0.0
-    while any(each.sent or not each.idle for each in members):
-        if all(each.idle for each in members) and (first_ms := min(_arrivals_ms(members))) > scheduled_ms:
-            now_ms = scheduled_ms = max(now_ms, first_ms)
+    while True:
         for member in members:
             member.prepare(scheduled_ms, now_ms)
-        active = [each for each in members if each.left]
-        lead = max(active, key=lambda each: (each.tokens, each.context))
-        mean_tokens = sum(each.copies * each.tokens for each in active) / replicas
-        step = lead.step._replace(context=lead.context, mean_tokens=mean_tokens)
-        repeats = min(each.left for each in active)
-        if repeats > 1 and (next_ms := min(_arrivals_ms(members), default=None)) is not None:
-            last_ms = step_ms(step._replace(context=step.context + repeats * accepted))
-            repeats = max(1, min(repeats, int((next_ms - now_ms) / last_ms)))
-        step = step._replace(context=step.context + (repeats - 1) / 2 * accepted, repeats=repeats)
+        if not (active := [each for each in members if each.left]):
+            if (next_ms := _next_arrival_ms(members)) == math.inf:
+                return
+            now_ms = scheduled_ms = max(now_ms, next_ms)
+            continue
+        lead, repeats, mean_tokens = active[0], active[0].left, None
+        if len(members) > 1:
+            lead, repeats = max(active, key=lambda each: (each.tokens, each.context)), min(each.left for each in active)
+            mean_tokens = sum(each.copies * each.tokens for each in active) / replicas
+        prompts, decoding, context = lead.step.prompts, lead.step.decoding, lead.context
+        if repeats > 1 and (next_ms := _next_arrival_ms(members)) < math.inf:
+            # Steps slow down as their contexts grow, and the run must still end before the next request arrives.
+            last_ms = step_ms(Step(prompts, decoding, context + repeats * accepted, 1, mean_tokens))
+            repeats = max(1, int(min(repeats, (next_ms - now_ms) / last_ms)))
+        step = Step(prompts, decoding, context + (repeats - 1) / 2 * accepted, repeats, mean_tokens)
         ms = step_ms(step)
         scheduled_ms, now_ms = now_ms + (repeats - 1) * ms, now_ms + repeats * ms
         for member in active:
@@ -79,5 +96,5 @@ def serve_together(members: Sequence[Member], step_ms: Callable[[Step], float]) 
         yield step
 
 
-def _arrivals_ms(members: Sequence[Member]) -> Iterator[float]:
-    return (each.sent[0].arrived_ms for each in members if each.sent)
+def _next_arrival_ms(members: Sequence[Member]) -> float:
+    return min([each.sent[0].arrived_ms for each in members if each.sent], default=math.inf)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layersim.measure.workers.worker import Progress
-from layersim.serving.lock_step import Member, serve_together
+from layersim.serving.batch import ServedRequest
+from layersim.serving.lock_step import Member, serve
 from layersim.serving.pricing import Prices
-from layersim.serving.scheduler import Scheduler, ServedRequest, serve
+from layersim.serving.scheduler import Scheduler
 
 STEPS_PER_UPDATE = 1000
 
@@ -60,10 +61,7 @@ def run_group(
 ) -> list[Replica]:
     schedulers, counts = [new_scheduler() for _ in shares], [0, 0]
     pairs, requests = list(zip(shares, schedulers, strict=True)), [each for own in shares for each in own.requests]
-    if len(shares) == 1:
-        steps = serve(schedulers[0], requests, prices.step_ms, shares[0].concurrency)
-    else:
-        steps = serve_together([Member(scheduler, *share) for share, scheduler in pairs], prices.step_ms)
+    steps = serve([Member(scheduler, *share) for share, scheduler in pairs], prices.step_ms)
     for number, step in enumerate(steps, 1):
         if not number % STEPS_PER_UPDATE:
             progress(

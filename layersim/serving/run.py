@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from statistics import fmean
 
@@ -13,10 +13,11 @@ import numpy as np
 from layersim.measure.workers.worker import SHARED, Progress, Worker, prefixed, quiet
 from layersim.planning.memory import memory_of
 from layersim.planning.modes.prefill import is_dense
+from layersim.serving.batch import BytesFor, ServedRequest
 from layersim.serving.load import overload_warnings, queue_warnings
 from layersim.serving.pricing import Anchor, Prices
 from layersim.serving.replicas import Replica, run_group, shares_of
-from layersim.serving.scheduler import Scheduler, ServedRequest
+from layersim.serving.scheduler import Scheduler
 from layersim.serving.setup import Run, ServingSetup
 from layersim.spec.cards import GIB
 from layersim.spec.request.decoding import MAX_RUNNING, Stream
@@ -124,7 +125,7 @@ def _run(
     capacity, requests = setup.capacity_bytes(activation_bytes), requests_of(stream, request.values.seed)
     if request.trace and stream.output.most > 1:
         result_of(setup.anchors.largest_decode())
-    bytes_for, dp = cache(pages.sequence_bytes), request.rank.parallelism.dp
+    bytes_for, dp = _bytes_for(setup), request.rank.parallelism.dp
     limits = stream.token_budget, MAX_RUNNING, capacity
     scheduler = partial(Scheduler, *limits, bytes_for, request.drafts, request.prefix, setup.engine.mixed_steps)
     replicas, joined = list[Replica](), request.rank.parallelism.joined_replicas
@@ -165,6 +166,13 @@ def _run(
         call_costs=(),
     )
     return result, prices
+
+
+def _bytes_for(setup: ServingSetup) -> BytesFor:
+    """A table with an entry for each length, because the scheduler looks up a whole batch in every step."""
+    page, longest = setup.pages.page_tokens, setup.stream.input.most + setup.stream.output.most
+    ends = range(0, longest + setup.request.drafts.count + page, page)
+    return np.repeat([setup.pages.sequence_bytes(tokens) for tokens in ends], page)[page - 1 :].__getitem__
 
 
 def _served(setup: ServingSetup, replicas: list[Replica], busiest: Replica, max_concurrency: int) -> Served:

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 
 import layersim
-from layersim.serving.lock_step import Member, serve_together
+from layersim.serving.batch import ServedRequest
+from layersim.serving.lock_step import Member, serve
 from layersim.serving.run import IN_UNISON
-from layersim.serving.scheduler import Scheduler, ServedRequest, serve
+from layersim.serving.scheduler import Scheduler
 
 
 def step_ms(step):
@@ -25,21 +26,22 @@ def times_of(requests):
 
 @pytest.mark.parametrize("concurrency", [None, 5])
 @pytest.mark.parametrize("free_bytes", [10**6, 400])
-def test_one_member_is_served_as_a_lone_replica_is(concurrency, free_bytes):
+def test_replicas_with_the_same_requests_are_served_as_a_lone_one_is(concurrency, free_bytes):
     def requests():
         draw = random.Random(0)
         sizes = [(draw.randint(20, 100), draw.randint(1, 60)) for _ in range(30)]
         return [ServedRequest(*size, 0 if concurrency else 37.3 * number) for number, size in enumerate(sizes)]
 
-    list(serve(scheduler(free_bytes), alone := requests(), step_ms, concurrency))
-    list(serve_together([Member(scheduler(free_bytes), joined := requests(), concurrency, 1)], step_ms))
-    assert times_of(joined) == pytest.approx(times_of(alone))
+    list(serve([Member(scheduler(free_bytes), alone := requests(), concurrency)], step_ms))
+    joined = requests(), requests()
+    list(serve([Member(scheduler(free_bytes), own, concurrency) for own in joined], step_ms))
+    assert times_of(joined[0]) == times_of(joined[1]) == pytest.approx(times_of(alone))
 
 
 def test_a_replica_decodes_at_the_pace_of_anothers_prefill():
     short, long = ServedRequest(10, 5), ServedRequest(192, 1)
     members = [Member(scheduler(), [short], 1, 3), Member(scheduler(), [long], 1, 1)]
-    steps = list(serve_together(members, step_ms))
+    steps = list(serve(members, step_ms))
     assert [step.mean_tokens for step in steps] == [(30 + 64) / 4, (3 + 64) / 4, (3 + 64) / 4, 3 / 4]
     assert times_of([short, long]) == pytest.approx([0, 8.4, 3 * 8.4 + 2 * 2.05, 0, 3 * 8.4, 3 * 8.4])
 

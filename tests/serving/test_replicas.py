@@ -7,7 +7,7 @@ import layersim
 from layersim import LayersimError
 from layersim.report.markdown import render_markdown
 from layersim.serving.replicas import shares_of
-from layersim.serving.scheduler import ServedRequest
+from layersim.serving.batch import ServedRequest
 from layersim.spec.datasheets import network_bytes_per_s
 from layersim.spec.results.saved import read_result
 

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from layersim.serving.scheduler import Scheduler, ServedRequest, Step, serve
+from layersim.serving import lock_step
+from layersim.serving.batch import ServedRequest
+from layersim.serving.scheduler import Scheduler, Step
 from layersim.spec.request.decoding import Drafts
 from layersim.spec.request.workload import Piece
 
 SCHEDULE = Path(__file__).parents[3] / "shared" / "reference" / "schedule.csv"
 SEEDS = range(180)
+
+
+def serve(scheduler, requests, step_ms, concurrency):
+    return lock_step.serve([lock_step.Member(scheduler, requests, concurrency)], step_ms)
 
 
 def pages(tokens):
@@ -132,7 +138,7 @@ def random_case(seed):
 
 def test_runs_of_decode_steps_give_exactly_the_times_of_single_steps(monkeypatch):
     in_bulk = [random_case(seed).outcome() for seed in SEEDS]
-    monkeypatch.setattr("layersim.serving.scheduler.LONGEST_RUN", 1)
+    monkeypatch.setattr("layersim.serving.lock_step.LONGEST_RUN", 1)
     assert [seed for seed in SEEDS if random_case(seed).outcome() != in_bulk[seed]] == []
     assert sum(preemptions > 0 for _, _, preemptions, *_ in in_bulk) > len(SEEDS) / 10
 
@@ -145,9 +151,11 @@ def test_every_request_ends_within_the_limits_on_memory_tokens_and_sequences():
             assert count < 20_000, seed
             assert 0 < sum(piece.length for piece in step.prompts) + step.decoding * width <= engine.token_budget, seed
             assert engine.mixed_steps or not (step.prompts and step.decoding), seed
-            assert len(engine.running) <= min(engine.most_sequences, case.concurrency or len(case.requests)), seed
-            assert all(each.held_bytes >= engine.bytes_for(each.cached) for each in engine.running), seed
-            assert capacity - sum(each.held_bytes for each in engine.running) == engine.free_bytes >= 0, seed
+            assert engine.running <= min(engine.most_sequences, case.concurrency or len(case.requests)), seed
+            batch, caches = engine.batch, [(each.cached, each.held_bytes) for each in engine.prefilling]
+            caches += [(batch.cached[at], batch.held_bytes[at]) for at in range(len(batch.requests))]
+            assert all(held >= engine.bytes_for(cached) for cached, held in caches), seed
+            assert capacity - sum(held for _, held in caches) == engine.free_bytes >= 0, seed
         assert engine.free_bytes == capacity and engine.least_free_bytes >= 0, seed
         for each in case.requests:
             assert each.generated == each.output_tokens, seed
