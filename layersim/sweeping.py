@@ -17,18 +17,12 @@ from layersim.spec.request.options import ModelSource
 from layersim.spec.results.sweep import Sweep
 from layersim.spec.scenarios.files import load_scenario
 from layersim.spec.scenarios.own_kernels import with_kernels
+from layersim.spec.scenarios.settings import STEP_OPTIONS
 
 if TYPE_CHECKING:
     from layersim.studies.sweep import RunOptions
 
 DEFAULT_PARENT = Path("sweeps")
-STEP_OPTIONS = (
-    *("mode", "chunk", "kv_dtype", "mixer", "ssd_chunk", "preset", "views", "draft", "accepted"),
-    *("input", "output", "concurrency", "rate", "requests"),
-    *("steps", "checkpoint", "accumulate", "optimizer_state", "freeze", "dp", "fsdp", "inter_node_bandwidth"),
-    *("checkpoint_policy", "cp", "expert_ranks", "all2all"),
-)
-"""The options of `simulate` that only a dry run of `bench` takes, because they size a whole step."""
 
 
 def sweep(
@@ -73,11 +67,11 @@ def bench(
 ) -> Sweep:
     """Times `backends`, by default all of the op's, at `dims` or at each shape that `model` calls the op with.
 
-    For the ops of a decode step, `seqlens` are the sequences' contexts. Nothing is saved unless `out` is given.
+    `seqlens` include the `prefix`, as those of `simulate` do. For the ops of a decode step, they are the sequences'
+    contexts. Nothing is saved unless `out` is given.
 
     The other options are `sweep`'s. With `dry_run` and a `model` they may include `STEP_OPTIONS`, and the result's
-    `shapes_csv` is the file to fill in for `timings`. It is written to `out`, which is a .csv file or a folder. Its
-    `seqlens` include the `prefix`, as those of `simulate` do.
+    `shapes_csv` is the file to fill in for `timings`. It is written to `out`, which is a .csv file or a folder.
     """
     plot = check_plot_format(plot)
     from layersim.studies.sweep import run_scenario
@@ -112,8 +106,7 @@ def bench(
         return replace(points(), warnings=(f"there are no shapes to list for --timings: {error}",))
     # An op that the model calls only as a variant has shapes to list, and no points to time.
     is_variant = all(row.settings["op"] != shapes.name for row in shapes.rows)
-    # The points' lengths come after a prefix, so they would not be the shapes in the file.
-    result = shapes if step or is_variant or prefix else points()
+    result = shapes if step or is_variant else points()
     return _with_shapes(result, shapes.shapes_csv or "", options.get("out"))
 
 

@@ -13,6 +13,7 @@ from layersim.cli.sweep import print_outcome
 from layersim.report.terminal.sweep import print_bench, print_plan
 from layersim.report.terminal.tables import MAX_WIDTH
 from layersim.report.text import printable
+from layersim.spec.scenarios.settings import STEP_OPTIONS
 
 NEXT_STEP = (
     "Fill in time_us, the microseconds of one call, and give the file as --timings FILE to `run` or `compare`, "
@@ -20,13 +21,7 @@ NEXT_STEP = (
 )
 
 
-@o.with_step_options(
-    *("tp", "ep", "dtype", "gates", "seed", "gpu", "device", "timeout"),
-    *("mode", "chunk", "kv_dtype", "mixer", "ssd_chunk", "preset", "views", "draft", "accepted"),
-    *("input", "output", "concurrency", "rate", "requests"),
-    *("steps", "checkpoint", "accumulate", "optimizer_state", "freeze", "dp", "fsdp", "inter_node_bandwidth"),
-    *("checkpoint_policy", "cp", "expert_ranks", "all2all"),
-)
+@o.with_step_options("tp", "ep", "dtype", "gates", "seed", "gpu", "device", "timeout", *STEP_OPTIONS)
 def bench(
     context: Context,
     op: Annotated[str, Argument(help="An op from `layersim backends`.")],
@@ -43,9 +38,7 @@ def bench(
     ] = None,
     batch: Annotated[int | None, Option(parser=o.batch_count, metavar="N", help="Repeat the list of lengths.")] = None,
     split: Annotated[int | None, Option(help="Cut the tokens into this many seeded random sequences.")] = None,
-    prefix: Annotated[
-        str | None, Option(help="Cached tokens before each length. For the CSV of --dry-run, the lengths include them.")
-    ] = None,
+    prefix: Annotated[str | None, Option(help="Cached tokens of each sequence. --seqlens include them.")] = None,
     passes: Annotated[str, Option("--pass", help="forward, backward (alone) or forward+backward.")] = "forward",
     graphs: Annotated[bool, Option(help="Replay the calls from a CUDA graph.")] = False,
     mode: Annotated[str | None, Option(help="With --dry-run, the step: prefill, decode, serve or train.")] = None,

@@ -268,14 +268,18 @@ def make_request(model: ModelSource, **options: Unpack[Options]) -> Request:
     )
 
 
-def _check_inference(given: Mapping[str, Any], config: Config, shortest: int) -> None:
-    mode, prefix = given["mode"], given.get("prefix", 0)
-    if mode == "train" and (prefix or given.get("kv_dtype", "bf16") != "bf16"):
-        raise LayersimError(f"{'--prefix' if prefix else '--kv-dtype'} is for inference; training keeps no KV cache")
+def check_prefix(prefix: int, shortest: int) -> None:
     if prefix >= shortest:
         raise LayersimError(
             f"--prefix {prefix} leaves nothing to compute of {shortest:,} tokens; a length includes its prefix"
         )
+
+
+def _check_inference(given: Mapping[str, Any], config: Config, shortest: int) -> None:
+    mode, prefix = given["mode"], given.get("prefix", 0)
+    if mode == "train" and (prefix or given.get("kv_dtype", "bf16") != "bf16"):
+        raise LayersimError(f"{'--prefix' if prefix else '--kv-dtype'} is for inference; training keeps no KV cache")
+    check_prefix(prefix, shortest)
     if mode == "decode" and "chunk" in given:
         raise LayersimError("--chunk is for prefill and serving; a decode step is one pass")
     lacking = [spec.type for spec in config.blocks.values() if isinstance(spec, CombaSpec | DplrSpec)]

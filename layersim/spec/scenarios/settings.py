@@ -20,6 +20,13 @@ GROUPS = ("dims", "backends", "what_if")
 OP_KEYS = ("op", "backend", "dims", "seqlens", "batch", "split", "prefix", "pass", "graphs", "gates", "seed")
 # A file from someone else does not get to choose where traces are written.
 MODEL_KEYS = ("model", "split", *(name for name in Options.__annotations__ if name != "trace"))
+STEP_OPTIONS = (
+    *("mode", "chunk", "kv_dtype", "mixer", "ssd_chunk", "preset", "views", "draft", "accepted"),
+    *("input", "output", "concurrency", "rate", "requests"),
+    *("steps", "checkpoint", "accumulate", "optimizer_state", "freeze", "dp", "fsdp", "inter_node_bandwidth"),
+    *("checkpoint_policy", "cp", "expert_ranks", "all2all"),
+)
+"""The options of `simulate` that only a dry run of `bench` takes, because they size a whole step."""
 MAX_DIM = 2**20
 
 

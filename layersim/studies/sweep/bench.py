@@ -9,7 +9,7 @@ from layersim.planning.modes import plan_of
 from layersim.spec.calls import Shape
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.request.kernels import Kernel, kernel_names
-from layersim.spec.request.options import ModelSource, make_request
+from layersim.spec.request.options import ModelSource, check_prefix, make_request
 from layersim.spec.scenarios.scenario import Entry, Scenario
 from layersim.spec.scenarios.settings import OP_KEYS, Settings, cleaned, group_of, lengths_of, text_of
 from layersim.step.fusions import unfused_calls
@@ -23,20 +23,26 @@ def bench_scenario(
     model_options: Mapping[str, Any],
     settings: Mapping[str, Any],
 ) -> Scenario:
-    """`settings` are those of a scenario's point, and None in either mapping means the default."""
+    """`settings` are those of a scenario's point, except that their lengths include the prefix, as `simulate`'s do.
+
+    None in either mapping means the default.
+    """
     op = find_op(op_name)
     common = cleaned({"op": op.name, **{key: value for key, value in settings.items() if value is not None}}, OP_KEYS)
     options = {key: value for key, value in model_options.items() if value is not None and value is not False}
     if options and model is None:
         raise LayersimError(f"--{next(iter(options))} says how to take the sizes from a model; add --model")
+    prefix = 0 if op.decodes else common.get("prefix", 0)  # a decode op's point refuses one
     shapes: tuple[Entry, ...]
     if model is None:
         sizes = [f"{name}={size}" for name, size in group_of(common, "dims").items()]
-        lengths = lengths_of(common)
+        lengths = _new_lengths(lengths_of(common), prefix)
         work = f"sequences={len(lengths)} context={max(lengths)}" if op.decodes else f"tokens={sum(lengths)}"
-        shapes = (Entry(" ".join([work, *sizes]), {}),)
+        label = " ".join([work, *[f"prefix={prefix}"] * bool(prefix), *sizes])
+        shapes = (Entry(label, {"seqlens": list(lengths)} if prefix else {}),)
     else:
-        shapes = _model_shapes(op, model, options, common)
+        shapes = _model_shapes(op, model, options | {"prefix": prefix}, common)
+    if model is not None or prefix:  # the entries list every length
         common = {key: value for key, value in common.items() if key not in ("batch", "split")}
     names = dict.fromkeys(find_backend(op.name, name).name for name in kernel_names(backends)) or [
         name for name, backend in backends_for(op.name, True).items() if not backend.imitates
@@ -44,6 +50,11 @@ def bench_scenario(
     entries = tuple(Entry(name, {"backend": name}) for name in names)
     how = [text_of(common.get("pass", "forward")), "CUDA graphs" if common.get("graphs") else "no CUDA graphs"]
     return Scenario(op.name, "op", common, {"shape": shapes, "backend": entries}, description=", ".join(how))
+
+
+def _new_lengths(seqlens: tuple[int, ...], prefix: int) -> tuple[int, ...]:
+    check_prefix(prefix, min(seqlens))
+    return tuple(length - prefix for length in seqlens)
 
 
 def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: Settings) -> tuple[Entry, ...]:
@@ -73,7 +84,7 @@ def _model_shapes(op: Op, model: ModelSource, options: dict[str, Any], common: S
         raise LayersimError(f"{request.config.name} has no {op.name} op; it has {used}")
 
     def entry(shape: Shape) -> Entry:
-        work = (_decode_work if op.decodes else _prefill_work)(op, shape, request.seqlens)
+        work = (_decode_work if op.decodes else _prefill_work)(op, shape, _new_lengths(request.seqlens, request.prefix))
         return Entry(f"{'/'.join(blocks[shape])}: {shape}", work | {f"dims.{name}": size for name, size in shape.dims})
 
     return tuple(map(entry, blocks))
