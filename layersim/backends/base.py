@@ -43,6 +43,8 @@ class Backend:
     """Raise it when an edit changes the kernels that it launches, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """Names the kernels that the library picks for a shape, and gives the quantities that their time depends on."""
+    place: Callable[[Shape], tuple[float, ...]] = lambda shape: ()
+    """Positive quantities, beyond the op's own `place`, between which its times are interpolated."""
     caveat: str | Callable[[Shape], str] = ""
     """A warning that is shown with its times, or a function that gives the warning for a shape."""
     note: Callable[[Shape], str] | None = None
@@ -65,6 +67,10 @@ class Backend:
 
     def caveat_at(self, shape: Shape) -> str:
         return self.caveat(shape) if callable(self.caveat) else self.caveat
+
+    @property
+    def takes_every_shape(self) -> bool:
+        return not (self.limits or self.gpu_limits) and set(OPS[self.op].options) <= set(self.options)
 
     def why_not_options(self, shape: Shape) -> str | None:
         lacking = [name for name in OPS[self.op].options_set(shape) if name not in self.options]
