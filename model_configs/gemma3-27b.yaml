@@ -5,6 +5,7 @@ layers: 62
 vocab: 262208
 tie_embeddings: true
 embedding_scale: 73.32121111929344
+bidirectional_images: true
 norm:
   zero_centered: true
   sandwich: true

@@ -10,7 +10,7 @@ from layersim.ops.fusion import Chain
 from layersim.spec.calls import Call, Shape
 from layersim.spec.cards import Card
 from layersim.spec.errors import LayersimError, inside, listing, unknown
-from layersim.spec.request.presets import Preset, StandIn
+from layersim.spec.request.presets import Choices, Preset, StandIn
 
 Choice = dict[tuple[str, str], str]
 """A backend's name for each block name and op."""
@@ -81,12 +81,14 @@ def _op_of(key: str) -> Op:
 
 def _check_names(preset: Preset) -> None:
     """A misspelt name is an error even where this model has no use for it."""
-    for key, names in preset.backends.items():
-        with inside(f"preset {preset.name}: backends.{key}"):
-            _among(_op_of(key), _op_of(key).name, names, in_file=True)
-    for number, entry in enumerate(preset.stand_ins):
-        with inside(f"preset {preset.name}: stand_ins[{number}]"):
-            find_in_family(_op_of(entry.op).name, entry.backend, in_file=True)
+    sections: dict[str, Choices | Preset] = {f"for_models.{trait}.": own for trait, own in preset.for_models.items()}
+    for place, section in (sections | {"": preset}).items():
+        for key, names in section.backends.items():
+            with inside(f"preset {preset.name}: {place}backends.{key}"):
+                _among(_op_of(key), _op_of(key).name, names, in_file=True)
+        for number, entry in enumerate(section.stand_ins):
+            with inside(f"preset {preset.name}: {place}stand_ins[{number}]"):
+                find_in_family(_op_of(entry.op).name, entry.backend, in_file=True)
 
 
 def _wanted(op: Op, shapes: set[Shape], preset: Preset, overrides: Mapping[str, str]) -> list[Backend]:
@@ -102,6 +104,15 @@ def _wanted(op: Op, shapes: set[Shape], preset: Preset, overrides: Mapping[str, 
             found = _among(op, _op_of(key).name, preset.backends[key])
             return [backend for backend in found if not any(map(backend.why_not_options, shapes))]
     return [] if op.fused else [find_backend(op.name, "torch")]
+
+
+def with_fallbacks(op: Op, name: str, shapes: set[Shape], preset: Preset) -> list[str]:
+    """The named backend, then the preset's own for the shapes that it declines. A chain has its parts for those."""
+    if isinstance(op, Chain) or (op.fused and name == "torch"):
+        return [name]
+    ordered = [find_backend(op.name, name), *_wanted(op, shapes, preset, {})]
+    last = next((at for at, backend in enumerate(ordered) if backend.takes_every_shape), len(ordered))
+    return list(dict.fromkeys(backend.name for backend in ordered[: last + 1]))
 
 
 def stand_ins(

@@ -27,7 +27,7 @@ from layersim.step.cards import estimator_for
 def preset_for(request: Request, card: Card) -> Preset:
     """`--preset fastest` starts from the default preset."""
     default = "torch" if card.is_cpu else mode_of(request).default_preset
-    return load_preset(default if request.fastest else request.preset or default)
+    return load_preset(default if request.fastest else request.preset or default).for_model(request.config.traits)
 
 
 def plan_for(request: Request, card: Card, preset: Preset, overrides: Mapping[str, str]) -> Plan:

@@ -4,7 +4,9 @@ import os
 import re
 from typing import Any
 
+from layersim.backends.selection import with_fallbacks
 from layersim.measure.workers.worker import Progress, quiet
+from layersim.ops import OPS
 from layersim.spec.errors import LayersimError
 from layersim.spec.io.own_files import TUNED_PRESET
 from layersim.spec.request.options import ModelSource, Request, make_request, parse_option, require_effect
@@ -12,6 +14,7 @@ from layersim.spec.request.presets import load_preset, write_preset
 from layersim.spec.request.workload import describe_seqlens
 from layersim.spec.results.comparison import Tuning
 from layersim.step.fastest import APART
+from layersim.step.setup import Setup, preset_for
 from layersim.step.target import card_to_measure
 from layersim.studies.compare.statistics import DEFAULT_ROUNDS, Candidate, run_comparison
 from layersim.studies.evaluate import rank_backends, setup_of, with_fastest
@@ -56,10 +59,17 @@ def tune(
         subject = f"{request.rank.subject}, {_describe_workload(request)}"
         separate = before.plan.mode.separate_projections
         engine = load_preset(request.preset).engine if request.preset and not request.fastest else None
-        write_preset(file, backends, f"{subject}, {how} on {before.card.name}", separate, engine)
+        entries = {op: _entry(op, name, before) for op, name in backends.items()}
+        write_preset(file, entries, f"{subject}, {how} on {before.card.name}", separate, engine)
     candidates = [Candidate(before.preset, before), Candidate(after.preset, after)]
     comparison = run_comparison(candidates, (), DEFAULT_ROUNDS, progress)
     return Tuning(backends, tuple(ranking), comparison, None if file is None else os.fspath(file))
+
+
+def _entry(op: str, name: str, before: Setup) -> str | list[str]:
+    shapes = {call.shape for part in before.parts for call in part.plan.calls if call.op == op}
+    names = with_fallbacks(OPS[op], name, shapes, preset_for(before.parts[0].request, before.card))
+    return names if len(names) > 1 else name
 
 
 def file_and_length(save: File | None, output: File | int | None, mode: object) -> tuple[File | None, str | None]:

@@ -93,6 +93,14 @@ workloads:
   - {<<: *gemma, seqlens: 8192, batches: [8, 64]}
   - {<<: *gemma, seqlens: 512, batches: [2, 16, 256]}
   - {<<: *gemma, seqlens: 4096, batches: [1, 32], models: [attention-4096-256-norm], tp: [1]}
+  # FA3's windows, which a text-only Gemma 3 and other families run.
+  - &windowed {<<: *gemma, backends: {attention: vllm}}
+  - {<<: *windowed, seqlens: 32768, batches: [3]}
+  - {<<: *windowed, seqlens: 32768, batches: [1, 4, 16], tp: [4, 8]}
+  - {<<: *windowed, seqlens: 8192, batches: [8, 64], tp: [4, 8]}
+  - {<<: *windowed, seqlens: 512, batches: [2, 16, 128], tp: [4, 8]}
+  - {<<: *windowed, seqlens: 512, batches: [256], tp: [1]}
+  - {<<: *windowed, seqlens: 512, batches: [512], tp: [4]}
   - {mode: decode, seqlens: 32768, batches: [3], tp: [8], models: [glm-4.7, minimax-m2]}
   - {mode: decode, seqlens: 32768, batches: [1, 4, 16], tp: [4, 8],
      models: &cached [gemma3-27b, gpt-oss-120b, deepseek-v3, kimi-linear-48b]}

@@ -133,6 +133,14 @@ workloads:
   - {<<: *gemma, seqlens: 32768, prefix: 32256, tp: [4]}
   - {<<: *gemma, models: &wide_heads [attention-4096-256-norm], tp: [1]}
   - {<<: *gemma, seqlens: 4x600, models: *wide_heads, tp: [1]}
+  # FA3's windows, which a text-only Gemma 3 and other families run.
+  - &windowed {seqlens: 8192, models: [gemma3-27b], tp: [1, 4], backends: {attention: vllm}}
+  - {<<: *windowed, seqlens: 32768}
+  - {<<: *windowed, seqlens: 2048, tp: [1, 8]}
+  - {<<: *windowed, prefix: 6144, tp: [4, 8]}
+  - {<<: *windowed, prefix: 8064, tp: [4, 8]}
+  - {<<: *windowed, seqlens: 32768, prefix: 24576, tp: [8]}
+  - {<<: *windowed, seqlens: 32768, prefix: 32256, tp: [8]}
   - {seqlens: 4x600, models: *large_kinds, tp: [8]}
   - {seqlens: 2048, models: [gemma3-27b, gpt-oss-120b, kimi-linear-48b], tp: [1, 8]}
   - {seqlens: 512, models: *small_kinds, tp: [1, 4]}

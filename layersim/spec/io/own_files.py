@@ -69,9 +69,9 @@ class FileKind:
 PAGE = FileKind("page", rb'<!doctype html>\n<html lang="en"><head>(<meta [^>]*>)*<title>[^<]* \| layersim</title>')
 TUNED_PRESET = FileKind(
     "preset",
-    # This spans the whole file, so a comment or a list that the user added makes it theirs.
+    # This spans the whole file, so a comment or a [list] that the user added makes it theirs.
     rb"schema: 1\ndescription: ['\"]?The fastest backends for .*\n((  .*)?\n)*(separate_projections: true\n)?"
-    rb"(engine: \w+\n)?backends:\n(  [\w+]+: [\w.'-]+\n)+\Z",
+    rb"(engine: \w+\n)?backends:\n(  [\w+]+:( [\w.'-]+\n|\n(  - [\w.'-]+\n)+))+\Z",
 )
 SWEEP_JSON = FileKind("sweep's result", rb'\{\n "schema": \d+,\n "gpus": \[')
 SWEEP_CSV = FileKind("sweep's table", rb'(?=.*"backend",).*"status",.*"ms",.*"reason"(,"(ms\.[^"]+|versions)")*\n')

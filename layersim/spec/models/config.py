@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -27,6 +27,9 @@ DTYPES = ("bf16", *SCALINGS, "fp16", *FOUR_BIT)
 RESERVED_BLOCKS = ("embedding", "head")
 MIN_PERIOD = 4
 MAX_PERIOD = 8
+BIDIRECTIONAL_IMAGES = "bidirectional_images"
+TRAITS = (*(kind.model_fields["type"].default for kind in get_args(get_args(BlockSpec)[0])), BIDIRECTIONAL_IMAGES)
+"""What a preset can tell models apart by: the types of block, and one key of a model file."""
 
 Layer = tuple[str, ...]
 
@@ -91,6 +94,11 @@ class NamedModel(Spec):
         """The parts that a report lists separately. A language model has none."""
         return ()
 
+    @property
+    def traits(self) -> set[str]:
+        """Those of `TRAITS` that it has. A robot model has none."""
+        return set()
+
     def precision(self, dtype: str, kv_dtype: str = "bf16") -> Precision:
         return Precision(dtype, kv_dtype=kv_dtype)
 
@@ -142,6 +150,8 @@ class ModelConfig(LayerStack, NamedModel):
     """Whether it has a multi-token prediction layer, which only `--draft` builds."""
     split_mtp: bool = True
     """Whether the ranks split the MTP layer's first projection. If not, each holds all of it."""
+    bidirectional_images: bool = False
+    """Whether an image's tokens see each other. Only text is modelled, but an engine picks its attention by this."""
     norm: NormSpec = NormSpec()
     quantization: QuantizationSpec = QuantizationSpec()
     blocks: Annotated[dict[BlockName, BlockSpec], Field(min_length=1), ANY_CASE_KEYS]
@@ -149,6 +159,10 @@ class ModelConfig(LayerStack, NamedModel):
     @property
     def hidden_sizes(self) -> list[int]:
         return [self.hidden]
+
+    @property
+    def traits(self) -> set[str]:
+        return {*(spec.type for spec in self.blocks.values()), *[BIDIRECTIONAL_IMAGES] * self.bidirectional_images}
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -14,11 +14,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 from layersim.spec.engines import ENGINES
 from layersim.spec.errors import LayersimError, unknown
 from layersim.spec.io.counts import shown
-from layersim.spec.io.fields import Count, Name, Spec, Text, as_list, lower_case_keys
+from layersim.spec.io.fields import ANY_CASE_KEYS, Count, Name, Spec, Text, as_list, lower_case_keys, one_of
 from layersim.spec.io.files import read_yaml, validated
 from layersim.spec.io.own_files import TUNED_PRESET
 from layersim.spec.merged_ops import preset_key
-from layersim.spec.models.config import Dtype
+from layersim.spec.models.config import TRAITS, Dtype
 
 SCHEMA = 1
 
@@ -54,6 +54,15 @@ class Preset:
     engine: str | None = None
     """The key in `ENGINES` of the stack that runs a prefill; None for vLLM."""
     stand_ins: tuple[StandIn, ...] = ()
+    for_models: Mapping[str, "Choices"] = field(default_factory=dict)
+    """For a trait of a model, the choices that replace those above."""
+
+    def for_model(self, traits: Collection[str]) -> "Preset":
+        preset = self
+        for own in (own for trait, own in self.for_models.items() if trait in traits):
+            backends, stand_ins = {**preset.backends, **own.backends}, (*preset.stand_ins, *own.stand_ins)
+            preset = replace(preset, backends=backends, stand_ins=stand_ins)
+        return preset
 
     def adding(self, backends: Mapping[str, str]) -> "Preset":
         return replace(self, backends={**self.backends, **{op: (name,) for op, name in backends.items()}})
@@ -88,20 +97,26 @@ def _known_engine(name: str) -> str:
 
 
 _PlainName = Annotated[Name, AfterValidator(_plain_name)]
-_Choices = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(as_list)]
+_Preferences = Annotated[tuple[_PlainName, ...], Field(min_length=1), BeforeValidator(as_list)]
 
 
-class _PresetFile(Spec):
+class Choices(Spec):
+    backends: Annotated[
+        dict[Annotated[Name, AfterValidator(_op_key)], _Preferences],
+        BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops)),
+    ]
+    stand_ins: tuple[StandIn, ...] = ()
+
+
+class _PresetFile(Choices):
     # BaseModel has a method named `schema`.
     version: Annotated[Count, AfterValidator(_known_schema)] = Field(SCHEMA, alias="schema")
     description: Text = ""
     separate_projections: StrictBool = False
     engine: Annotated[Name, AfterValidator(_known_engine)] | None = None
-    backends: Annotated[
-        dict[Annotated[Name, AfterValidator(_op_key)], _Choices],
-        BeforeValidator(lambda ops: {} if ops is None else lower_case_keys(ops)),
-    ]
-    stand_ins: tuple[StandIn, ...] = ()
+    for_models: Annotated[dict[Annotated[str, one_of("trait", TRAITS)], Choices], ANY_CASE_KEYS] = Field(
+        default_factory=dict
+    )
 
 
 @cache
@@ -130,12 +145,14 @@ def _shipped_preset(name: str) -> Preset:
 
 def _read_preset(path: Path) -> Preset:
     found = validated(_PresetFile, read_yaml(path), str(path))
-    return Preset(path.stem, found.backends, found.separate_projections, found.engine, found.stand_ins)
+    return Preset(
+        path.stem, found.backends, found.separate_projections, found.engine, found.stand_ins, found.for_models
+    )
 
 
 def write_preset(
     path: str | os.PathLike[str],
-    backends: Mapping[str, str],
+    backends: Mapping[str, str | list[str]],
     subject: str,
     separate_projections: bool = False,
     engine: str | None = None,

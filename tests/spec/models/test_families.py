@@ -85,13 +85,19 @@ def test_fp8_is_refused_for_experts_with_biases():
         make_request("gpt-oss-120b", dtype="fp8-row")
 
 
-def test_only_the_multimodal_gemma_is_said_to_run_triton_attention():
-    assert "attention=vllm_triton" in small("gemma3").notes[0]
-    assert small("gemma3_text").notes == ()
+def test_image_tokens_see_each_other_where_vllm_takes_them_to():
+    assert small("gemma3", text_config={"model_type": "gemma3_text"}).bidirectional_images
+    assert small("llama", is_mm_prefix_lm=True).bidirectional_images
+    assert not small("gemma3_text").bidirectional_images
+    assert not small("gemma3", is_mm_prefix_lm=False).bidirectional_images
+    assert not small("llama", text_config={"is_mm_prefix_lm": True}).bidirectional_images
+    with pytest.raises(LayersimError, match="is_mm_prefix_lm: it must be true or false"):
+        small("gemma3", is_mm_prefix_lm="no")
 
 
-def test_a_window_with_the_wide_heads_of_the_smaller_gemmas_costs_about_what_its_keys_do():
+@pytest.mark.parametrize(("model_type", "batch"), [("gemma3_text", 32), ("gemma3", 32), ("gemma3", 1)])
+def test_a_window_with_the_wide_heads_of_the_smaller_gemmas_costs_about_what_its_keys_do(model_type, batch):
     sizes = {"num_hidden_layers": 6, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024}
-    result = layersim.simulate(small("gemma3", **sizes), gpu="h200", mode="decode", seqlens="32x1024")
+    result = layersim.simulate(small(model_type, **sizes), gpu="h200", mode="decode", seqlens=1024, batch=batch)
     each_ms = {row.block: row.ms / row.calls for row in result.ops if row.op == "attention"}
     assert 0.9 < each_ms["window_attention"] / each_ms["attention"] < 1.4

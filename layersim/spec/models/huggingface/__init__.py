@@ -42,11 +42,8 @@ FAMILIES: dict[str, type[Family]] = {
 """The class that reads each `model_type`."""
 WRAPPERS = ("mistral3", "kimi_k25")
 """The multimodal types that run their text model unchanged, so that its own type decides."""
-NOTES = {
-    "gemma3": "for a multimodal Gemma 3 config, vLLM 0.26 on Hopper runs its Triton attention in place of FA3, even on "
-    "text alone; time that with --backend attention=vllm_triton"
-}
-"""What the reports of a `model_type` repeat. They do not apply to its `_text` form."""
+MM_PREFIX_LMS = ("gemma3",)
+"""The types whose image tokens see each other, unless `is_mm_prefix_lm` says otherwise. A `_text` form has none."""
 NULL_IS_OFF = ("sliding_window", "q_lora_rank")
 """The keys for which null does not ask for the default. They are read as 0."""
 
@@ -61,6 +58,7 @@ def import_config(
     with inside(origin):
         settings = _text_settings(data)
         config = validated(_family(settings), settings, "").model_file()
+        config["bidirectional_images"] = _has_bidirectional_images(data)
     config |= {"name": name, "description": f"Hugging Face config of type {lower_case(settings['model_type'])}"}
     plain = validated(ModelConfig, config, f"{origin}, once imported")
     try:
@@ -68,9 +66,16 @@ def import_config(
     except LayersimError:
         if not dtype_given:
             raise
-    if note := NOTES.get(lower_case(settings["model_type"])):
-        config["notes"] = [*config.get("notes", ()), note]
     return validated(ModelConfig, config, f"{origin}, once imported")
+
+
+def _has_bidirectional_images(data: dict[str, Any]) -> bool:
+    """vLLM reads only the top level for this."""
+    outer = _without_nulls(data)
+    found = outer.get("is_mm_prefix_lm", lower_case(outer.get("model_type")) in MM_PREFIX_LMS)
+    if found not in (True, False):
+        raise LayersimError(f"is_mm_prefix_lm: it must be true or false, not {shown(found)}")
+    return bool(found)
 
 
 def _text_settings(data: Any) -> dict[str, Any]:

@@ -51,3 +51,15 @@ stand_ins:
   - {op: qk_norm, backend: vllm, real: "one kernel for the all-reduce and the norm, which vLLM runs up to 2,048 tokens"}
   - {op: moe, backend: vllm, dtype: fp8-tensor, real: "flashinfer's CUTLASS fused MoE, which vLLM runs for static scales"}
   - {op: moe, backend: vllm, dtype: fp8, ep: true, real: "flashinfer's CUTLASS fused MoE, which vLLM runs for block scales with EP"}
+for_models:
+  # Mamba2's scan writes its output in place, so only the state is stored.
+  ssd:
+    backends:
+      state_store: torch
+  # FA3 cannot let an image's tokens see each other, so vLLM does without it even on text alone.
+  bidirectional_images:
+    backends:
+      attention: [vllm_triton, vllm]
+      attention_decode: [vllm_triton, vllm]
+    stand_ins:
+      - {op: attention, backend: vllm, real: "vLLM's Triton attention, which it runs for a model with bidirectional images"}
