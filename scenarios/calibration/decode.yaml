@@ -50,6 +50,10 @@ workloads:
     models: *swapped
     tp: [1, 4]
     backends: {gdn: flashinfer, attention: flashinfer, conv: sgl_kernel, norm: triton, swiglu: triton, gated_norm: triton}
+  - &small {mode: decode, seqlens: 2048, batches: [1, 32], models: [qwen35-122b], tp: [4], backends: {norm: fla, swiglu: fla, rotary: fla}}
+  - {<<: *small, backends: {norm: liger, swiglu: liger, rotary: liger, shared_gate: compile, route: compile}}
+  - {<<: *small, backends: {norm: sgl_kernel, swiglu: sgl_kernel, route: sgl_kernel}}
+  - {<<: *small, backends: {swiglu: flashinfer, rotary: flashinfer, moe: triton}}
   - {mode: decode, seqlens: 1024, batches: [1, 16, 256], models: *swapped, tp: [4], backends: {attention: flashinfer}}
   - {mode: decode, seqlens: 8192, draft: 2, batches: [1, 8, 32], models: [qwen35-122b], tp: [4],
      backends: {gdn: flashinfer, attention: flashinfer}}
@@ -167,3 +171,4 @@ workloads:
     tp: [1]
     backends: {linear: triton, attention: triton, rotary: triton, kv_cache: triton}
   - {<<: *own, batches: [1, 8, 32, 128], models: [qwen3-30b, qwen35-35b], tp: [1], backends: {moe: triton_decode, route: triton_decode}}
+  - {<<: *own, batches: [1, 8, 32], models: [llama31-8b], tp: [1, 4], backends: {linear+swiglu: triton, norm: triton}}

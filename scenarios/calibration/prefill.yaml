@@ -239,5 +239,7 @@ workloads:
   - {<<: *own_plain, seqlens: 512}
   - {seqlens: 8192, models: [qwen3-30b], tp: [1, 4], backends: &summed {moe+moe_sum: triton, route: triton_decode}}
   - {seqlens: 512, models: [qwen3-30b], tp: [1, 4], backends: *summed}
+  - &few_tokens {seqlens: 64, models: [qwen35-122b, qwen35-35b], tp: [4], backends: {moe: triton_decode, linear: triton}}
+  - {<<: *few_tokens, backends: {linear+swiglu: triton, linear+route: triton, moe+moe_sum: triton}}
   - &own_apart {seqlens: 8192, models: [qwen35-122b, qwen35-35b], tp: [4], dtype: fp8, backends: {moe: triton, route: triton_decode}}
   - {<<: *own_apart, seqlens: 512}

@@ -71,6 +71,7 @@ workloads:
   - {<<: *own, seqlens: 2048}
   - {<<: *dense, seqlens: 2048}
   - {<<: *dense, backends: {conv: triton_train}}
+  - {<<: *own, models: [qwen3-30b], tp: [1, 4], backends: {moe+moe_sum: triton_train, route: triton_train, norm: triton}}
   # A workload without `seqlens` fine-tunes the robot models, by default with their own recipes. A call that is frozen,
   # or has a frozen operand, has samples of its own, so each usual choice of `freeze` is measured.
   - {mode: train, batch: 8, models: &robots [groot-n1.6, pi0.5, lingbot-vla, groot-n1.5, groot-n1.7, pi0]}

@@ -74,7 +74,7 @@ def plan_points(
             if not (request := _request(workload, rank)):
                 continue
             asked = workload.preset or (grid.preset if workload.seqlens else None)
-            preset = load_preset(asked) if asked else preset_for(request, card)
+            preset = load_preset(asked).for_model(request.config.traits) if asked else preset_for(request, card)
             plan = plan_for(request, card, preset, overrides)
             mode, usable = plan.mode, plan.mode.obstacle(obstacle)
             if mode.parameter_bytes(plan) > room_bytes / 3 or mode.ample_bytes(plan) > room_bytes:
