@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from layersim.serving.pricing import Prices
+from layersim.serving.pricing import Prices, most_decoding
 from layersim.serving.scheduler import Step
 from layersim.serving.setup import ServingSetup
 from layersim.spec.request.decoding import MAX_RUNNING
@@ -52,7 +52,7 @@ def _most_requests_per_s(setup: ServingSetup, prices: Prices, served: Served) ->
     context = stream.input.mean + stream.output.mean / 2
     fitting = served.max_concurrency * setup.longest_bytes / max(1, setup.pages.sequence_bytes(round(context)))
     replicas = setup.request.rank.parallelism.dp
-    batch = min(MAX_RUNNING, stream.requests / replicas, max(1, fitting / replicas))
+    batch = min(most_decoding(setup.request), stream.requests / replicas, max(1, fitting / replicas))
     # The requests that end in each step, which the batch or the token budget limits.
     ending = min(batch / (steps + 1), stream.token_budget / (prompt + steps * width))
     decoding, tokens = round(ending * steps), min(stream.token_budget, round(max(1, ending) * prompt))

@@ -14,6 +14,7 @@ from layersim.serving.scheduler import Step
 from layersim.spec.engines import LARGEST_GRAPH, Engine, graph_tokens
 from layersim.spec.models.config import ModelConfig
 from layersim.spec.request.decoding import MAX_RUNNING
+from layersim.spec.request.exchanges import check_low_latency, most_pass_tokens
 from layersim.spec.request.options import Request
 from layersim.spec.request.parallelism import GATHERED, ONE_GPU, Parallelism
 from layersim.spec.request.workload import Piece
@@ -25,6 +26,7 @@ CONTEXT_RATIO = 4
 """The most by which two neighbouring contexts differ. Attention's time is nearly linear between them."""
 NARROW = 1.15
 """Contexts that differ by less than this factor are all priced at their mean."""
+KNOWN_STEPS = 4096
 PER_SEQUENCE = {op.family for op in OPS.values() if isinstance(op, DecodeOp)}
 GATHERED_OPS = "dispatch", "moe", "moe_sum", "combine"
 
@@ -53,6 +55,15 @@ def part_of(row: OpRow, mode: str, layout: Parallelism = ONE_GPU) -> Part:
     shared = GATHERED_OPS if layout.all2all == GATHERED else ("moe",)
     of_all = layout.joined_replicas > 1 and any(op in shared for op in row.op.split("+"))
     return "sequences" if own else "experts" if of_all else "tokens"
+
+
+def most_decoding(request: Request) -> int:
+    """The most requests that a replica can run, if its decode steps are to stay within their exchange's limit."""
+    assert request.stream
+    tokens = most_pass_tokens(request.rank.parallelism, decode=True)
+    if tokens is None or tokens >= request.stream.token_budget:
+        return MAX_RUNNING
+    return min(MAX_RUNNING, tokens // (1 + request.drafts.count))
 
 
 class Anchors:
@@ -140,8 +151,7 @@ class Prices:
         self.used = defaultdict[tuple[Anchor, Part], float](float)
         self.host_ms = self.host_bound_ms = 0.0
         self._joined = self.request.rank.parallelism.joined_replicas > 1
-        # The scheduler asks for a step's time just before the step is added.
-        self._priced = lru_cache(maxsize=2)(self._price)
+        self._known = lru_cache(maxsize=KNOWN_STEPS)(self._price)
         self._part_ms = cache(lambda anchor, part: sum(row.ms * n for row, n in self.rows(anchor, part)))
 
     def rows(self, anchor: Anchor, part: Part) -> Iterator[tuple[OpRow, float]]:
@@ -183,8 +193,15 @@ class Prices:
         shared: Weights = [(anchor, "experts", weight) for anchor, part, weight in of_mean if part == "tokens"]
         return shared + found
 
+    def _priced(self, step: Step) -> tuple[Weights, float, float]:
+        """Steps recur, once the fields that cannot change the price are left out."""
+        context = step.context if len(self.anchors.contexts) > 1 else 0
+        return self._known(Step(step.prompts, step.decoding, context, 1, step.mean_tokens))
+
     def _price(self, step: Step) -> tuple[Weights, float, float]:
         """The step's weights, the GPU's time and the host's."""
+        if not step.prompts:
+            check_low_latency(self.request.rank.parallelism, "serve", True, step.decoding * self.anchors.width)
         weights = self._weights(step)
         gpu_ms = sum([weight * self._part_ms(anchor, part) for anchor, part, weight in weights])
         return weights, gpu_ms, self._host_ms(step, weights[-1][0])

@@ -34,8 +34,8 @@ from layersim.step.rows import merged_kernels
 NOTABLE_SHARE = 0.1
 """A row takes the least certain source among the steps that give at least this share of its time."""
 IN_UNISON = (
-    "with equal requests, the replicas that share experts all prefill in the same steps, which is their best case; "
-    "with a range such as --output 819-1024, each one's prefills hold up the others"
+    "these requests are all alike, as in a benchmark, so the replicas that share experts prefill in the same steps; "
+    "in live traffic each one's prefills hold up the others, which a range for --output shows"
 )
 
 

@@ -21,6 +21,9 @@ from layersim.step import fastest, what_if
 from layersim.step.fusions import named_fusions
 from layersim.step.setup import Setup, make_setup
 
+RANKED_BATCHES = (16, 64, 256)
+"""A decode step gets the backends that are fastest at the nearest of these batches, whatever the stream's load."""
+
 
 class Run(NamedTuple):
     result: Result
@@ -37,8 +40,10 @@ class ServingSetup(Setup):
     decode: Setup
     pages: CachePages
     anchors: Anchors
-    rankings: Mapping[str, Sequence[OpRanking]] | None = None
-    """For the steps of each mode. It is set once the fastest backends have been chosen."""
+    most_batch: int = 1
+    """The most of the longest requests that a decode step could have at any load."""
+    rankings: Mapping[Anchor, Sequence[OpRanking]] | None = None
+    """For each of `ranked_steps`. It is set once the fastest backends have been chosen."""
     runs: dict[int, Run] = field(default_factory=dict)
     """What each of its results was priced from, by the result's `id`."""
 
@@ -54,10 +59,22 @@ class ServingSetup(Setup):
     def step_setup(self, anchor: Anchor) -> Setup:
         part = self.decode if anchor.mode == "decode" else self.prefill
         setup = make_setup(_step_request(part.request, anchor), None if self.estimator else self.card)
-        return setup if self.rankings is None else fastest.with_fastest(setup, self.rankings[anchor.mode])
+        return setup if self.rankings is None else fastest.with_fastest(setup, self.rankings[self._ranked_on(anchor)])
 
-    def with_fastest(self, rankings: Mapping[str, Sequence[OpRanking]], warnings: Iterable[str]) -> "ServingSetup":
-        prefill, decode = (fastest.with_fastest(part, rankings[part.request.mode]) for part in self.parts)
+    @property
+    def ranked_steps(self) -> list[Anchor]:
+        """The steps on which backends are ranked."""
+        return list(dict.fromkeys(map(self._ranked_on, self.anchors.every())))
+
+    def _ranked_on(self, anchor: Anchor) -> Anchor:
+        if anchor.mode != "decode":
+            return self.anchors.largest_prefill()
+        nearest = next((size for size in RANKED_BATCHES if len(anchor.seqlens) <= 2 * size), RANKED_BATCHES[-1])
+        return self.anchors.decode(min(nearest, self.most_batch), self.anchors.contexts[-1])
+
+    def with_fastest(self, rankings: Mapping[Anchor, Sequence[OpRanking]], warnings: Iterable[str]) -> "ServingSetup":
+        prefill = fastest.with_fastest(self.prefill, rankings[self.anchors.largest_prefill()])
+        decode = fastest.with_fastest(self.decode, rankings[self._ranked_on(self.anchors.largest_decode())])
         changed = replace(self, prefill=prefill, decode=decode, rankings=rankings, runs={}, preset=prefill.preset)
         return replace(changed, choice=prefill.choice | decode.choice, warnings=(*self.warnings, *warnings))
 
@@ -111,7 +128,8 @@ def make_serving_setup(request: Request, local: Card | None) -> ServingSetup:
     # Steps with more sequences than the caches can hold never run, and might not fit if they were measured.
     fitting = setup.capacity_bytes(0) // max(1, pages.sequence_bytes(request.stream.input.least))
     anchors = Anchors(request, min(most, fitting))
-    return replace(setup, anchors=anchors, decode=setup.step_setup(anchors.largest_decode()))
+    batch = min(setup.capacity_bytes(0) // max(1, setup.longest_bytes), request.stream.token_budget // anchors.width)
+    return replace(setup, anchors=anchors, most_batch=batch, decode=setup.step_setup(anchors.largest_decode()))
 
 
 def _step_request(request: Request, anchor: Anchor) -> Request:
@@ -120,11 +138,15 @@ def _step_request(request: Request, anchor: Anchor) -> Request:
     )
 
 
-def with_each_modes_fastest(setup: ServingSetup, progress: Progress, named: Collection[str]) -> ServingSetup:
-    """The prefill and the decode steps each get the backends that are fastest in the largest of them."""
-    found = {part.request.mode: fastest.rank_backends(part, progress, named) for part in setup.parts}
-    warnings = dict.fromkeys(text for _, own in found.values() for text in own)
-    return setup.with_fastest({mode: ranking for mode, (ranking, _) in found.items()}, warnings)
+def with_each_steps_fastest(
+    setup: ServingSetup, progress: Progress, named: Collection[str], known: dict[Anchor, fastest.Ranking]
+) -> ServingSetup:
+    """Streams that differ only in their load can share `known`, which collects the steps that have been ranked."""
+    for anchor in setup.ranked_steps:
+        if anchor not in known:
+            known[anchor] = fastest.rank_backends(setup.step_setup(anchor), progress, named)
+    warnings = dict.fromkeys(text for anchor in setup.ranked_steps for text in known[anchor][1])
+    return setup.with_fastest({anchor: known[anchor][0] for anchor in setup.ranked_steps}, warnings)
 
 
 def rank_for_preset(setup: ServingSetup, progress: Progress, named: Collection[str]) -> fastest.Ranking:

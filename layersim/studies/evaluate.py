@@ -28,7 +28,7 @@ def prepare(request: Request, local: Card | None, progress: Progress, named: Col
         return setup
     named = [*named, *fastest.ops_named_in(request)]
     if isinstance(setup, ServingSetup):
-        return serving.with_each_modes_fastest(setup, progress, named)
+        return serving.with_each_steps_fastest(setup, progress, named, {})
     return fastest.with_fastest(setup, *fastest.rank_backends(setup, progress, named))
 
 
@@ -42,7 +42,7 @@ def rank_backends(setup: Setup, progress: Progress) -> fastest.Ranking:
 
 def with_fastest(setup: Setup, ranking: list[OpRanking], warnings: list[str]) -> Setup:
     if isinstance(setup, ServingSetup):
-        return setup.with_fastest({part.request.mode: ranking for part in setup.parts}, warnings)
+        return setup.with_fastest(dict.fromkeys(setup.ranked_steps, ranking), warnings)
     return fastest.with_fastest(setup, ranking, warnings)
 
 

@@ -105,7 +105,7 @@ def test_the_shipped_serving_sweep_gives_what_run_gives(tmp_path):
     only = "--only tp=4 --only concurrency=1 --only gdn=flashinfer"
     (row,) = json.loads(invoke(f"sweep qwen35-serve --gpu h200 {only} --plot none -o {tmp_path} --json"))["rows"]
     command = "run qwen35-122b --gpu h200 --tp 4 --mode serve --concurrency 1 --backend gdn=flashinfer --json"
-    served = json.loads(invoke(command))["serving"]
+    served = json.loads(invoke(f"{command} --output 1024"))["serving"]
     names = "ttft_ms", "tpot_ms", "output_tokens_per_s", "max_concurrency"
     assert [row[name] for name in names] == [served[name] for name in names]
 

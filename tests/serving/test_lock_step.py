@@ -60,3 +60,11 @@ def test_uneven_requests_slow_the_replicas_that_share_experts():
     # Each prompt costs its own step of attention, but the experts still see each token once.
     assert prefill_ms(uneven, "gdn") > 2 * prefill_ms(even, "gdn")
     assert prefill_ms(uneven, "combine") < 1.7 * prefill_ms(even, "combine")
+
+
+def test_a_stream_is_refused_once_a_decode_step_outgrows_deepeps_low_latency_mode():
+    layout = {"gpu": "h200", "dp": 8, "expert_ranks": 8, "all2all": "deepep"}
+    run = partial(layersim.simulate, "qwen35-35b", mode="serve", input=8, output=30, draft=8, **layout)
+    assert run(concurrency=8 * 113, requests=8 * 113).serving.most_running == 8 * 113
+    with pytest.raises(layersim.LayersimError, match=r"at most 1,024 tokens .* decode step has 1,026"):
+        run(concurrency=8 * 114, requests=8 * 114)

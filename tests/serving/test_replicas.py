@@ -6,8 +6,8 @@ import pytest
 import layersim
 from layersim import LayersimError
 from layersim.report.markdown import render_markdown
-from layersim.serving.replicas import shares_of
 from layersim.serving.batch import ServedRequest
+from layersim.serving.replicas import shares_of
 from layersim.spec.datasheets import network_bytes_per_s
 from layersim.spec.results.saved import read_result
 

@@ -107,7 +107,7 @@ def test_a_request_fits_if_all_but_its_last_token_do():
 
 def test_a_request_far_beyond_the_caches_is_refused_before_any_step(evaluated):
     with pytest.raises(LayersimError, match=r"1,001,024 tokens can never fit: its caches need 1\.0 GiB.* --tp"):
-        run(input=10**6, concurrency=1, cache_tokens=1000)
+        run(input=10**6, output=1024, concurrency=1, cache_tokens=1000)
     assert evaluated == []
 
 

@@ -29,12 +29,24 @@ def check_all2all(config: Config, layout: Parallelism, mode: str, dtype: str, pa
         raise LayersimError(f"DeepEP is not modelled for mxfp4 experts; use --all2all {GATHERED}")
     if layout.all2all == LOW_LATENCY and mode == "train":
         raise LayersimError(f"--all2all {LOW_LATENCY} has no backward pass; use {HIGH_THROUGHPUT}")
-    own = -(-pass_tokens // (layout.tp * layout.cp))
-    if layout.all2all_in(mode == "decode") == LOW_LATENCY and own > LOW_LATENCY_TOKENS:
-        raise LayersimError(
-            f"DeepEP's low-latency mode takes at most {LOW_LATENCY_TOKENS:,} tokens from each rank, and a pass has "
-            f"{own:,}; use --all2all {HIGH_THROUGHPUT if mode == 'decode' else f'{DEEPEP}, or a smaller --chunk'}"
-        )
+    check_low_latency(layout, mode, mode == "decode", pass_tokens)
+
+
+def most_pass_tokens(layout: Parallelism, decode: bool) -> int | None:
+    """The most tokens that a replica's exchange takes in a decode step, or in another. None is no limit."""
+    return LOW_LATENCY_TOKENS * layout.tp * layout.cp if layout.all2all_in(decode) == LOW_LATENCY else None
+
+
+def check_low_latency(layout: Parallelism, mode: str, decode: bool, pass_tokens: int) -> None:
+    if (most := most_pass_tokens(layout, decode)) is None or pass_tokens <= most:
+        return
+    way_out = HIGH_THROUGHPUT if decode else f"{DEEPEP}, or a smaller --chunk"
+    way_out += f", a lower load, a smaller --draft or --chunk {most}" * (decode and mode == "serve")
+    raise LayersimError(
+        f"DeepEP's low-latency mode takes at most {LOW_LATENCY_TOKENS:,} tokens from each rank, and a "
+        f"{'decode step' if decode else 'pass'} has {-(-pass_tokens // (layout.tp * layout.cp)):,}; "
+        f"use --all2all {way_out}"
+    )
 
 
 def check_cp(given: Mapping[str, Any], config: Config, seqlens: tuple[int, ...]) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 from layersim.measure.workers.worker import Progress, prefixed
-from layersim.serving.pricing import Anchor
-from layersim.serving.run import IN_UNISON, run_stream
-from layersim.serving.setup import ServingSetup
+from layersim.serving.pricing import Anchor, most_decoding
+from layersim.serving.run import run_stream, with_what_if
+from layersim.serving.setup import make_serving_setup, with_each_steps_fastest
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.models.catalog import Config
 from layersim.spec.request.decoding import MAX_RUNNING
@@ -16,7 +16,7 @@ from layersim.spec.request.options import Request, make_request
 from layersim.spec.results.layouts import Load, RankedLayout
 from layersim.spec.results.modes import Served
 from layersim.spec.results.step import Result
-from layersim.studies.evaluate import prepare, with_what_if
+from layersim.step.fastest import Ranking, ops_named_in
 
 GROWTH = 4
 """The most by which one try raises the concurrency. A stream's cost grows with its square, so the search starts low."""
@@ -36,7 +36,8 @@ Targets = Mapping[str, float]
 
 def best_load(config: Config, options: dict[str, Any], targets: Targets, progress: Progress) -> RankedLayout:
     """Every replica gets the same concurrency, which is what the search counts."""
-    replicas, steps, runs = options["dp"], dict[Anchor, Result](), dict[int, Result]()
+    replicas, runs = options["dp"], dict[int, Result]()
+    steps, rankings = dict[Anchor, Result](), dict[Anchor, Ranking]()
 
     def request_at(each: int) -> Request:
         return make_request(config, **options, concurrency=each * replicas)
@@ -45,10 +46,10 @@ def best_load(config: Config, options: dict[str, Any], targets: Targets, progres
         if each not in runs:
             request, doing = request_at(each), prefixed(f"concurrency {each * replicas:,}", progress)
             doing("estimating")
-            setup = cast(ServingSetup, prepare(request, None, doing))
-            # The fastest backends depend on the load, so their steps cannot be shared.
-            result = run_stream(setup, doing, steps=None if request.fastest else steps)
-            runs[each] = with_what_if(setup, result, request.what_if)
+            setup = make_serving_setup(request, None)
+            if request.fastest:
+                setup = with_each_steps_fastest(setup, doing, ops_named_in(request), rankings)
+            runs[each] = with_what_if(setup, run_stream(setup, doing, steps=steps), request.what_if)
         return max(_ratios(runs[each], targets).values(), default=0.0)
 
     excess_at(1)
@@ -71,7 +72,6 @@ def best_load(config: Config, options: dict[str, Any], targets: Targets, progres
         peak_gib=result.memory_gib.peak,
         loads=tuple(loads),
         warnings=result.warnings,
-        in_unison=IN_UNISON in result.warnings,
     )
     return (
         replace(layout, meets=True, limit=limit) if found else replace(layout, reason=_misses(result, targets, chosen))
@@ -106,6 +106,8 @@ def highest_within(excess_at: Callable[[int], float], most: int) -> int:
 def _most_load(fitting: int, request_at: Callable[[int], Request]) -> tuple[int, str]:
     """The highest concurrency of a replica at which no request must queue, and what sets it."""
     most, limit = (fitting, "memory") if fitting < MAX_RUNNING else (MAX_RUNNING, "the engine")
+    if (exchanged := most_decoding(request_at(1))) < most:
+        most, limit = exchanged, "DeepEP"
     while most > 1:
         try:
             request_at(most)

@@ -7,8 +7,8 @@ from layersim.spec.request.options import make_request, require_effect
 SERVE, DECODE = {"mode": "serve"}, {"mode": "decode"}
 
 
-def test_the_default_stream_is_8k_in_and_1k_out_to_32_users():
-    assert make_request("tiny", **SERVE).stream == Stream(Lengths(8192, 8192), Lengths(1024, 1024), 320, 8192, 32)
+def test_the_default_stream_is_8k_in_and_about_1k_out_to_32_users():
+    assert make_request("tiny", **SERVE).stream == Stream(Lengths(8192, 8192), Lengths(820, 1228), 320, 8192, 32)
 
 
 @pytest.mark.parametrize("text", ["1024-2048", "1k-2k", " 1,024 - 2,048 ", "1024\N{EN DASH}2048"])
