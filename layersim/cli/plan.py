@@ -35,10 +35,7 @@ def plan(
     markdown: o.Markdown = False,
     **options: Any,
 ) -> None:
-    """Rank the layouts of N GPUs by tokens a second for each GPU. --dtype, --gpu and --all2all take lists.
-
-    A single --output is the mean of answers that vary by a fifth. For equal answers, give a range such as 1k-1k.
-    """
+    """Rank the layouts of N GPUs by tokens a second for each GPU. --dtype, --gpu and --all2all take lists."""
     check_format(json, markdown)
     page = page_path(html, inputs=[model])
     listed = (name for name in ("dtype", "gpu", "all2all") if options[name] is not None)

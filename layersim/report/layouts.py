@@ -47,7 +47,18 @@ def headline(ranking: LayoutRanking) -> str:
     rate = f"{'at best ' * ('what_if' in best.options)}an estimated {rate}"
     if training:
         return f"{name} is best, with {rate} and a step of {MS.show(best.step_ms or 0)}."
-    return f"{name} is best, with {rate} at a concurrency of {best.options['concurrency']:,}."
+    text = f"{name} is best, with {rate} at a concurrency of {best.options['concurrency']:,}."
+    return text + _unison_caveat(ranking) if best.in_unison else text
+
+
+def _unison_caveat(ranking: LayoutRanking) -> str:
+    text = " That needs requests of equal length; with unequal ones, it can lose half of that rate."
+    if other := next((layout for layout in ranking.layouts if layout.meets and not layout.in_unison), None):
+        rate = format_rate(other.tokens_per_s_per_gpu or 0)
+        text += (
+            f" The best layout whose replicas do not wait for each other is {layout_name(ranking, other)}, at {rate}."
+        )
+    return f"{text} For live traffic, plan with a range such as --output 819-1024."
 
 
 def layout_table(ranking: LayoutRanking) -> Table:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import layersim
 from layersim import LayersimError
 from layersim.cli import app
 from layersim.report.html import render_page
-from layersim.report.layouts import facts, headline, layout_table
+from layersim.report.layouts import headline, layout_table
 from layersim.spec.models.catalog import load_model
 from layersim.spec.request.parallelism import Parallelism
 from layersim.spec.results.saved import read_saved
@@ -108,14 +109,20 @@ def test_a_what_if_for_a_collective_leaves_the_layouts_without_it_as_they_are():
     assert {layout.options["tp"]: "what_if" in layout.options for layout in layouts} == {1: False, 2: True}
 
 
-@pytest.mark.parametrize(
-    ("output", "used", "shown"), [(None, None, "820-1,228"), (40, "32-48", "32-48"), ("40-40", 40, "40"), (1, 1, "1")]
-)
-def test_answers_vary_unless_a_range_fixes_them(output, used, shown):
+def test_the_headline_says_if_the_best_layout_needs_equal_requests():
+    ranking = layersim.plan("qwen35-35b", 2, gpu="h200", input=32, output=2, chunk=32, tpot=0.01)
+    (joined,) = (layout for layout in ranking.layouts if layout.in_unison)
+    apart = next(layout for layout in ranking.layouts if layout.options["dp"] == 2 and not layout.in_unison)
+    assert joined.options["expert_ranks"] == 2
+    text = headline(replace(ranking, layouts=(replace(joined, meets=True), replace(apart, meets=True))))
+    assert "needs requests of equal length" in text and "each other is TP 1, DP 2" in text
+
+
+@pytest.mark.parametrize(("output", "shown"), [(None, "820-1,228"), (40, "40")])
+def test_answers_vary_unless_their_length_is_given(output, shown):
     ranking = serving(1, output=output, ttft=0.01)
-    assert ranking.layouts[0].options.get("output") == used
+    assert ranking.layouts[0].options.get("output") == output
     assert ranking.workload == f"serving 128 in and {shown} out"
-    assert used is None or f"--output {used} " in dict(facts(ranking))["details"]
 
 
 def test_a_model_that_is_too_large_is_an_answer():

@@ -22,9 +22,9 @@ MAX_ALL_REQUESTS = 2_000_000
 MAX_REQUEST_TOKENS = 2**20
 MAX_PREFILL_STEPS = 200_000
 MAX_OUTPUT_TOKENS = 2**27
-DEFAULT_INPUT, USUAL_OUTPUT, DEFAULT_CONCURRENCY, DEFAULT_BUDGET, RATE_REQUESTS = 8192, 1024, 32, 8192, 500
-OUTPUT_SPREAD = 0.2
-"""How far answers differ from their mean by default. A wider spread changes a server's rate by only a few percent."""
+DEFAULT_INPUT, DEFAULT_CONCURRENCY, DEFAULT_BUDGET, RATE_REQUESTS = 8192, 32, 8192, 500
+DEFAULT_OUTPUT = "820-1228"
+"""Equal answers would end together, so that all replicas prefill in the same steps. In live traffic they do not."""
 _RANGE = re.compile(r"\s*([^-\N{EN DASH}\s][^-\N{EN DASH}]*)[-\N{EN DASH}]([^-]+)")
 _STREAM_OPTIONS = ("input", "output", "concurrency", "rate", "requests")
 
@@ -84,16 +84,6 @@ def parse_lengths(value: object, what: str) -> str | int:
     return found.least if found.least == found.most else f"{found.least}-{found.most}"
 
 
-def varied_output(mean: int) -> str | int:
-    """Equal answers end together, so all replicas prefill in the same steps. In live traffic they do not."""
-    spread = min(int(OUTPUT_SPREAD * mean), MAX_REQUEST_TOKENS - mean)
-    return f"{mean - spread}-{mean + spread}" if spread else mean
-
-
-def is_range(value: object) -> bool:
-    return bool(_RANGE.fullmatch(str(value)))
-
-
 def lengths_of(value: object, what: str) -> Lengths:
     ends = _RANGE.fullmatch(str(value))
     least, most = (parse_count(end, what, most=MAX_REQUEST_TOKENS) for end in (ends.groups() if ends else [value] * 2))
@@ -139,7 +129,7 @@ def parse_stream(given: Mapping[str, Any], drafts: Drafts) -> Stream | None:
     concurrency = None if "rate" in given else given.get("concurrency", DEFAULT_CONCURRENCY)
     stream = Stream(
         lengths_of(given.get("input", DEFAULT_INPUT), "--input"),
-        lengths_of(given.get("output", varied_output(USUAL_OUTPUT)), "--output"),
+        lengths_of(given.get("output", DEFAULT_OUTPUT), "--output"),
         given.get("requests", min(most, 10 * concurrency if concurrency else RATE_REQUESTS * replicas)),
         given.get("chunk", DEFAULT_BUDGET),
         concurrency,

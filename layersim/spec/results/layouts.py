@@ -38,6 +38,8 @@ class RankedLayout:
     loads: tuple[Load, ...] = ()
     """The concurrencies that were tried, lowest first."""
     warnings: tuple[str, ...] = ()
+    in_unison: bool = False
+    """Whether its figures need equal requests, with which replicas that share experts prefill in the same steps."""
 
     @property
     def order(self) -> tuple[int, float]:

@@ -12,7 +12,6 @@ from layersim.spec.cards import platform_of
 from layersim.spec.errors import DoesNotFit, LayersimError, known_word, unknown
 from layersim.spec.models.catalog import Config, load_model
 from layersim.spec.models.robot import VlaConfig
-from layersim.spec.request.decoding import is_range, varied_output
 from layersim.spec.request.options import (
     ModelSource,
     Options,
@@ -58,8 +57,7 @@ def plan(
 ) -> LayoutRanking:
     """Estimates each layout of `gpus` GPUs, and ranks them by tokens a second for each GPU.
 
-    `ttft` and `tpot` are in milliseconds, and `global_batch` counts sequences. A single `output` is the mean
-    of answers that vary, and a range such as `"1k-1k"` is taken as it is. Other options are those of `simulate`.
+    `ttft` and `tpot` are in milliseconds, and `global_batch` counts sequences. Other options are those of `simulate`.
     """
     gpus, mode = parse_count(gpus, "--gpus", most=MAX_GPUS), known_word(mode, "--mode", ("serve", "train"))
     config = load_model(model, dtype is not None)
@@ -117,8 +115,6 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         if name in _MEASURING:
             raise LayersimError(f"plan only estimates, so it takes no --{name}; measure a layout with `layersim run`")
     parsed = {name: parse_option(name, value) for name, value in given.items()}
-    if "output" in given and not is_range(given["output"]):
-        parsed["output"] = varied_output(parsed["output"])
     return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in parsed.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from layersim.measure.workers.worker import Progress, prefixed
 from layersim.serving.pricing import Anchor, most_decoding
-from layersim.serving.run import run_stream, with_what_if
+from layersim.serving.run import IN_UNISON, run_stream, with_what_if
 from layersim.serving.setup import make_serving_setup, with_each_steps_fastest
 from layersim.spec.errors import LayersimError, listing
 from layersim.spec.models.catalog import Config
@@ -72,6 +72,7 @@ def best_load(config: Config, options: dict[str, Any], targets: Targets, progres
         peak_gib=result.memory_gib.peak,
         loads=tuple(loads),
         warnings=result.warnings,
+        in_unison=IN_UNISON in result.warnings,
     )
     return (
         replace(layout, meets=True, limit=limit) if found else replace(layout, reason=_misses(result, targets, chosen))
