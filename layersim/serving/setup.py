@@ -21,7 +21,7 @@ from layersim.step import fastest, what_if
 from layersim.step.fusions import named_fusions
 from layersim.step.setup import Setup, make_setup
 
-RANKED_BATCHES = (16, 64, 256)
+RANKED_BATCHES = (1, 16, 64, 256)
 """A decode step gets the backends that are fastest at the nearest of these batches, whatever the stream's load."""
 
 

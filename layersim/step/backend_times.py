@@ -21,8 +21,8 @@ from layersim.step.warming import compile_task
 
 CLOSE, CLOSE_IF_UNSURE = 1.1, 1.5
 """A backend is worth timing if its estimate is within this factor of the best one's."""
-NOTABLE_SHARE = 0.002
-"""A choice that can change the step by less than this is left to the estimates."""
+NOTABLE_SHARE, NOTABLE_IF_SLOW = 0.002, 0.01
+"""A choice that can change the step by less is left to the estimates. The second applies to a slow compile."""
 STEPS = 2
 MOST_REPEATS = 8
 """How many repeats of one call are timed in a step. A robot model makes the same call hundreds of times."""
@@ -87,14 +87,15 @@ def close_calls(backends: list[Backend], estimates: Times) -> list[Backend]:
     best: dict[str, BackendTime] = {}
     for (op, _), time in sorted(estimates.items(), key=lambda item: item[1].ms):
         best.setdefault(op, time)
-    notable_ms = NOTABLE_SHARE * sum(time.ms for time in best.values())
+    step_ms = sum(time.ms for time in best.values())
 
     def could_win(backend: Backend) -> bool:
         if not (own := estimates.get((backend.op, backend.name))):
             return backend.name != "torch" or backend.op not in best
         leader = best[backend.op]
         factor = CLOSE_IF_UNSURE if "extrapolated" in (own.source, leader.source) else CLOSE
-        return own is leader or factor * leader.ms - own.ms > notable_ms
+        share = NOTABLE_IF_SLOW if backend.slow_compile else NOTABLE_SHARE
+        return own is leader or factor * leader.ms - own.ms > share * step_ms
 
     kept = list(filter(could_win, backends))
     rivals = Counter(backend.op for backend in kept)

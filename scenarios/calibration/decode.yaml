@@ -171,4 +171,5 @@ workloads:
     tp: [1]
     backends: {linear: triton, attention: triton, rotary: triton, kv_cache: triton}
   - {<<: *own, batches: [1, 8, 32, 128], models: [qwen3-30b, qwen35-35b], tp: [1], backends: {moe: triton_decode, route: triton_decode}}
-  - {<<: *own, batches: [1, 8, 32], models: [llama31-8b], tp: [1, 4], backends: {linear+swiglu: triton, norm: triton}}
+  - {<<: *own, batches: [1, 8, 32], models: [llama31-8b, qwen3-32b], tp: [1, 4],
+     backends: {linear+swiglu: triton, linear: triton, norm: triton}}

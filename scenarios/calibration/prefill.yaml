@@ -241,5 +241,9 @@ workloads:
   - {seqlens: 512, models: [qwen3-30b], tp: [1, 4], backends: *summed}
   - &few_tokens {seqlens: 64, models: [qwen35-122b, qwen35-35b], tp: [4], backends: {moe: triton_decode, linear: triton}}
   - {<<: *few_tokens, backends: {linear+swiglu: triton, linear+route: triton, moe+moe_sum: triton}}
+  - &few_dense {seqlens: 48, models: [llama31-8b, qwen3-32b], tp: [1, 4], backends: {linear: triton}}
+  - {<<: *few_dense, seqlens: 8}
+  - {<<: *few_dense, seqlens: 192}
+  - {<<: *few_dense, backends: {linear+swiglu: triton}}
   - &own_apart {seqlens: 8192, models: [qwen35-122b, qwen35-35b], tp: [4], dtype: fp8, backends: {moe: triton, route: triton_decode}}
   - {<<: *own_apart, seqlens: 512}

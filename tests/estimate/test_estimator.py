@@ -42,6 +42,16 @@ def test_a_known_law_is_recovered_and_what_lies_outside_the_samples_is_marked(sh
     assert sum(kernel.ms for kernel in found.kernels) == pytest.approx(found.ms)
 
 
+def test_an_extrapolation_is_no_more_efficient_than_the_best_sample():
+    def over_roofline(shape):
+        return estimate(gemms(), shape).ms / OPS["linear"].roofline_ms(shape, CARD)
+
+    # The samples' law has no term for reading the weights, which is all that one token's GEMM does.
+    best = min(1.5, *(over_roofline(linear(tokens, outputs=16384)) for tokens in TOKENS))
+    assert best > 1.2
+    assert over_roofline(linear(1, outputs=65536)) == pytest.approx(best, rel=0.01)
+
+
 def test_a_width_with_bad_tiles_keeps_its_own_efficiency_between_its_samples():
     def law(shape):
         return gemm_ms(shape) * (1.5 if shape["outputs"] == 4096 else 1)

@@ -27,13 +27,22 @@ def test_the_example_kernel_is_timed_and_can_then_be_estimated():
     assert theirs.ms == pytest.approx(ours.ms, rel=0.1)
 
 
-def test_fastest_beats_vllm_on_the_main_model():
-    comparison = layersim.compare("qwen35-122b", tp=4, preset=["vllm", "fastest"])
+@pytest.mark.parametrize(
+    ("model", "default", "options", "gain"),
+    [
+        ("qwen35-122b", "vllm", {}, 1.3),
+        ("qwen35-122b", "vllm", {"dtype": "fp8"}, 1.7),
+        ("qwen35-122b", "vllm", {"mode": "decode", "seqlens": 2048}, 1.3),
+        ("qwen35-122b", "vllm", {"mode": "decode", "seqlens": 2048, "batch": 32}, 1.12),
+        ("qwen35-35b", "train", {"mode": "train"}, 1.3),
+    ],
+)
+def test_fastest_beats_the_default_preset(model, default, options, gain):
+    comparison = layersim.compare(model, tp=4, preset=[default, "fastest"], **options)
     print_comparison(comparison, Console(width=100))
     theirs, ours = (variant.result for variant in comparison.variants)
     print(f"compute {theirs.compute_ms:.2f} against {ours.compute_ms:.2f} ms", {r.op: r.backend for r in ours.ops})
-    assert theirs.compute_ms >= 1.15 * ours.compute_ms
-    assert ours.compute_ms <= 95 or ours.gpu != "h200"
+    assert theirs.compute_ms >= gain * ours.compute_ms
 
 
 def test_tune_writes_a_preset_that_is_no_slower(tmp_path):

@@ -59,6 +59,7 @@ def as_the_interpreter_can(monkeypatch):
     own = interpreter.InterpreterBuilder.create_atomic_rmw
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_atomic_rmw", atomic)
     monkeypatch.setattr("layersim.kernels.prefill.experts.NARROW", ())
+    monkeypatch.setattr("layersim.kernels.prefill.many_rows.WIDTHS", ())
 
 
 @pytest.mark.parametrize(("name", "shape"), CASES, ids=str)

@@ -114,16 +114,24 @@ def test_the_experts_use_the_tensor_cores_and_fit_shared_memory(launches, width)
         assert kernel.metadata.shared <= 227 * 1024
 
 
-@pytest.mark.parametrize(("op", "width"), [("moe+moe_sum", 256), ("moe+moe_sum", 64), ("moe_fp8+moe_sum", 128)])
-def test_summed_experts_add_16_bytes_at_a_time(launches, op, width):
-    _, shape = experts(op, 50 if width == 256 else 3, 512, width, 2, 2, 2, shared=False)
+@pytest.mark.parametrize(
+    ("op", "tokens", "width", "second"),
+    [
+        ("moe+moe_sum", 50, 256, "queued"),
+        ("moe+moe_sum", 3, 256, "narrow"),
+        ("moe+moe_sum", 3, 64, "wide"),
+        ("moe_fp8+moe_sum", 3, 128, "narrow"),
+    ],
+)
+def test_summed_experts_add_16_bytes_at_a_time(launches, op, tokens, width, second):
+    _, shape = experts(op, tokens, 512, width, 2, 2, 2, shared=False)
     backend = find_backend(op, "triton")
     backend.run(*OPS[op].sample(shape, sampler(torch.bfloat16)))
     up, down = launches[2:]
-    assert backend.kernels == (up.name,)
+    assert (*backend.kernels, down.name) == (up.name.removesuffix("_queued"), f"layersim_experts_{second}_down")
     assert re.search(r"(atom|red)\.global\S*\.v8\.bf16", down.asm["ptx"])
-    # In bf16 the first GEMM is that of the test above.
-    for kernel in (up, down) if "fp8" in op else (down,):
+    # The plain first GEMM is that of the test above.
+    for kernel in (down,) if up.name == "layersim_experts_up" else (up, down):
         assert "wgmma" in kernel.asm["ptx"]
         assert kernel.metadata.shared * (2 if "narrow" in kernel.name else 1) <= 226 * 1024
 

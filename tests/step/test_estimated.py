@@ -123,6 +123,14 @@ def test_every_mixer_and_ssd_model_is_covered(gpu, mode):
         assert [warning for warning in result.warnings if "projected" not in warning] == [], (model, op)
 
 
+@pytest.mark.parametrize(
+    ("model", "options"), [("pi0.5", {"batch": 8}), ("qwen35-35b", {"cp": 4, "seqlens": 8192})], ids=["robot", "cp"]
+)
+def test_the_shipped_data_covers_fine_tuning_and_context_parallel_training(model, options):
+    result = layersim.simulate(model, mode="train", gpu="h200", **options)
+    assert {row.source for row in result.ops if not row.collective} == {"interpolated"}
+
+
 def test_an_op_that_was_never_measured_is_named():
     with pytest.raises(layersim.LayersimError, match=r"no measurements of its route_sigmoid .*`layersim calibrate`"):
         layersim.simulate("nemotron-3-nano", gpu="h200", backends={"route_sigmoid": "torch"})

@@ -100,6 +100,13 @@ def test_only_backends_that_could_win_are_worth_timing():
     assert find_backend("moe", "vllm") in backend_times.close_calls(backends, times)
 
 
+def test_a_backend_that_compiles_slowly_must_be_able_to_gain_more():
+    estimates = {"attention": {"flash_attn": 1.0, "flashinfer": 1.02, "vllm": 1.02}, "moe": {"triton": 19}}
+    times = {(op, n): BackendTime(n, ms, "interpolated") for op, own in estimates.items() for n, ms in own.items()}
+    close = backend_times.close_calls([find_backend(*key) for key in times], times)
+    assert [each.name for each in close] == ["flash_attn", "vllm"]
+
+
 def test_a_gpu_times_only_the_close_calls_in_a_step_of_the_favourites(monkeypatch):
     timed = {}
 

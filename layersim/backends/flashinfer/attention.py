@@ -23,7 +23,7 @@ def _workspace(device: torch.device, size_bytes: int) -> Tensor:
     return torch.empty(size_bytes, dtype=torch.uint8, device=device)
 
 
-@LIBRARY.backend("attention", "PrefillWith", limits=HEAD_SIZES)
+@LIBRARY.backend("attention", "PrefillWith", limits=HEAD_SIZES, slow_compile=True)
 def attention(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
 

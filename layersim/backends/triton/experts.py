@@ -21,10 +21,10 @@ def experts(*args: Any) -> Tensor:
 @LIBRARY.backend(
     "moe+moe_sum", "layersim_experts_up", limits=(of_part("moe", *BF16),), generations=HOPPER, sensitive=True
 )
-def summed_experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Tensor:
-    from layersim.kernels.prefill.experts import summed_experts
+def summed_experts(*args: Any) -> Tensor:
+    from layersim.kernels.prefill.many_rows import summed_experts
 
-    return summed_experts((x, None), (gate_up, None), (down, None), *rest)
+    return summed_experts(*args)
 
 
 @LIBRARY.backend("moe_fp8", "layersim_experts_up_fp8", limits=FP8, generations=HOPPER, sensitive=True)
