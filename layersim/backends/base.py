@@ -43,8 +43,6 @@ class Backend:
     """Raise it when an edit changes the kernels that it launches, so that `calibrate` measures it again."""
     path: Callable[[Shape], tuple[str, tuple[float, ...]]] | None = None
     """Names the kernels that the library picks for a shape, and gives the quantities that their time depends on."""
-    place: Callable[[Shape], tuple[float, ...]] = lambda shape: ()
-    """Positive quantities, beyond the op's own `place`, between which its times are interpolated."""
     caveat: str | Callable[[Shape], str] = ""
     """A warning that is shown with its times, or a function that gives the warning for a shape."""
     note: Callable[[Shape], str] | None = None

@@ -211,11 +211,13 @@ class Estimator:
         ms *= math.exp(self._sensitivities.of(call.op, call.shape) * throttle) if throttle else 1
         ms = max(ms, least_work(call, surface.backend, values, self.card).ms)
         memory = (self._reference or self)._with_default_values(surface, call.shape) or surface
+        known = call.launches and call.shape != nearest.shape
+        more = call.launches / sum(kernel.calls for kernel in nearest.kernels) if known else 1
         return CallEstimate(
             ms=ms,
             error_ms=ms * prediction.error,
             source=prediction.source,
-            kernels=tuple(KernelRow(k.name, k.calls, k.ms * ms / nearest.ms) for k in nearest.kernels),
+            kernels=tuple(KernelRow(k.name, k.calls * more, k.ms * ms / nearest.ms) for k in nearest.kernels),
             series=nearest.series,
             footprint=memory.footprints.at(call.shape, memory.predict(call.shape).nearest),
         )

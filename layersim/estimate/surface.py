@@ -117,7 +117,7 @@ class Surface:
     def coordinates(self, shape: Shape) -> list[float]:
         """The fixed sizes, then the workload. A switch is a size of 0 or 1, and lies far from its opposite."""
         sizes = (math.log2(size) if size else -SWITCH for size in self.op.sizes(shape).values())
-        return [*sizes, *map(math.log2, (*self.op.place(shape), *self.backend.place(shape)))]
+        return [*sizes, *map(math.log2, self.op.place(shape))]
 
     def _predict(self, shape: Shape) -> Prediction:
         return self._patch(self.path(shape)).predict(shape)

@@ -60,6 +60,8 @@ class Call:
     phase: str = ""
     """The phase of a training step, or `decode`. It is empty in a prefill."""
     lane: Lane = ""
+    launches: int = 0
+    """Its number of kernels if the plan knows it, and its shape does not show it. Otherwise 0."""
 
     @property
     def timed_as(self) -> "Call":

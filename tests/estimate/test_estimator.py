@@ -43,13 +43,24 @@ def test_a_known_law_is_recovered_and_what_lies_outside_the_samples_is_marked(sh
 
 
 def test_an_extrapolation_is_no_more_efficient_than_the_best_sample():
-    def over_roofline(shape):
-        return estimate(gemms(), shape).ms / OPS["linear"].roofline_ms(shape, CARD)
+    def roofline_ms(shape):
+        return OPS["linear"].roofline_ms(shape, CARD)
 
-    # The samples' law has no term for reading the weights, which is all that one token's GEMM does.
-    best = min(1.5, *(over_roofline(linear(tokens, outputs=16384)) for tokens in TOKENS))
-    assert best > 1.2
-    assert over_roofline(linear(1, outputs=65536)) == pytest.approx(best, rel=0.01)
+    # These samples are all bound by arithmetic, so their trend knows nothing of reading the weights.
+    shapes = [linear(tokens, outputs=outputs) for tokens in TOKENS[2:] for outputs in (2048, 4096, 8192, 16384)]
+    times = [1.25 * roofline_ms(each) * (1 + 0.1 * (each.tokens < 32768)) + 0.001 for each in shapes]
+    short = linear(1, outputs=65536)
+    found = estimate([point(sample(*each)) for each in zip(shapes, times, strict=True)], short)
+    assert found.ms >= 1.25 * roofline_ms(short)
+
+
+def test_a_call_whose_launches_are_known_does_not_take_those_of_another_shape():
+    def launches(tokens):
+        call = Call("b", "linear", linear(tokens), launches=12)
+        (found,) = Estimator(CARD, gemms()).step([call], {("b", "linear"): "torch"}, Values()).calls
+        return sum(kernel.calls for kernel in found.kernels)
+
+    assert (launches(2048), launches(3000)) == (3, 12)
 
 
 def test_a_width_with_bad_tiles_keeps_its_own_efficiency_between_its_samples():

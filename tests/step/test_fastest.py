@@ -92,7 +92,7 @@ def test_a_librarys_kernel_is_found_by_the_families_of_its_ops():
 
 
 def test_only_backends_that_could_win_are_worth_timing():
-    estimates = {"gdn": {"flashinfer": 6.0, "flash_qla": 6.3, "fla": 10}, "moe": {"triton": 30, "vllm": 46}}
+    estimates = {"gdn": {"flashinfer": 6.0, "flash_qla": 6.1, "fla": 10}, "moe": {"triton": 30, "vllm": 46}}
     times = {(op, n): BackendTime(n, ms, "interpolated") for op, own in estimates.items() for n, ms in own.items()}
     backends = [find_backend(*key) for key in (*times, ("gdn", "sglang"), ("moe", "torch"))]
     assert [each.name for each in backend_times.close_calls(backends, times)] == ["flashinfer", "flash_qla", "sglang"]

@@ -52,16 +52,13 @@ def attention(
 
 
 def _decode_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
-    return "segments" * (shape.tokens <= _most_split(shape["kv_heads"])), ()
+    """One program walks a segment's keys. Segments divide the whole context, so a few can hold all of a window."""
+    split = shape.tokens <= _most_split(shape["kv_heads"])
+    keys = (1 + max(shape.prefixes)) / (SEGMENTS if split else 1)
+    return "segments" * split, (min(keys, shape.get("window", 0) or keys),)
 
 
-def _decode_place(shape: Shape) -> tuple[float, ...]:
-    """The segments divide the whole context, so the longer it is, the fewer of them share the keys in a window."""
-    window = shape.get("window", 0) if _decode_path(shape)[0] else 0
-    return (min(max(1, max(shape.prefixes) / window), SEGMENTS) if window else 1,)
-
-
-@LIBRARY.backend("attention_decode", "kernel_unified_attention", path=_decode_path, place=_decode_place, **TRAITS)
+@LIBRARY.backend("attention_decode", "kernel_unified_attention", path=_decode_path, **TRAITS)
 def attention_decode(q: Tensor, cache: Tensor, batch: DecodeBatch, window: int = 0, sinks: None = None) -> Tensor:
     most = _most_split(cache.shape[1])
     size, padded = (most, q.shape[1], SEGMENTS), 1 << (q.shape[2] - 1).bit_length()

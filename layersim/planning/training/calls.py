@@ -21,7 +21,7 @@ def step_calls(tape: Tape, training: Training) -> tuple[Call, ...]:
     forward = [entry.call for entry in local]
     calls = [*forward, *_recomputed(tape, local), *tape.updates]
     calls += [replace(call, phase=BACKWARD) for call in forward if call.has_backward]
-    calls += [Call(block, "autograd", Shape.of(n), BACKWARD) for block, n in tape.autograd_elements().items()]
+    calls += tape.autograd_calls()
     if training.accumulate > 1:
         weights = Counter[str]()
         for update in tape.updates:

@@ -14,8 +14,8 @@ from layersim.blocks.training.optimizer import AdamW, TrainedNetwork
 from layersim.ops import COLLECTIVES, Op
 from layersim.ops.base import BF16, as_tuple, storages
 from layersim.planning.training.checkpointing import SelectivePolicy
-from layersim.spec.calls import Call
-from layersim.spec.request.training import FORWARD, OPTIMIZER
+from layersim.spec.calls import Call, Shape
+from layersim.spec.request.training import BACKWARD, FORWARD, OPTIMIZER
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class Tape:
         """Checkpointing runs a layer again only if the backward pass reaches it."""
         return {entry.layer for entry in self.forward if entry.call.has_backward} - {None}
 
-    def autograd_elements(self) -> Counter[str]:
-        """For each block name, the bf16 additions that move as many bytes as autograd's own adds and copies."""
-        found = Counter[str]()
+    def autograd_calls(self) -> list[Call]:
+        """For each block name, as many bf16 additions as move the bytes of autograd's own adds and copies."""
+        found, kernels = Counter[str](), Counter[str]()
         trained = (flows for storage, flows in self._flows.items() if self.buffers[storage].differentiable)
         for flow in (flow for flows in trained for flow in flows):
             readers = [
@@ -84,9 +84,10 @@ class Tape:
             size = flow.tensor.numel()
             whole = sum(elements == size for _, elements in readers)
             sliced = whole < len(readers)
-            moves = 3 * (whole + sliced - 1) + 2 * sliced
-            found[readers[0][0]] += moves * size * flow.tensor.element_size() // (3 * BF16)
-        return +found
+            block, adds = readers[0][0], whole + sliced - 1
+            found[block] += (3 * adds + 2 * sliced) * size * flow.tensor.element_size() // (3 * BF16)
+            kernels[block] += adds + sliced
+        return [Call(name, "autograd", Shape.of(n), BACKWARD, launches=kernels[name]) for name, n in found.items() if n]
 
     def _numbered(self, layer: Callable[[Tensor, Tensor], Stream], x: Tensor, residual: Tensor) -> Stream:
         self._layer, self._policy = next(self._numbers), SelectivePolicy() if self.model.options.selective else None

@@ -97,7 +97,12 @@ def test_image_tokens_see_each_other_where_vllm_takes_them_to():
 
 @pytest.mark.parametrize(("model_type", "batch"), [("gemma3_text", 32), ("gemma3", 32), ("gemma3", 1)])
 def test_a_window_with_the_wide_heads_of_the_smaller_gemmas_costs_about_what_its_keys_do(model_type, batch):
-    sizes = {"num_hidden_layers": 6, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024}
-    result = layersim.simulate(small(model_type, **sizes), gpu="h200", mode="decode", seqlens=1024, batch=batch)
-    each_ms = {row.block: row.ms / row.calls for row in result.ops if row.op == "attention"}
-    assert 0.9 < each_ms["window_attention"] / each_ms["attention"] < 1.4
+    def over_global(head_dim):
+        sizes = {"num_hidden_layers": 6, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024}
+        model = small(model_type, head_dim=head_dim, **sizes)
+        result = layersim.simulate(model, gpu="h200", mode="decode", seqlens=1024, batch=batch)
+        each_ms = {row.block: row.ms / row.calls for row in result.ops if row.op == "attention"}
+        return each_ms["window_attention"] / each_ms["attention"]
+
+    # Windows were measured only with heads of 128.
+    assert 0.9 < over_global(256) / over_global(128) < 1.4
