@@ -26,7 +26,7 @@ def test_serving_runs_are_within_their_limits():
     assert [c.subject for c in check_serving.serving_checks() if not c.passes and c.subject != PUBLISHED_TPOT] == []
 
 
-@pytest.mark.xfail(strict=True, reason="the median error is 10.4%; docs/reference/accuracy.md gives the likely causes")
+@pytest.mark.xfail(strict=True, reason="the median error is 10.1%; docs/reference/accuracy.md gives the likely causes")
 def test_the_published_tpot_is_within_its_limit():
     assert next(check for check in check_serving.serving_checks() if check.subject == PUBLISHED_TPOT).passes
 
