@@ -43,6 +43,8 @@ def test_fastest_beats_the_default_preset(model, default, options, gain):
     theirs, ours = (variant.result for variant in comparison.variants)
     print(f"compute {theirs.compute_ms:.2f} against {ours.compute_ms:.2f} ms", {r.op: r.backend for r in ours.ops})
     assert theirs.compute_ms >= gain * ours.compute_ms
+    if ours.mode == "prefill" and ours.gpu == "h200":
+        assert ours.compute_ms <= 95
 
 
 def test_tune_writes_a_preset_that_is_no_slower(tmp_path):

@@ -105,4 +105,7 @@ def test_a_window_with_the_wide_heads_of_the_smaller_gemmas_costs_about_what_its
         return each_ms["window_attention"] / each_ms["attention"]
 
     # Windows were measured only with heads of 128.
-    assert 0.9 < over_global(256) / over_global(128) < 1.4
+    wide = over_global(256)
+    assert 0.9 < wide / over_global(128) < 1.4
+    # For one sequence, Triton's windowed kernel is measurably the faster one, even where the window holds every key.
+    assert batch == 1 or 0.9 < wide < 1.4
