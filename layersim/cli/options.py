@@ -147,7 +147,7 @@ def _step(
         str | None, _decode(metavar="X", help="The mean number of tokens that a step with drafts yields.")
     ] = None,
     input: Annotated[str | None, _serve(help="Each prompt's tokens (8192), or a range such as 819-1024.")] = None,
-    output: Annotated[str | None, _serve(help="Each answer's tokens, or a range (820-1228).")] = None,
+    output: Annotated[str | None, _serve(help="Each answer's tokens, or a range. The default is 820-1228.")] = None,
     concurrency: Annotated[str | None, _serve(metavar="N", help="Requests that are kept in flight (32).")] = None,
     rate: Annotated[
         str | None, _serve(metavar="X", help="Requests that arrive each second, in place of --concurrency.")

@@ -23,7 +23,7 @@ def tune(
         str | None, Option("--save", "-o", metavar="FILE", help="By default a new file, MODEL-tpN-fastest.yaml.")
     ] = None,
     output: Annotated[
-        str | None, Option(help="With --mode serve, each answer's tokens (820-1228) or a range. Otherwise as --save.")
+        str | None, Option(help="With --mode serve, each answer's tokens, or a range (820-1228). Otherwise as --save.")
     ] = None,
     html: o.Html = None,
     json: o.Json = False,

@@ -43,8 +43,8 @@ ERROR_PER_HALVING = 0.15
 """Applies below the shortest sample, where fixed costs dominate and longer samples do not show them."""
 ERROR_UNVARIED = 0.2
 """Applies to each doubling of a size that is the same in all samples, so that its cost is unknown."""
-LARGE_OVER_ROOFLINE = 1.5
-"""An extrapolation takes at least this multiple of its roofline, unless some sample takes less."""
+LIKELY_EFFICIENCY = 1 / 1.5
+"""An extrapolation reaches at most this share of its roofline, or the best sample's share if that is higher."""
 PROJECTION_ERROR = 0.04
 """The error of a sample that was converted from another card's."""
 
@@ -138,7 +138,7 @@ class _Patch:
         else:
             self.trend = nonnegative_relative_fit(drivers, times_ms)
         self.residuals = np.log(times_ms / (drivers @ self.trend))
-        self._best_over_roofline = 1 / max(1 / LARGE_OVER_ROOFLINE, float((drivers[:, 1] / times_ms).max()))
+        self._best_efficiency = max(LIKELY_EFFICIENCY, float((drivers[:, 1] / times_ms).max()))
         self.points = np.array([surface.coordinates(shape) for shape in shapes])
         self.kinds = {dims: number for number, dims in enumerate(dict.fromkeys(shape.dims for shape in shapes))}
         self.kind = np.array([self.kinds[shape.dims] for shape in shapes])
@@ -173,7 +173,8 @@ class _Patch:
         drivers = self.surface.drivers(shape)
         ms = float(np.dot(drivers, self.trend)) * math.exp(residual)
         outside = beyond > SLACK if kind >= 0 else not around or _beyond(coordinates, tokens, around) > SLACK
-        ms = max(ms, outside * self._best_over_roofline * drivers[1])
+        if outside:
+            ms = max(ms, drivers[1] / self._best_efficiency)
         return Prediction(ms, error, outside, self.samples[nearest[0]], kind < 0 and not outside)
 
     def _around(self, dims: object, coordinates: list[float]) -> Extent | None:

@@ -32,7 +32,7 @@ class ServedRequest:
 
 
 class DecodeBatch:
-    """The oldest comes first, and a step takes the first `count` of them."""
+    """The requests in order of age, the oldest first. A step decodes the first `count` of them."""
 
     def __init__(self, most: int, accepted: float) -> None:
         self.requests: list[ServedRequest] = []

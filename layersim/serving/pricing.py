@@ -194,7 +194,7 @@ class Prices:
         return shared + found
 
     def _priced(self, step: Step) -> tuple[Weights, float, float]:
-        """Steps recur, once the fields that cannot change the price are left out."""
+        """Looks the step up without the fields that cannot change its price, so that more steps hit the cache."""
         context = step.context if len(self.anchors.contexts) > 1 else 0
         return self._known(Step(step.prompts, step.decoding, context, 1, step.mean_tokens))
 

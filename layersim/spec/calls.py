@@ -61,7 +61,7 @@ class Call:
     """The phase of a training step, or `decode`. It is empty in a prefill."""
     lane: Lane = ""
     launches: int = 0
-    """Its number of kernels if the plan knows it, and its shape does not show it. Otherwise 0."""
+    """How many kernels it launches, for a call whose shape does not determine that. It is 0 for all others."""
 
     @property
     def timed_as(self) -> "Call":

@@ -21,8 +21,10 @@ from layersim.step.warming import compile_task
 
 CLOSE, CLOSE_IF_UNSURE = 1.1, 1.5
 """A backend is worth timing if its estimate is within this factor of the best one's."""
-NOTABLE_SHARE, NOTABLE_IF_SLOW = 0.002, 0.01
-"""A choice that can change the step by less is left to the estimates. The second applies to a slow compile."""
+NOTABLE_SHARE = 0.002
+"""A backend that could shorten the step by less than this share is not timed."""
+NOTABLE_IF_SLOW = 0.01
+"""The same limit for a backend that takes minutes to compile."""
 STEPS = 2
 MOST_REPEATS = 8
 """How many repeats of one call are timed in a step. A robot model makes the same call hundreds of times."""

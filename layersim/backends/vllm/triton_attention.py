@@ -52,7 +52,7 @@ def attention(
 
 
 def _decode_path(shape: Shape) -> tuple[str, tuple[float, ...]]:
-    """One program walks a segment's keys. Segments divide the whole context, so a few can hold all of a window."""
+    """The time follows the keys that one program reads: those of its segment, but no more than the window holds."""
     split = shape.tokens <= _most_split(shape["kv_heads"])
     keys = (1 + max(shape.prefixes)) / (SEGMENTS if split else 1)
     return "segments" * split, (min(keys, shape.get("window", 0) or keys),)

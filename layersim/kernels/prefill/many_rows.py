@@ -1,4 +1,4 @@
-"""Routed experts in bf16 and their sum. Narrow experts with many rows get the kernels that run on a `ring`."""
+"""Routed experts in bf16 and their sum. Narrow experts with many rows use the warp-specialised kernels."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from layersim.kernels.prefill.queued_up import queued_up
 from layersim.kernels.prefill.start_sum import start_sum
 
 WIDTHS, MANY_ROWS, ROWS = (128, 256), 48, 256
-"""The widths that those kernels take, the least mean rows of an expert for which they win, and the rows of a tile."""
+"""Those kernels serve experts of these `WIDTHS` that get at least `MANY_ROWS` on average, in tiles of `ROWS`."""
 STRIP = 512
 """The columns that all experts finish before the next, so that their sums stay in the L2 cache."""
 

@@ -24,8 +24,7 @@ MAX_PREFILL_STEPS = 200_000
 MAX_OUTPUT_TOKENS = 2**27
 DEFAULT_INPUT, DEFAULT_CONCURRENCY, DEFAULT_BUDGET, RATE_REQUESTS = 8192, 32, 8192, 500
 DEFAULT_OUTPUT = "820-1228"
-"""Equal answers would end together, so that all replicas prefill in the same steps. In live traffic they do not."""
-_RANGE = re.compile(r"\s*([^-\N{EN DASH}\s][^-\N{EN DASH}]*)[-\N{EN DASH}]([^-]+)")
+"""A range, as in live traffic. Answers of one length would end together, and all replicas would prefill at once."""
 _STREAM_OPTIONS = ("input", "output", "concurrency", "rate", "requests")
 
 
@@ -85,7 +84,7 @@ def parse_lengths(value: object, what: str) -> str | int:
 
 
 def lengths_of(value: object, what: str) -> Lengths:
-    ends = _RANGE.fullmatch(str(value))
+    ends = re.fullmatch(r"\s*([^-\N{EN DASH}\s][^-\N{EN DASH}]*)[-\N{EN DASH}]([^-]+)", str(value))
     least, most = (parse_count(end, what, most=MAX_REQUEST_TOKENS) for end in (ends.groups() if ends else [value] * 2))
     if least > most:
         raise LayersimError(f"{what} {shown(value)}: the range is reversed; write {most}-{least}")

@@ -32,7 +32,7 @@ from layersim.studies.calibrate.points import PlannedPoint, fit_budget, plan_poi
 from layersim.studies.calibrate.scope import scope
 
 SLOW_POINTS = 3
-"""So many points in a row at too low a clock stop the run. One alone can be a healthy card's dip at its power limit."""
+"""The run stops after this many points in a row at too low a clock. A healthy card can dip that low in one point."""
 
 
 def calibrate(
